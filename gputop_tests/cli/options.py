@@ -1,0 +1,179 @@
+"""The options that commands share. A flag beats GPUTOP_<NAME>, which beats [tool.gputop-tests] in pyproject.toml."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from gputop_tests.model.errors import UserError
+from gputop_tests.model.settings import Settings
+
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_DURATION = re.compile(rf"(?:{_NUMBER}\s*h)?\s*(?:{_NUMBER}\s*m(?:in)?)?\s*(?:{_NUMBER}\s*s?)?")
+
+
+def seconds(text: str) -> float:
+    found = _DURATION.fullmatch(text.strip().lower())
+    parts = zip(found.groups(), (3600, 60, 1), strict=True) if found else ()
+    total = sum(float(count or 0) * scale for count, scale in parts)
+    if not 0 < total < math.inf:
+        raise ValueError(f"'{text}' is not a time above zero. Write seconds, or use units: 90, 90s, 5m, 1h30m.")
+    return total
+
+
+def count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ValueError(f"'{text}' is not a whole number.")
+    return int(text)
+
+
+def _factor(text: str) -> float:
+    if not re.fullmatch(_NUMBER, text.strip()) or float(text) <= 1:
+        raise ValueError(f"'{text}' is not a number above 1.")
+    return float(text)
+
+
+def _switch(text: str) -> bool:
+    word = text.strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError(f"'{text}' is neither true nor false.")
+    return word in ("1", "true", "yes", "on")
+
+
+def _action(text: str) -> str:
+    if text not in ("dump", "kill"):
+        raise ValueError(f"'{text}' is neither dump nor kill.")
+    return text
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise ValueError("the path is empty.")
+    return Path(os.path.expanduser(text))
+
+
+@dataclass(frozen=True)
+class Option:
+    parse: Callable[[str], Any]
+    metavar: str
+    help: str
+    repeatable: bool = False
+
+
+OPTIONS = {
+    "headless": Option(_switch, "", "no TUI: output passes through, alerts go to stderr (default without a terminal)"),
+    "hang-after": Option(seconds, "T", "time without progress before a verdict (default 60s)"),
+    "on-hang": Option(_action, "dump|kill", "what a hang verdict does; evidence is saved first (default dump)"),
+    "test-timeout": Option(seconds, "T", "end any test that runs longer than this, whatever the verdict"),
+    "deadline": Option(seconds, "T", "end the whole run after this long"),
+    "slow-factor": Option(_factor, "N", "end a test that takes N times its usual duration"),
+    "out": Option(_path, "DIR", "the recording (default: a new folder under .gputop/)"),
+    "sysfs": Option(_path, "PATH", "where sysfs is mounted (default /sys)"),
+    "readonly": Option(_switch, "", "never signal or pause a process"),
+    "status-every": Option(seconds, "T", "headless: print a status line after this much silence (default 60s)"),
+    "webhook": Option(str, "URL", "send alerts there; repeatable", repeatable=True),
+    "hang-hook": Option(str, "CMD", "run this on a hang, before any kill, with the event as JSON on its stdin"),
+    "metrics-file": Option(_path, "FILE", "keep Prometheus text metrics there"),
+    "preflight": Option(_switch, "", "run doctor first, and start nothing if a check fails"),
+    "require-gpus": Option(count, "N", "fail the check unless N GPUs respond"),
+    "log": Option(_path, "PATH", "a file or folder of output to follow; repeatable", repeatable=True),
+    "ssh": Option(str, "HOST", "watch that host; repeatable", repeatable=True),
+    "ssh-config": Option(_path, "FILE", "passed to ssh -F"),
+}
+# What run, attach and demo all take.
+WATCHING = tuple(name for name in OPTIONS if name not in ("preflight", "require-gpus", "log", "ssh", "ssh-config"))
+
+
+class Parser(argparse.ArgumentParser):
+    """A command's parser, with the shared options that it names."""
+
+    def __init__(self, command: str, description: str, examples: str, options: Iterable[str] = ()) -> None:
+        super().__init__(
+            prog=f"gputop-tests {command}",
+            description=description,
+            epilog="examples:\n" + "".join(f"  {line}\n" for line in examples.splitlines()),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            # A new option must not change what an abbreviation in someone's script means.
+            allow_abbrev=False,
+        )
+        self._options = tuple(options)
+        for name in self._options:
+            option = OPTIONS[name]
+            if option.parse is _switch:
+                self.add_argument(f"--{name}", action=argparse.BooleanOptionalAction, help=option.help)
+            else:
+                action = "append" if option.repeatable else "store"
+                self.add_argument(f"--{name}", action=action, metavar=option.metavar, help=option.help)
+
+    def error(self, message: str) -> NoReturn:
+        # A mistyped --webhook would otherwise put its secret into the log.
+        raise UserError(f"{re.sub(r'://[^ ]+', '://...', message)}. See '{self.prog} --help'.")
+
+    def settings(self, flags: argparse.Namespace, **defaults: Any) -> Settings:
+        values = dict(defaults)
+        file, table = _read_pyproject()
+        for name in self._options:
+            key, option = name.replace("-", "_"), OPTIONS[name]
+            variable = f"GPUTOP_{key.upper()}"
+            if getattr(flags, key) is not None:
+                values[key] = _parse(option, getattr(flags, key), f"--{name}")
+            elif text := os.environ.get(variable):
+                values[key] = _parse(option, text.split() if option.repeatable else text, variable)
+            elif name in table:
+                values[key] = _parse(option, table[name], f"{name} in {file}")
+        return Settings(**values)
+
+
+def project_folder() -> Path:
+    """The nearest folder with a pyproject.toml or a .git, or else the current one."""
+    try:
+        here = Path.cwd()
+    except OSError:
+        raise UserError("The current folder no longer exists. Change to one that does.") from None
+    marked = (f for f in (here, *here.parents) if any(os.path.exists(f / n) for n in ("pyproject.toml", ".git")))
+    return next(marked, here)
+
+
+def _parse(option: Option, value: object, origin: str) -> Any:
+    try:
+        if option.repeatable:
+            return tuple(option.parse(str(each)) for each in (value if isinstance(value, list) else [value]))
+        if isinstance(value, list | dict):
+            raise ValueError("it takes a single value.")
+        return option.parse(str(value))
+    except ValueError as error:
+        raise UserError(f"{origin}: {error}") from None
+
+
+def _read_pyproject() -> tuple[Path, dict[str, object]]:
+    file = project_folder() / "pyproject.toml"
+    try:
+        data = file.read_bytes()
+    except OSError:
+        return file, {}
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    # A file that does not mention us is not ours to reject.
+    if "gputop-tests" not in text:
+        return file, {}
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    try:
+        tools = tomllib.loads(text).get("tool", {})
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{file} is not valid TOML: {error}.") from None
+    section = tools.get("gputop-tests", {}) if isinstance(tools, dict) else {}
+    if not isinstance(section, dict):
+        raise UserError(f"tool.gputop-tests in {file} must be a table.")
+    table = {key.replace("_", "-"): value for key, value in section.items()}
+    if unknown := sorted(table.keys() - OPTIONS.keys()):
+        raise UserError(f"[tool.gputop-tests] in {file} has no key '{unknown[0]}'. The keys are {', '.join(OPTIONS)}.")
+    return file, table

@@ -1,0 +1,1 @@
+"""Observations, events and state. Imports nothing else of ours."""

@@ -1,0 +1,95 @@
+"""Events to and from lines of JSON. Reading checks every type: a line may be damaged or come from another host."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import types
+import typing
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+from gputop_tests.model.events import EVENT_TYPES, Event
+
+FORMAT_VERSION = 1
+MAX_LINE_BYTES = 4 * 1024 * 1024
+
+_T = TypeVar("_T")
+_Reader = Callable[[Any], Any]
+
+
+class BadLine(ValueError):
+    """The line is not an event."""
+
+
+def to_plain(value: Any) -> dict[str, Any]:
+    """One dataclass as a dict; use it as ``json.dumps(..., default=to_plain)`` for nested ones."""
+    return {name: getattr(value, name) for name in value.__dataclass_fields__}
+
+
+_dumps = json.JSONEncoder(separators=(",", ":"), default=to_plain, check_circular=False).encode
+
+
+def encode(event: Event) -> bytes:
+    return _dumps({"v": FORMAT_VERSION, "type": event.type, **vars(event)}).encode() + b"\n"
+
+
+def decode(line: bytes | str) -> Event | None:
+    """The line's event, or None when its type is one that this version does not know."""
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise BadLine(f"not JSON: {error}") from None
+    if not isinstance(fields, dict) or not isinstance(fields.get("type"), str) or "time" not in fields:
+        raise BadLine("not an event: it needs a type and a time")
+    kind = EVENT_TYPES.get(fields["type"])
+    return None if kind is None else from_plain(kind, fields)
+
+
+def from_plain(kind: type[_T], fields: Any) -> _T:
+    """Build a dataclass from parsed JSON, skipping the fields that it does not have."""
+    try:
+        return typing.cast(_T, _reader(typing.cast(Any, kind))(fields))
+    except (TypeError, OverflowError) as error:
+        raise BadLine(f"bad {kind.__name__}: {error}") from None
+
+
+@cache
+def _reader(hint: Any) -> _Reader:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is types.UnionType:
+        present = _reader(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if origin is tuple:
+        item = _reader(arguments[0])
+        return lambda value: tuple(map(item, _checked(list, value)))
+    if origin is dict:
+        item = _reader(arguments[1])
+        return lambda value: {key: item(each) for key, each in _checked(dict, value).items()}
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        return _dataclass_reader(hint)
+    if hint is float:
+        return _number
+    return lambda value: value if type(value) is hint else _checked(hint, value)
+
+
+def _dataclass_reader(kind: Any) -> _Reader:
+    hints = typing.get_type_hints(kind)
+    readers = {field.name: _reader(hints[field.name]) for field in dataclasses.fields(kind)}
+    return lambda value: kind(
+        **{name: readers[name](each) for name, each in _checked(dict, value).items() if name in readers}
+    )
+
+
+def _number(value: Any) -> float:
+    if type(value) not in (int, float) or not math.isfinite(value):
+        raise TypeError("expected a finite number")
+    return float(value)
+
+
+def _checked(kind: type, value: Any) -> Any:
+    if type(value) is not kind:
+        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
+    return value

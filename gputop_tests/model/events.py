@@ -1,0 +1,283 @@
+"""The events of a run: all that the TUI, the reporters and a recording ever see of it.
+
+Class and field names are the stored format (docs/recording.md): add to them, never rename them.
+Every string that came from the run is untrusted; pass it through ``model.text`` before showing it.
+"""
+
+from __future__ import annotations
+
+import time as clock
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from gputop_tests.model.gpus import Gpu
+from gputop_tests.model.stacks import Frame, StackGroup
+
+EVENT_TYPES: dict[str, type[Event]] = {}
+
+
+@dataclass(kw_only=True)
+class Event:
+    type: ClassVar[str]
+    time: float = field(default_factory=clock.time)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "type" in vars(cls):
+            EVENT_TYPES[cls.type] = cls
+
+
+@dataclass(kw_only=True)
+class RunStart(Event):
+    type = "run_start"
+    command: tuple[str, ...]
+    pid: int
+    host: str
+    gpus: tuple[Gpu, ...] = ()
+    cwd: str = ""
+    # "run" or "attach".
+    mode: str = "run"
+    hang_after_s: float = 60.0
+    on_hang: str = "dump"
+    readonly: bool = False
+    # The recording's folder on that host; empty when it could not be made.
+    out: str = ""
+    version: str = ""
+
+
+@dataclass(kw_only=True)
+class Collected(Event):
+    """A runner found this many tests. A command that starts several runners gives one event each."""
+
+    type = "collected"
+    tests: int
+
+
+@dataclass(kw_only=True)
+class WorkerStart(Event):
+    type = "worker_start"
+    worker: str
+    pid: int
+    runner: str = ""
+    # It hands out tests and runs none, like xdist's controller.
+    coordinator: bool = False
+    # What follows from killing it, in a sentence.
+    on_kill: str = ""
+
+
+@dataclass(kw_only=True)
+class WorkerEnd(Event):
+    type = "worker_end"
+    worker: str
+
+
+@dataclass(kw_only=True)
+class TestStart(Event):
+    type = "test_start"
+    __test__ = False
+    worker: str
+    test: str
+    # Its duration in earlier runs.
+    usual_s: float | None = None
+
+
+@dataclass(kw_only=True)
+class TestEnd(Event):
+    type = "test_end"
+    __test__ = False
+    worker: str
+    test: str
+    # passed, failed, error, skipped, xfailed, xpassed, or unknown when it was only seen from outside.
+    outcome: str
+    duration_s: float
+    # The failure's report.
+    detail: str | None = None
+
+
+@dataclass(kw_only=True)
+class Verdict(Event):
+    id: int
+    worker: str
+    pid: int
+    test: str | None
+    phase: str
+    kind: str
+    quiet_s: float
+    summary: str
+    gpus: tuple[Gpu, ...] = ()
+    evidence: str | None = None
+    # A few words for a table row: "futex wait for 62 s, GPU 0 at 0% with 2.0 GiB held".
+    headline: str = ""
+    facts: tuple[str, ...] = ()
+    # Who waits for whom, one link a line, starting at the test.
+    chain: tuple[str, ...] = ()
+    remedy: str | None = None
+    # The innermost line of the user's own code.
+    place: Frame | None = None
+    stacks: tuple[StackGroup, ...] = ()
+
+
+@dataclass(kw_only=True)
+class Hang(Verdict):
+    type = "hang"
+    # "certain" or "likely".
+    confidence: str
+
+
+@dataclass(kw_only=True)
+class Suspect(Verdict):
+    type = "suspect"
+
+
+@dataclass(kw_only=True)
+class Cleared(Event):
+    """The verdict no longer holds: progress resumed, or a newer verdict replaces it."""
+
+    type = "cleared"
+    id: int
+
+
+@dataclass(kw_only=True)
+class Dump(Event):
+    """Evidence saved without a new verdict, or completed after one."""
+
+    type = "dump"
+    worker: str
+    pid: int
+    test: str | None
+    phase: str
+    # user, cancel, test-timeout, deadline, or verdict when native stacks came after the verdict did.
+    reason: str
+    summary: str
+    evidence: str | None = None
+    facts: tuple[str, ...] = ()
+    chain: tuple[str, ...] = ()
+    place: Frame | None = None
+    stacks: tuple[StackGroup, ...] = ()
+
+
+@dataclass(kw_only=True)
+class Kill(Event):
+    type = "kill"
+    worker: str
+    test: str | None
+    pids: tuple[int, ...]
+    # hang, test-timeout, deadline or user.
+    reason: str
+    summary: str = ""
+    evidence: str | None = None
+    place: Frame | None = None
+
+
+@dataclass(kw_only=True)
+class Crash(Event):
+    type = "crash"
+    worker: str
+    pid: int
+    test: str | None
+    # The signal's number; null when only the worker's parent could see it.
+    signal: int | None
+    summary: str
+    phase: str = "call"
+    output: str = ""
+    evidence: str | None = None
+    place: Frame | None = None
+
+
+@dataclass(kw_only=True)
+class Cancel(Event):
+    """The monitor got SIGINT, SIGTERM or SIGHUP. A dump of each busy worker follows."""
+
+    type = "cancel"
+    signal: int
+
+
+@dataclass(kw_only=True)
+class Notice(Event):
+    type = "warning"
+    kind: str
+    summary: str
+    worker: str | None = None
+
+
+@dataclass(kw_only=True)
+class KernelMessage(Event):
+    type = "kernel"
+    kind: str
+    summary: str
+    pid: int | None = None
+
+
+@dataclass(kw_only=True)
+class Environment(Event):
+    """Facts that may explain a difference between runs, as section -> name -> value. Later events add to earlier."""
+
+    type = "environment"
+    facts: dict[str, dict[str, str]]
+
+
+@dataclass(kw_only=True)
+class RunEnd(Event):
+    type = "run_end"
+    # Null after an attach, since only a parent learns the code.
+    exit_code: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerSample:
+    worker: str
+    # working, waiting (quiet, no verdict), idle (no test to run), debugger, suspended, suspect, hang or ending.
+    status: str
+    phase: str
+    test: str | None = None
+    in_test_s: float = 0.0
+    quiet_s: float = 0.0
+    # The quiet time at which this worker is judged; null when a marker exempts its test.
+    hang_after_s: float | None = None
+    # Of one core, for the whole family.
+    cpu_pct: float = 0.0
+    rss_bytes: int = 0
+    gpus: tuple[int, ...] = ()
+    vram_bytes: int | None = None
+    # What it is blocked in, like "futex" or "child 4121".
+    wait: str = ""
+
+
+@dataclass(kw_only=True)
+class Sample(Event):
+    """Every worker and GPU at one moment."""
+
+    type = "sample"
+    workers: tuple[WorkerSample, ...] = ()
+    gpus: tuple[Gpu, ...] = ()
+
+
+@dataclass(kw_only=True)
+class Stack(Event):
+    """The Python stack of the thread that runs a worker's test, read without a pause. Runner frames are folded."""
+
+    type = "stack"
+    worker: str
+    test: str | None
+    frames: tuple[Frame, ...]
+
+
+@dataclass(kw_only=True)
+class Output(Event):
+    """Raw output, escape sequences included. It may start or stop in the middle of a line."""
+
+    type = "output"
+    # Null for the run's own output.
+    worker: str | None
+    text: str
+    # Bytes dropped before this text, because they came faster than anyone could read.
+    skipped: int = 0
+
+
+@dataclass(kw_only=True)
+class Link(Event):
+    """The state of a viewer's connection to the engine. Feeds make these; they are not recorded."""
+
+    type = "link"
+    connected: bool
+    detail: str = ""

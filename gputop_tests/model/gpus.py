@@ -1,0 +1,40 @@
+"""What is known about GPUs. ``None`` always means "could not be read", never 0."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    """One device as its runtime numbers it: a whole card, or a partition of one."""
+
+    index: int
+    name: str
+    busy_pct: int | None = None
+    vram_used: int | None = None
+    vram_total: int | None = None
+    power_w: float | None = None
+    power_cap_w: float | None = None
+    temperature_c: float | None = None
+    vendor: str = ""
+    # The PCI address. Partitions of one card have the same.
+    card: str = ""
+    # The load and power are the whole card's, not this partition's.
+    shared_load: bool = False
+    # Why the device cannot be trusted or read, such as "not responding" or "lost".
+    fault: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class GpuUse:
+    """One GPU as seen from one family of processes."""
+
+    gpu: Gpu
+    held_bytes: int | None = None
+    # The family's own share of the load, where the driver tells processes apart.
+    own_busy_pct: int | None = None
+    # Who else may be causing the load, each like "pid 4121 (python)".
+    neighbours: tuple[str, ...] = ()
+    # False when the family only can reach this GPU and the driver does not say that it uses it.
+    confirmed: bool = True

@@ -1,0 +1,43 @@
+"""Stacks, innermost frame first. They are tuples so that they can be hashed and compared."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    function: str
+    # The source file, or for a native frame without one, the library.
+    file: str = ""
+    line: int = 0
+    native: bool = False
+    # In the user's own code: not the standard library, an installed package or a native library.
+    own: bool = False
+    source: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class ThreadStack:
+    pid: int
+    tid: int | None
+    name: str
+    frames: tuple[Frame, ...]
+    owns_gil: bool = False
+    # Its own code holds a call that releases other threads, such as Event.set or Queue.put.
+    may_wake: bool = False
+
+    @property
+    def own_frame(self) -> Frame | None:
+        return next((frame for frame in self.frames if frame.own), None)
+
+
+@dataclass(frozen=True, slots=True)
+class StackGroup:
+    """Threads that have the same stack, ready to show: the test runner's frames are folded into one."""
+
+    # Each like "gw2 (pid 4121) MainThread".
+    members: tuple[str, ...]
+    frames: tuple[Frame, ...]
+    # What the kernel says they are doing, like "futex wait".
+    wait: str = ""

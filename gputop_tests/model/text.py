@@ -1,0 +1,67 @@
+"""Make text from a test run safe to show, and put numbers into words."""
+
+from __future__ import annotations
+
+import re
+
+from gputop_tests.model.stacks import Frame
+
+_ESCAPE = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]"
+    # A string sequence (OSC, DCS and the like). One that is never closed ends with its line.
+    r"|\x1b[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?"
+    r"|\x1b[ -/]*[0-~]"
+    r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def plain(text: str) -> str:
+    """Without escape sequences and control characters; line feeds and tabs stay."""
+    return _ESCAPE.sub("", text)
+
+
+def colours_only(text: str) -> str:
+    """As ``plain``, but colour sequences stay."""
+    return _ESCAPE.sub(lambda found: found[0] if _COLOUR.fullmatch(found[0]) else "", text)
+
+
+def one_line(text: str, width: int = 1000) -> str:
+    return shorten(re.sub(r"[\n\t\u2028\u2029]", " ", plain(shorten(text, 8 * width))), width)
+
+
+def shorten(text: str, width: int, mark: str = "...") -> str:
+    """Cut from the middle: both ends of a test id matter."""
+    if len(text) <= width:
+        return text
+    if width <= len(mark):
+        return text[: max(width, 0)]
+    head = (width - len(mark)) // 3
+    return text[:head] + mark + text[len(text) - (width - len(mark) - head) :]
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.95:
+        return f"{seconds:.1f} s"
+    if seconds < 119.5:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes:02} min" if hours else f"{minutes} min"
+
+
+def size(count: float) -> str:
+    for unit, scale in (("TiB", 2**40), ("GiB", 2**30)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    for unit, scale in (("MiB", 2**20), ("KiB", 2**10)):
+        if count >= scale:
+            return f"{count / scale:.0f} {unit}"
+    return f"{count:.0f} B"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}{'es' if noun.endswith(('s', 'sh')) else 's'}"
+
+
+def location(frame: Frame) -> str:
+    return f"{frame.file}:{frame.line}" if frame.line else frame.file

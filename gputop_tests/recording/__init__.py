@@ -1,0 +1,1 @@
+"""The folder that a run leaves behind: writing it and reading it back."""

@@ -1,0 +1,14 @@
+"""The files of a recording."""
+
+EVENTS = "events.jsonl"
+# sample and stack events, thinned.
+SAMPLES = "samples.jsonl"
+# output events. When the newer file is full it replaces the older.
+OUTPUT = "output.jsonl"
+OLDER_OUTPUT = "output.1.jsonl"
+# All that the command printed while the TUI had the terminal.
+TERMINAL_LOG = "terminal.log"
+EVIDENCE = "evidence"
+JUNIT = "junit.xml"
+# Where recordings go without --out, in the project's folder.
+HOME = ".gputop"

@@ -1,0 +1,75 @@
+"""Reads a recording that is finished, damaged or still growing."""
+
+from __future__ import annotations
+
+import heapq
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gputop_tests.model import codec
+from gputop_tests.model.errors import UserError
+from gputop_tests.model.events import Event
+from gputop_tests.recording import layout
+
+ALL_FILES = (layout.EVENTS, layout.SAMPLES, layout.OLDER_OUTPUT, layout.OUTPUT)
+MAX_EVIDENCE_BYTES = 4 * 1024 * 1024
+
+
+class Recording:
+    def __init__(self, folder: Path, files: Sequence[str] = ALL_FILES) -> None:
+        self.folder = folder.parent if folder.name == layout.EVENTS else folder
+        self._files = files
+        # By inode, since the output file is renamed when it is full.
+        self._offsets: dict[int, int] = {}
+        self.damaged_lines = 0
+        # A file ends in the middle of a line: it is still being written, or its writer was killed.
+        self.torn = False
+        try:
+            (self.folder / layout.EVENTS).open("rb").close()
+        except (FileNotFoundError, NotADirectoryError):
+            raise UserError(
+                f"{folder} is not a recording: it has no {layout.EVENTS}. "
+                f"Give the folder that --out named, or one under {layout.HOME}/."
+            ) from None
+        except OSError as error:
+            raise UserError(f"Cannot read the recording in {folder}: {error.strerror}.") from None
+
+    def read(self) -> Iterator[Event]:
+        """The events that earlier calls have not returned, in order of time."""
+        self.torn = False
+        return heapq.merge(*map(self._read_file, self._files), key=lambda event: event.time)
+
+    def evidence(self, name: str | None) -> str | None:
+        """The text of an evidence file. The name comes from an event, so it may not lead out of the folder."""
+        try:
+            path = (self.folder / (name or "")).resolve()
+            if not path.is_relative_to(self.folder.resolve()) or not path.is_file():
+                return None
+            with path.open(encoding="utf-8", errors="replace") as file:
+                return file.read(MAX_EVIDENCE_BYTES)
+        except (OSError, ValueError, RuntimeError):
+            return None
+
+    def _read_file(self, name: str) -> Iterator[Event]:
+        try:
+            file = (self.folder / name).open("rb")
+        except OSError:
+            return
+        with file:
+            status = os.fstat(file.fileno())
+            offset = self._offsets.get(status.st_ino, 0)
+            offset = file.seek(offset if offset <= status.st_size else 0)
+            while line := file.readline(codec.MAX_LINE_BYTES):
+                if not line.endswith(b"\n") and len(line) < codec.MAX_LINE_BYTES:
+                    self.torn = True
+                    return
+                offset += len(line)
+                self._offsets[status.st_ino] = offset
+                try:
+                    event = codec.decode(line) if line.strip() else None
+                except codec.BadLine:
+                    self.damaged_lines += 1
+                    continue
+                if event is not None:
+                    yield event

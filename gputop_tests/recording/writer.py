@@ -1,0 +1,154 @@
+"""Writes a recording. A disk that fails costs one warning and never the run."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from gputop_tests.model import codec
+from gputop_tests.model import events as ev
+from gputop_tests.model.state import RunState
+from gputop_tests.recording import layout
+
+MAX_OUTPUT_FILE_BYTES = 4 * 1024 * 1024
+# Samples are kept densely at first, so that a short run replays smoothly, then thinly, so that a long one stays small.
+DENSE_FOR_S, DENSE_EVERY_S, THIN_EVERY_S = 120.0, 0.9, 10.0
+
+
+def default_folder(project: Path) -> Path:
+    return project / layout.HOME / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+
+
+def open_private(path: Path, flags: int = os.O_APPEND) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | flags, 0o600)
+
+
+class Recorder:
+    """A sink. ``folder`` is None when nothing can be written."""
+
+    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._warned = False
+        self._files: dict[str, int] = {}
+        self._pending: dict[str, list[bytes]] = {}
+        self._torn: set[str] = set()
+        self._output_bytes = 0
+        self._evidence_count = 0
+        self._sampled_at = 0.0
+        self._statuses: list[str] = []
+        self._stacked_at: dict[str, float] = {}
+        self.folder: Path | None = folder.absolute()
+        try:
+            _prepare(self.folder)
+            self._files[layout.EVENTS] = open_private(self.folder / layout.EVENTS)
+        except OSError as error:
+            self._fail(error)
+            self.folder = None
+
+    def handle(self, event: ev.Event, state: RunState) -> None:
+        name = layout.EVENTS
+        if isinstance(event, ev.Output):
+            name = layout.OUTPUT
+        elif isinstance(event, ev.Sample | ev.Stack):
+            if not self._keeps(event, state):
+                return
+            name = layout.SAMPLES
+        elif isinstance(event, ev.Link):
+            return
+        self._pending.setdefault(name, []).append(codec.encode(event))
+        # Tests end by the thousand, so their events wait for the flush that ends each batch.
+        if not isinstance(event, ev.TestStart | ev.TestEnd):
+            self.flush()
+
+    def flush(self) -> None:
+        pending, self._pending = self._pending, {}
+        for name, lines in pending.items():
+            try:
+                self._append(name, b"".join(lines))
+            except OSError as error:
+                self._fail(error)
+
+    def evidence_name(self, worker: str, label: str) -> str:
+        self._evidence_count += 1
+        return f"{layout.EVIDENCE}/{self._evidence_count:03}-{re.sub(r'[^A-Za-z0-9-]', '_', worker)[:40]}-{label}.txt"
+
+    def save(self, name: str, text: str) -> str | None:
+        """Write or replace a whole file. Returns ``name``, or None when it could not be written."""
+        if self.folder is None:
+            return None
+        try:
+            path = self.folder / name
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            draft = path.with_name(f".{path.name}.draft")
+            with open(open_private(draft, os.O_TRUNC), "w", encoding="utf-8", errors="replace") as file:
+                file.write(text)
+            draft.replace(path)
+        except OSError as error:
+            self._fail(error)
+            return None
+        return name
+
+    def close(self) -> None:
+        self.flush()
+        while self._files:
+            os.close(self._files.popitem()[1])
+
+    def _keeps(self, event: ev.Sample | ev.Stack, state: RunState) -> bool:
+        young = state.start is None or event.time - state.start.time < DENSE_FOR_S
+        every_s = DENSE_EVERY_S if young else THIN_EVERY_S
+        if isinstance(event, ev.Stack):
+            # Stacks are large, so all the workers share one allowance.
+            every_s *= 1 if young else max(1, len(state.workers) / 2)
+            if 0 <= event.time - self._stacked_at.get(event.worker, 0.0) < every_s:
+                return False
+            self._stacked_at = {name: at for name, at in self._stacked_at.items() if name in state.workers}
+            self._stacked_at[event.worker] = event.time
+            return True
+        statuses = [each.status for each in event.workers if each.status not in ("working", "waiting", "idle")]
+        if 0 <= event.time - self._sampled_at < every_s and statuses == self._statuses:
+            return False
+        self._sampled_at, self._statuses = event.time, statuses
+        return True
+
+    def _append(self, name: str, data: bytes) -> None:
+        if self.folder is None:
+            return
+        if name == layout.OUTPUT:
+            if self._output_bytes > MAX_OUTPUT_FILE_BYTES:
+                self._output_bytes = 0
+                (self.folder / name).replace(self.folder / layout.OLDER_OUTPUT)
+                os.close(self._files.pop(name))
+            self._output_bytes += len(data)
+        if name not in self._files:
+            self._files[name] = open_private(self.folder / name)
+        # After a short write, start a new line, so that only the torn event is lost.
+        view = memoryview(b"\n" + data if name in self._torn else data)
+        while view:
+            view = view[os.write(self._files[name], view) :]
+            self._torn.add(name)
+        self._torn.discard(name)
+
+    def _fail(self, error: OSError) -> None:
+        if not self._warned:
+            self._warned = True
+            self._warn(
+                f"Cannot write the recording in {self.folder}: {error.strerror}. "
+                "Free some space or choose another folder with --out. The run and its alerts continue."
+            )
+
+
+def _prepare(folder: Path) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.parent.name == layout.HOME and not (folder.parent / ".gitignore").exists():
+        (folder.parent / ".gitignore").write_text("*\n")
+    if (folder / layout.EVENTS).exists():
+        # An earlier recording is set aside, never overwritten.
+        earlier = Path(tempfile.mkdtemp(prefix="earlier-", dir=folder))
+        names = (layout.EVENTS, layout.SAMPLES, layout.OUTPUT, layout.OLDER_OUTPUT, layout.TERMINAL_LOG)
+        for name in (*names, layout.EVIDENCE):
+            if (folder / name).exists():
+                (folder / name).rename(earlier / name)

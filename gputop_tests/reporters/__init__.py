@@ -1,0 +1,1 @@
+"""Turn events into console lines, CI commands, alerts and reports."""

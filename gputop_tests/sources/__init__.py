@@ -1,0 +1,1 @@
+"""Read the world and return frozen observations."""

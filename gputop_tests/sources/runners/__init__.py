@@ -1,0 +1,1 @@
+"""Which processes are workers, and which test each one is running."""

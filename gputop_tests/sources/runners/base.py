@@ -1,0 +1,129 @@
+"""The interface between the engine and a test runner. Diagnosis and the UI know no runner by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from gputop_tests.model.events import Event
+
+
+class ProcessTree(Protocol):
+    """The processes of the run, as of this tick."""
+
+    @property
+    def root(self) -> int: ...
+
+    @property
+    def parents(self) -> Mapping[int, int]:
+        """Each live process of the run, the root and orphans included, and its parent."""
+
+    def command(self, pid: int) -> tuple[str, ...]:
+        """Its arguments; empty when it is gone."""
+
+    def age_s(self, pid: int) -> float: ...
+
+
+@dataclass(slots=True)
+class Job:
+    """A worker and what it is doing. Its runner keeps it up to date, and the engine only reads it."""
+
+    # The engine adds a suffix when two workers ask for one name.
+    name: str
+    pid: int
+    runner: str
+    # What follows from killing it, in a sentence.
+    on_kill: str
+    # It hands out tests and runs none, so it is judged only while no other worker has anything to do.
+    coordinator: bool = False
+    test: str | None = None
+    # collection, setup, call, teardown or exit.
+    phase: str = "collection"
+    # It waits for a test to run, which is never a hang.
+    idle: bool = False
+    # It is at a debugger's prompt.
+    debugging: bool = False
+    # Add one at each test or phase boundary: a change is progress.
+    steps: int = 0
+    # The thread that runs the tests; None for the main thread.
+    tid: int | None = None
+    # When the current test began, in Unix seconds; None outside a test.
+    test_started: float | None = None
+    # Set by a marker on the current test.
+    timeout_s: float | None = None
+    hang_after_s: float | None = None
+    exempt: bool = False
+    # The runner's own timer for each test, which reports a hang and cannot end one.
+    watchdog_s: float | None = None
+    # The runner's goodbye was seen, so the process may end without that being a crash.
+    finished: bool = False
+    # A signal that makes it print its stacks; sent before TERM.
+    stack_signal: int | None = None
+    # Where the runner will write its JUnit file.
+    junit_path: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TestBegan:
+    __test__ = False
+    job: Job
+    test: str
+    time: float
+
+
+@dataclass(frozen=True, slots=True)
+class TestFinished:
+    __test__ = False
+    job: Job
+    test: str
+    time: float
+    outcome: str
+    duration_s: float
+    detail: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Printed:
+    """Output of the run that belongs to one worker."""
+
+    job: Job
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Died:
+    """How a worker ended, for a runner that can know. The engine notices the exit itself in any case."""
+
+    job: Job
+    signal: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Retired:
+    """The process lives on, but is no longer a worker."""
+
+    job: Job
+
+
+# A Job announces a new worker. An Event, such as Collected, is recorded as it is.
+Update = Job | TestBegan | TestFinished | Printed | Died | Retired | Event
+
+
+class Runner:
+    """Finds one kind of worker. The engine asks the runners in order, and the first to claim a process keeps it."""
+
+    def poll(self, tree: ProcessTree, claimed: Mapping[int, Job], output: str) -> Iterable[Update]:
+        """What happened since the last call. ``output`` is what the run printed since then, where that can be read.
+
+        It is called several times a second, so it must be cheap and must not block. Processes in ``claimed``
+        are some runner's workers already. A test that is still running when its worker is killed or dies is
+        recorded as failed by the engine.
+        """
+        raise NotImplementedError
+
+    def before_kill(self, job: Job, report: str) -> None:
+        """Pass the evidence on to whatever will report the failure."""
+
+    def close(self) -> None:
+        """Release files and folders."""

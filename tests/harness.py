@@ -1,0 +1,131 @@
+"""Start real processes for a test, wait for conditions, and leave nothing behind."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+import xml.etree.ElementTree as ET
+from pathlib import Path
+
+import psutil
+import pytest
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+MONITOR = [sys.executable, "-m", "gputop_tests"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:hypothesispytest"]
+# Generous, since a busy machine only makes a passing test slower.
+PATIENCE_S = 90
+# These would change how the monitor or pytest behaves under test.
+_OUTER = ("GPUTOP_", "PYTEST_", "GITHUB_", "GITLAB_", "BUILDKITE", "CI", "COV_CORE_", "NO_COLOR")
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
+
+
+def wait_for(condition, what="the condition", timeout_s=PATIENCE_S):
+    """Returns the condition's first true value."""
+    end = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < end, f"gave up waiting for {what() if callable(what) else what}"
+        time.sleep(0.05)
+    return value
+
+
+def shared_path(name):
+    path = REPOSITORY.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"needs ../shared/{name}, which is not part of the project")
+    return path
+
+
+class Project:
+    """A folder of tests, and the processes started in it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self._token = uuid.uuid4().hex
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(_OUTER)}
+        self.env["HARNESS_TOKEN"] = self._token
+        self.env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+        self._started = []
+        # Keeps pytest and the monitor from looking for a project further up.
+        self.write("pyproject.toml", "[tool.pytest.ini_options]\n")
+        # An empty sysfs hides the machine's own AMD GPUs.
+        (folder / "sysfs").mkdir(exist_ok=True)
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def read(self, name):
+        path = self.folder / name
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    def start(self, command, log="log", env=None, **options):
+        """Output goes to LOG.out and LOG.err."""
+        with open(self.folder / f"{log}.out", "ab") as out, open(self.folder / f"{log}.err", "ab") as err:
+            defaults = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, "start_new_session": True}
+            process = subprocess.Popen(
+                [str(word) for word in command], cwd=self.folder, env=self.env | (env or {}), **defaults | options
+            )
+        self._started.append(process)
+        return process
+
+    def call(self, command, env=None, **options):
+        """Run to the end and capture the output as text."""
+        process = self.start(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+        out, err = process.communicate(timeout=PATIENCE_S)
+        return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+    def watch(self, *command, options=(), hang_after=2, **more):
+        """Start ``gputop-tests run`` headless, recording into out/."""
+        fixed = ["--headless", f"--hang-after={hang_after}", "--sysfs=sysfs", "--out=out"]
+        return self.start([*MONITOR, "run", *fixed, *options, "--", *command], **more)
+
+    def finish(self, process):
+        wait_for(lambda: process.poll() is not None, self._story("the run to end"))
+        return process.returncode
+
+    def events(self, *types, out="out"):
+        lines = self.read(f"{out}/events.jsonl").split("\n")[:-1]
+        return [event for event in map(json.loads, lines) if not types or event["type"] in types]
+
+    def first(self, *types, out="out"):
+        """Wait for an event of one of these types."""
+        return wait_for(lambda: self.events(*types, out=out), self._story(" or ".join(types)))[0]
+
+    def junit(self, name="junit.xml"):
+        """Each test case in the file as (name, passed | failure | error | skipped), sorted."""
+        results = []
+        for case in ET.parse(self.folder / name).iter("testcase"):
+            marks = [child.tag for child in case if child.tag in ("failure", "error", "skipped")]
+            results.append((case.get("name"), marks[0] if marks else "passed"))
+        return sorted(results)
+
+    def survivors(self):
+        """The live processes that this project started, found by the token in their environment."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if process.environ().get("HARNESS_TOKEN") == self._token:
+                    found.append(process)
+        return found
+
+    def close(self):
+        for started in self._started:
+            started.kill()
+        while survivors := self.survivors():
+            for process in survivors:
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(signal.SIGKILL)
+        for started in self._started:
+            started.wait()
+
+    def _story(self, what):
+        return lambda: f"{what}\n{self.read('log.out')[-3000:]}\n{self.read('log.err')[-3000:]}"

@@ -1,0 +1,1 @@
+"""Textual widgets: they render state and post messages."""
