@@ -1,0 +1,139 @@
+"""What each CI service's log can do: fold lines, mark a line of source, keep a summary."""
+
+from __future__ import annotations
+
+import html
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from gputop_tests.model.stacks import Frame
+from gputop_tests.model.text import one_line, plain, shorten
+
+MAX_ANNOTATIONS_PER_LEVEL = 10
+MAX_STEP_SUMMARY_BYTES = 1024 * 1024
+
+# GitHub obeys "::" after any indent. It, Azure and TeamCity obey "##name[" anywhere in a line.
+_COMMAND = re.compile(r"^([^\S\n]*:)(?=:)|(##)(?=\w{0,12}\[)", re.MULTILINE)
+
+
+def harmless(text: str) -> str:
+    """Text from the run, with a space put into anything that a CI service would take for a command."""
+    return _COMMAND.sub(r"\1\2 ", plain(text))
+
+
+def indented(text: str, indent: str = "    ") -> str:
+    return "".join(f"{indent}{line}\n" if line else "\n" for line in text.rstrip("\n").split("\n"))
+
+
+class PlainLog:
+    """A terminal, a file, Jenkins: it can do none of these."""
+
+    folds = False
+
+    def fold(self, title: str, text: str) -> str:
+        return ""
+
+    def annotation(self, level: str, title: str, message: str, places: Sequence[Frame], cwd: str) -> str:
+        """Marks the first of ``places`` that lies in the repository."""
+        return ""
+
+    def summarise(self, heading: str, overview: str, rows: Sequence[Sequence[str]], details: Mapping[str, str]) -> None:
+        """Keep a table of incidents where the service shows a job's results. Raises OSError."""
+
+
+class GitLab(PlainLog):
+    folds = True
+
+    def fold(self, title: str, text: str) -> str:
+        section = f"{int(time.time())}:gputop_{os.urandom(4).hex()}"
+        return (
+            f"\x1b[0Ksection_start:{section}[collapsed=true]\r\x1b[0K{one_line(title)}\n"
+            f"{indented(plain(text))}"
+            f"\x1b[0Ksection_end:{section}\r\x1b[0K\n"
+        )
+
+
+class Buildkite(PlainLog):
+    folds = True
+
+    def fold(self, title: str, text: str) -> str:
+        # A group lasts until the next one, so an open one must follow, or the rest of the run would be hidden.
+        # "^^^ +++" first opens the group that holds the verdict.
+        return f"^^^ +++\n--- {one_line(title)}\n{indented(plain(text))}+++ The run's output continues\n"
+
+
+class GitHub(PlainLog):
+    folds = True
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._workspace = environment.get("GITHUB_WORKSPACE")
+        self._summary_file = environment.get("GITHUB_STEP_SUMMARY")
+        self._annotations: Counter[str] = Counter()
+
+    def fold(self, title: str, text: str) -> str:
+        token = os.urandom(16).hex()
+        return (
+            f"::group::{_data(harmless(one_line(title)))}\n::stop-commands::{token}\n"
+            f"{indented(plain(text), '')}::{token}::\n::endgroup::\n"
+        )
+
+    def annotation(self, level: str, title: str, message: str, places: Sequence[Frame], cwd: str) -> str:
+        self._annotations[level] += 1
+        if self._annotations[level] > MAX_ANNOTATIONS_PER_LEVEL:
+            return ""
+        properties = {**self._position(places, cwd), "title": one_line(title, 250)}
+        listed = ",".join(f"{name}={_property(value)}" for name, value in properties.items())
+        return f"::{level} {listed}::{_data(shorten(harmless(message), 4000))}\n"
+
+    def summarise(self, heading: str, overview: str, rows: Sequence[Sequence[str]], details: Mapping[str, str]) -> None:
+        if not self._summary_file:
+            return
+        # HTML, since Markdown is not read inside it and so there is only one thing to escape.
+        head = "<tr><th>Incident</th><th>Test</th><th>Worker</th><th>Outcome</th><th>Why</th></tr>"
+        body = "\n".join(f"<tr>{''.join(f'<td>{_inline(cell)}</td>' for cell in row)}</tr>" for row in rows)
+        blocks = [f"\n<h3>{_inline(heading)}</h3>\n<p>{_inline(overview)}</p>\n\n"]
+        if rows:
+            blocks.append(f"<table>\n{head}\n{body}\n</table>\n\n")
+        blocks += (
+            f"<details><summary>{_inline(title)}</summary>\n\n<pre>{html.escape(plain(text))}</pre>\n\n</details>\n\n"
+            for title, text in details.items()
+        )
+        with open(self._summary_file, "ab") as file:
+            # One byte too many, and GitHub drops what the step's other tools wrote too.
+            for block in map(str.encode, blocks):
+                if file.tell() + len(block) <= MAX_STEP_SUMMARY_BYTES:
+                    file.write(block)
+
+    def _position(self, places: Sequence[Frame], cwd: str) -> dict[str, str]:
+        root = os.path.realpath(self._workspace or cwd)
+        for place in places:
+            path = Path(os.path.realpath(os.path.join(cwd, one_line(place.file))))
+            if place.file and path.is_relative_to(root):
+                return {"file": str(path.relative_to(root))} | ({"line": str(place.line)} if place.line else {})
+        return {}
+
+
+def detect(environment: Mapping[str, str]) -> PlainLog:
+    if environment.get("GITHUB_ACTIONS") == "true":
+        return GitHub(environment)
+    if environment.get("GITLAB_CI"):
+        return GitLab()
+    if environment.get("BUILDKITE") == "true":
+        return Buildkite()
+    return PlainLog()
+
+
+def _data(text: str) -> str:
+    return text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
+
+
+def _property(text: str) -> str:
+    return _data(harmless(text)).replace(":", "%3A").replace(",", "%2C")
+
+
+def _inline(text: str) -> str:
+    return html.escape(one_line(text, 2000))

@@ -1,0 +1,109 @@
+"""The phrases that logs, alerts and reports share. Each is one line, safe to show."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections import Counter
+from datetime import datetime, timezone
+
+from gputop_tests.model import events as ev
+from gputop_tests.model.state import Incident, RunState
+from gputop_tests.model.text import duration, one_line, plural
+
+IncidentEvent = ev.Verdict | ev.Crash | ev.Kill
+
+_KILL_LABELS = {"test-timeout": "TIMEOUT", "deadline": "DEADLINE"}
+_KILL_REASONS = {
+    "hang": "it hung",
+    "test-timeout": "it ran past its time budget",
+    "deadline": "the run passed its deadline",
+    "user": "a person asked for it",
+}
+_OUTCOME_ORDER = ("failed", "error", "passed", "skipped", "xfailed", "xpassed")
+_LATEST_TIME = 253_402_000_000
+
+
+def label(event: IncidentEvent) -> str:
+    return _KILL_LABELS.get(event.reason, "KILLED") if isinstance(event, ev.Kill) else event.type.upper()
+
+
+def subject(event: IncidentEvent | ev.Dump) -> str:
+    """The test, or what the worker was doing in place of one."""
+    phase = "call" if isinstance(event, ev.Kill) else one_line(event.phase, 20)
+    if not event.test:
+        return {"collection": "test collection", "exit": "shutdown"}.get(phase, "no named test")
+    return one_line(event.test, 300) + (f" (in {phase})" if phase not in ("call", "") else "")
+
+
+def title(event: IncidentEvent) -> str:
+    return f"{label(event)} on {one_line(event.worker, 60)}: {subject(event)}"
+
+
+def summary(event: IncidentEvent) -> str:
+    if isinstance(event, ev.Kill) and not event.summary:
+        return f"Ended because {kill_reason(event)}."
+    return one_line(event.summary, 2000)
+
+
+def kill_reason(event: ev.Kill) -> str:
+    return _KILL_REASONS.get(event.reason) or one_line(event.reason, 60)
+
+
+def fate(incident: Incident) -> str:
+    """What became of it."""
+    event = incident.event
+    if isinstance(event, ev.Crash):
+        return f"died of {signal_name(event.signal)}" if event.signal else "died"
+    if isinstance(event, ev.Kill):
+        return "killed"
+    if incident.closed_at is None:
+        return "still stuck" if isinstance(event, ev.Hang) else "still quiet"
+    stuck_for = duration(event.quiet_s + max(incident.closed_at - event.time, 0))
+    verb = {"cleared": "cleared", "killed": "killed"}.get(incident.outcome, "its worker exited")
+    return f"{verb} after {stuck_for}"
+
+
+def tally(incidents: list[Incident]) -> str:
+    """Like "2 hangs, 1 crash"."""
+    nouns = {"DEADLINE": "deadline kill", "KILLED": "kill"}
+    counts = Counter(label(incident.event) for incident in incidents)
+    return ", ".join(plural(count, nouns.get(name, name.lower())) for name, count in counts.items())
+
+
+def progress(state: RunState) -> str:
+    """Like "12 of 40 tests done (1 failed, 11 passed)". Empty for a command whose tests cannot be seen."""
+    done = state.finished_tests
+    if state.total_tests and done <= state.total_tests:
+        text = f"{done} of {plural(state.total_tests, 'test')} done"
+    elif done:
+        text = f"{plural(done, 'test')} done"
+    else:
+        return ""
+    known = ", ".join(f"{state.outcomes[name]} {name}" for name in _OUTCOME_ORDER if state.outcomes[name])
+    return f"{text} ({known})" if known else text
+
+
+def against_usual(event: IncidentEvent | ev.Dump, state: RunState) -> str:
+    """Like "usually 4 s, now 9 min". Empty when the test has no history."""
+    worker = state.workers.get(event.worker)
+    running = worker and worker.running
+    if not running or running.test != event.test or running.usual_s is None:
+        return ""
+    return f"usually {duration(running.usual_s)}, now {duration(max(event.time - running.time, 0))}"
+
+
+def evidence_path(name: str | None, state: RunState) -> str:
+    return one_line(os.path.join(state.start.out, name)) if name and state.start and state.start.out else ""
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def timestamp(seconds: float) -> str:
+    """RFC 3339, in UTC."""
+    return datetime.fromtimestamp(min(max(seconds, 0), _LATEST_TIME), timezone.utc).isoformat(timespec="milliseconds")
