@@ -82,7 +82,8 @@ def _words(command: str) -> list[str]:
         raise UserError("--hang-hook names no command.")
     if operators := _SHELL_OPERATORS.intersection(words, command.split()):
         raise UserError(
-            f"--hang-hook runs without a shell, so '{min(operators)}' would be an argument. Use a script or sh -c '...'."
+            f"--hang-hook runs without a shell, so '{min(operators)}' would be an argument. "
+            "Use a script, or sh -c '...'."
         )
     return [os.path.expanduser(words[0]), *words[1:]]
 

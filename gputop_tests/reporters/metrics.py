@@ -78,7 +78,7 @@ def exposition(series: Iterable[Series]) -> str:
     values: dict[str, dict[str, float]] = {name: {} for name in _HELP}
     for name, label_text, value in series:
         values[name][label_text] = value
-    lines = []
+    lines: list[str] = []
     for name, by_labels in values.items():
         if by_labels:
             lines += (
