@@ -13,9 +13,9 @@ from typing import TextIO
 
 from gputop_tests.model import events as ev
 from gputop_tests.model.render import stack_text
-from gputop_tests.model.text import one_line, shorten
+from gputop_tests.model.text import shorten
 from gputop_tests.reporters.files import replacing
-from gputop_tests.reporters.wording import timestamp
+from gputop_tests.reporters.wording import gist, timestamp
 
 MAX_TEXT_CHARS = 64_000
 _FORBIDDEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
@@ -105,7 +105,7 @@ class _Suite:
             return
         mark, message = _MARKS.get(event.outcome, _UNSEEN)
         text = event.detail or _evidence_text(evidence)
-        self._write(event.test, event.duration_s, mark, _gist(text) or message, text)
+        self._write(event.test, event.duration_s, mark, gist(text) or message, text)
 
     def _write(self, test: str, duration_s: float, mark: str = "", message: str = "", text: str = "") -> None:
         self._marks[mark] += 1
@@ -124,12 +124,6 @@ def split_test_id(test: str) -> tuple[str, str]:
         return "", test
     module = first.removesuffix(".py").replace("/", ".")
     return ".".join([module, *rest[:-1]]), rest[-1] + bracket + parameters
-
-
-def _gist(report: str) -> str:
-    """pytest marks the exception's lines with an E."""
-    found = re.search(r"^E +(\S.*)", _COLOUR.sub("", report), re.MULTILINE)
-    return one_line(found[1] if found else report.strip().partition("\n")[0], 300)
 
 
 def _evidence_text(event: _Evidence | None) -> str:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 from collections import Counter
 from datetime import datetime, timezone
 
 from gputop_tests.model import events as ev
 from gputop_tests.model.state import Incident, RunState
-from gputop_tests.model.text import duration, one_line, plural
+from gputop_tests.model.text import duration, one_line, plain, plural
 
 IncidentEvent = ev.Verdict | ev.Crash | ev.Kill
+# In the year 9999, the last that a date can have.
+LATEST_TIME = 253_402_000_000
 
 _KILL_LABELS = {"test-timeout": "TIMEOUT", "deadline": "DEADLINE"}
 _KILL_REASONS = {
@@ -21,7 +24,6 @@ _KILL_REASONS = {
     "user": "a person asked for it",
 }
 _OUTCOME_ORDER = ("failed", "error", "passed", "skipped", "xfailed", "xpassed")
-_LATEST_TIME = 253_402_000_000
 
 
 def label(event: IncidentEvent) -> str:
@@ -93,6 +95,13 @@ def against_usual(event: IncidentEvent | ev.Dump, state: RunState) -> str:
     return f"usually {duration(running.usual_s)}, now {duration(max(event.time - running.time, 0))}"
 
 
+def gist(report: str) -> str:
+    """The line of a failure's report that says most. pytest marks the exception's lines with an E."""
+    report = plain(report).strip()
+    found = re.search(r"^E +(\S.*)", report, re.MULTILINE)
+    return one_line(found[1] if found else report.partition("\n")[0], 300)
+
+
 def evidence_path(name: str | None, state: RunState) -> str:
     return one_line(os.path.join(state.start.out, name)) if name and state.start and state.start.out else ""
 
@@ -106,4 +115,4 @@ def signal_name(number: int) -> str:
 
 def timestamp(seconds: float) -> str:
     """RFC 3339, in UTC."""
-    return datetime.fromtimestamp(min(max(seconds, 0), _LATEST_TIME), timezone.utc).isoformat(timespec="milliseconds")
+    return datetime.fromtimestamp(min(max(seconds, 0), LATEST_TIME), timezone.utc).isoformat(timespec="milliseconds")

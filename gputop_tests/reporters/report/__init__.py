@@ -1,0 +1,1 @@
+"""A recording summed up, as text or as one self-contained page."""

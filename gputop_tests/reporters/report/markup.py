@@ -1,0 +1,53 @@
+"""Builds HTML in which every string is text unless it was itself built here."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from gputop_tests.model.text import plain
+
+
+class Html(str):
+    """Markup, as opposed to text."""
+
+
+Content: TypeAlias = "str | Iterable[Content] | None"
+
+
+def join(content: Content) -> Html:
+    if isinstance(content, Html):
+        return content
+    if isinstance(content, str):
+        return Html(html.escape(plain(content), quote=False))
+    return Html("".join(map(join, content or ())))
+
+
+def tag(selector: str, *content: Content, **attributes: str | None) -> Html:
+    """``selector`` is a name and its classes, like "div.card.bad", and is always ours."""
+    name, *classes = selector.split(".")
+    named = {"class": " ".join(classes) or None} | {key.replace("_", "-"): each for key, each in attributes.items()}
+    listed = "".join(f' {key}="{html.escape(plain(value))}"' for key, value in named.items() if value is not None)
+    return Html(f"<{name}{listed}>{join(content)}</{name}>")
+
+
+def section(title: str, *content: Content, note: Content = None) -> Html:
+    """Nothing, when it has no content."""
+    body = join(content)
+    heading = tag("div.section-head", tag("h2", title), note and tag("p.note", note))
+    return tag("section", heading, body, id=title.lower().replace(" ", "-")) if body else Html("")
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[Content]]) -> Html:
+    """A column's name may end in a class for its cells, like "Time.number"."""
+    names, classes = zip(
+        *((name, dot + style) for name, dot, style in (c.partition(".") for c in columns)), strict=True
+    )
+    body = [tag("tr", (tag(f"td{style}", cell) for style, cell in zip(classes, row, strict=True))) for row in rows]
+    head = tag("tr", (tag(f"th{style}", name) for name, style in zip(names, classes, strict=True)))
+    return tag("div.panel.scroll", tag("table", tag("thead", head), tag("tbody", body))) if body else Html("")
+
+
+def folded(title: Content, *content: Content, unfolded: bool = False) -> Html:
+    return tag("details", tag("summary", title), content, open="" if unfolded else None)

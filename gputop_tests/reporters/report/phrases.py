@@ -1,0 +1,87 @@
+"""What the text and the page both say of a run."""
+
+from __future__ import annotations
+
+import re
+import shlex
+
+from gputop_tests.model import events as ev
+from gputop_tests.model.text import duration, one_line, plural
+from gputop_tests.reporters import wording
+from gputop_tests.reporters.report.digest import IDLE_BELOW_PCT, Digest
+
+_DUMP_REASONS = {"cancel": "when the run was cancelled", "deadline": "at the deadline", "user": "when a person asked"}
+
+
+def headline(digest: Digest) -> tuple[str, str]:
+    """The run in a few words, and their tone: bad, warn or good."""
+    state = digest.state
+    lasting = [incident for incident in state.incidents if incident.outcome != "cleared"]
+    failed = state.outcomes["failed"] + state.outcomes["error"]
+    if grave := [incident for incident in lasting if not isinstance(incident.event, ev.Suspect)]:
+        first = grave[0].event
+        if len(grave) == 1 and first.test and not isinstance(first, ev.Kill):
+            name = one_line(first.test.partition("::")[2] or first.test, 60)
+            return f"{name} {'hung' if isinstance(first, ev.Hang) else 'crashed'}", "bad"
+        return wording.tally(grave), "bad"
+    if state.cancel:
+        return "Cancelled", "warn"
+    if failed:
+        return f"{plural(failed, 'test')} failed, none hung", "bad"
+    if state.end and state.end.exit_code:
+        return f"Exit code {state.end.exit_code}", "bad"
+    if lasting:
+        return wording.tally(lasting), "warn"
+    if state.end is None:
+        return "Unfinished", "warn"
+    ending = "Passed" if state.end.exit_code == 0 else "Ended"
+    if state.incidents:
+        return f"{ending}, after {wording.tally(list(state.incidents))} that cleared", "warn"
+    return f"{ending}, no hangs", "good"
+
+
+def command(digest: Digest) -> str:
+    return one_line(shlex.join(digest.state.start.command), 600) if digest.state.start else ""
+
+
+def whereabouts(digest: Digest) -> str:
+    started = f"started {wording.timestamp(digest.began_at or 0)[:19].replace('T', ' ')} UTC"
+    start = digest.state.start
+    return f"{one_line(start.host, 80)}, pid {start.pid}, {started}" if start else started
+
+
+def gpu_idle(digest: Digest) -> str:
+    if not digest.gpus:
+        return "No GPU was seen."
+    if not digest.gpu_measured_s:
+        return "GPU load could not be read, so idle time is unknown."
+    return (
+        f"{duration(digest.gpu_idle_s)} of {duration(digest.gpu_measured_s)} of measured GPU time was left idle "
+        f"({digest.gpu_idle_s / digest.gpu_measured_s:.0%}; idle means a load below {IDLE_BELOW_PCT}%)."
+    )
+
+
+def dump_occasion(dump: ev.Dump) -> str:
+    return _DUMP_REASONS.get(dump.reason) or one_line(dump.reason, 40)
+
+
+def clock(seconds: float) -> str:
+    """Time into the run, like 4:07 or 1:04:07."""
+    minutes, whole = divmod(int(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{whole:02}" if minutes >= 60 else f"{minutes}:{whole:02}"
+
+
+def precise(seconds: float) -> str:
+    """Finer than ``duration``, so that tests in a ranking can be told apart."""
+    if seconds < 120:
+        return f"{seconds:.{2 if seconds < 10 else 1}f} s"
+    return f"{int(seconds // 60)} min {int(seconds % 60):02} s" if seconds < 3600 else duration(seconds)
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0f}%"
+
+
+def natural_order(name: str) -> list[str]:
+    """gw2 before gw10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
