@@ -38,3 +38,11 @@ class GpuUse:
     neighbours: tuple[str, ...] = ()
     # False when the family only can reach this GPU and the driver does not say that it uses it.
     confirmed: bool = True
+    # The least that this GPU has drawn while idle. It stands in for the power cap, which APUs lack.
+    idle_power_w: float | None = None
+    # The setting that should have kept the family off this GPU, like "ROCR_VISIBLE_DEVICES=1".
+    excluded_by: str | None = None
+
+
+# Idle desktop cards read up to 3% from drawing the screen.
+IDLE_BELOW_PCT = 5

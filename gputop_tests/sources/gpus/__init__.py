@@ -1,0 +1,41 @@
+"""AMD, NVIDIA and Apple GPUs. Drivers are read in helper processes, since a wedged one blocks its readers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gputop_tests.sources.gpus.watcher import GpuWatcher
+
+__all__ = ["GPU_VARIABLES", "GpuWatcher"]
+
+# They change how a GPU runtime behaves and hold no secret, so evidence may show their values.
+GPU_VARIABLES = (
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "CUDA_VISIBLE_DEVICES",
+    "NVIDIA_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "CUDA_DEVICE_ORDER",
+    "CUDA_LAUNCH_BLOCKING",
+    "HIP_LAUNCH_BLOCKING",
+    "AMD_SERIALIZE_KERNEL",
+    "GPU_MAX_HW_QUEUES",
+    "HSA_OVERRIDE_GFX_VERSION",
+    "HSA_ENABLE_SDMA",
+    "HSA_XNACK",
+    "NCCL_DEBUG",
+    "NCCL_P2P_DISABLE",
+    "NCCL_IB_DISABLE",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "PYTORCH_HIP_ALLOC_CONF",
+)
+
+
+def __getattr__(name: str) -> object:
+    # Helpers import this package too, and stay small by leaving the monitor's side out.
+    if name != "GpuWatcher":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from gputop_tests.sources.gpus.watcher import GpuWatcher
+
+    return GpuWatcher

@@ -1,0 +1,84 @@
+"""KFD's list of the processes that use ROCm."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+
+from gputop_tests.sources.gpus.amd_topology import Unit
+from gputop_tests.sources.gpus.files import names_in, numbers_in, read_count
+from gputop_tests.sources.gpus.readings import Client
+
+# Every process has a vram file for every GPU. Those of GPUs that it was not using are read in turns.
+_SEARCH_FILES_PER_ROUND = 128
+
+
+class _Process:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.pasid: int | None = None
+        self.queues: dict[str, int | None] = {}
+        self.gpu_ids: set[int] = set()
+        self.searched_in = -1
+
+    def search(self) -> int:
+        """Look at every GPU, and return the number of files read."""
+        self.pasid = read_count(f"{self.folder}/pasid")
+        listed = numbers_in(self.folder, "vram_")
+        self.gpu_ids = {gpu_id for gpu_id in listed if read_count(f"{self.folder}/vram_{gpu_id}")}
+        # Queue numbers are used again.
+        reread, self.queues = len(self.queues), {}
+        return len(listed) + reread + 2
+
+    def held(self) -> dict[int, int | None]:
+        """By gpu_id, the VRAM held on each GPU where it has a queue or memory."""
+        self.queues = {
+            name: self.queues.get(name) or read_count(f"{self.folder}/queues/{name}/gpuid")
+            for name in names_in(f"{self.folder}/queues")
+        }
+        queued = set(filter(None, self.queues.values()))
+        held = {gpu_id: read_count(f"{self.folder}/vram_{gpu_id}") for gpu_id in sorted(queued | self.gpu_ids)}
+        return {gpu_id: count for gpu_id, count in held.items() if count or gpu_id in queued}
+
+
+class KfdProcesses:
+    def __init__(self, sysfs: str, units: Iterable[Unit]) -> None:
+        self._folder = f"{sysfs}/class/kfd/kfd/proc"
+        self._units = {unit.gpu_id: unit for unit in units if unit.gpu_id}
+        self._processes: dict[int, _Process] = {}
+        self._round = 0
+
+    def read(self, pid_by_pasid: Mapping[int, int], is_busy: Callable[[str], bool]) -> tuple[Client, ...]:
+        self._refresh()
+        clients, occupancy = [], []
+        for pid, process in self._processes.items():
+            own_pid = pid_by_pasid.get(process.pasid or 0)
+            listed = Client(own_pid, "", origin="matched") if own_pid else Client(pid, "")
+            held = {gpu_id: count for gpu_id, count in process.held().items() if gpu_id in self._units}
+            if not held:
+                clients.append(listed)
+            for gpu_id, count in held.items():
+                unit = self._units[gpu_id]
+                if is_busy(unit.device.key):
+                    waves = read_count(f"{process.folder}/stats_{gpu_id}/cu_occupancy")
+                    occupancy.append((len(clients), unit, waves))
+                clients.append(Client(listed.pid, unit.device.key, count, None, listed.origin))
+        # Some drivers always say 0, so a 0 counts only while the same card shows someone else's waves.
+        proven = {unit.device.card for _, unit, waves in occupancy if waves}
+        for position, unit, waves in occupancy:
+            if waves is not None and unit.device.card in proven:
+                share = min(100, math.ceil(100 * waves / (unit.compute_units or waves or 1)))
+                clients[position] = clients[position]._replace(busy_pct=share)
+        return tuple(clients)
+
+    def _refresh(self) -> None:
+        self._round += 1
+        self._processes = {
+            pid: self._processes.get(pid) or _Process(f"{self._folder}/{pid}") for pid in numbers_in(self._folder)
+        }
+        budget = _SEARCH_FILES_PER_ROUND
+        for process in sorted(self._processes.values(), key=lambda process: process.searched_in):
+            if budget <= 0 and process.searched_in >= 0:
+                break
+            budget -= process.search()
+            process.searched_in = self._round

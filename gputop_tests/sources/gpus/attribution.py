@@ -1,0 +1,270 @@
+"""Whose GPU is it? The driver's process lists say so first, then open device files and *_VISIBLE_DEVICES."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from gputop_tests.model.gpus import IDLE_BELOW_PCT, Gpu, GpuUse
+from gputop_tests.model.text import one_line
+from gputop_tests.sources.gpus.device_files import DeviceFiles, identify
+from gputop_tests.sources.gpus.readings import AMD, APPLE, NVIDIA, Client, Device, Interest, Watched
+from gputop_tests.sources.gpus.roster import Roster, card_of, is_alive
+from gputop_tests.sources.gpus.visibility import Selection, select
+
+MAX_NEIGHBOURS = 8
+# These open a driver as a whole, and name no one device.
+_CONTROL_NODES = {"kfd": AMD, "nvidiactl": NVIDIA, "nvidia-uvm": NVIDIA, "dxg": NVIDIA}
+_Files = tuple[tuple[int, str], ...] | None
+
+
+@dataclass(frozen=True, slots=True)
+class _Reach:
+    """What a process's open files let it use."""
+
+    files: _Files
+    keys: frozenset[str]
+    # Open nodes that belong to no GPU that we can read.
+    unreadable: tuple[str, ...]
+    # It only has them because it was forked from a process that opened them.
+    inherited: bool
+
+
+class Attribution:
+    def __init__(self, sysfs: str, interval_s: float) -> None:
+        self.roster = Roster()
+        self._sysfs = sysfs
+        self._files = DeviceFiles(interval_s)
+        self._devices: dict[str, Device] = {}
+        self._gpus: Mapping[str, Gpu] = {}
+        self._idle_power_w: dict[str, float] = {}
+        self._clients: Sequence[Client] = ()
+        self._variables: Mapping[int, dict[str, str]] = {}
+        self._selections: dict[tuple[object, ...], Selection] = {}
+        self._reaches: dict[int, _Reach] = {}
+        # For each process that uses a GPU: itself, then its ancestors within its family.
+        self._lineages: dict[int, tuple[int, ...]] = {}
+        self._candidates: dict[int, frozenset[str]] = {}
+        # By device key, the number of processes in any family that may be an unidentified client of it.
+        self._contenders: Counter[str] | None = None
+        self._unreadable: dict[str, Gpu] = {}
+
+    def update(
+        self,
+        now: float,
+        devices: Sequence[Device],
+        gpus: Sequence[Gpu],
+        clients: Sequence[Client],
+        variables: Mapping[int, dict[str, str]],
+    ) -> None:
+        if list(self._devices.values()) != list(devices):
+            self._devices = {device.key: device for device in devices}
+            self._selections, self._reaches, self._unreadable = {}, {}, {}
+        self._gpus = {device.key: gpu for device, gpu in zip(devices, gpus, strict=True)}
+        for key, gpu in self._gpus.items():
+            if gpu.power_w and gpu.busy_pct is not None and gpu.busy_pct < IDLE_BELOW_PCT:
+                self._idle_power_w[key] = min(gpu.power_w, self._idle_power_w.get(key, gpu.power_w))
+        if clients != self._clients:
+            self.roster.update(clients, self._devices)
+        self._clients, self._variables = clients, variables
+        self._files.advance(now)
+        known = self._files.known
+        self._reaches = {pid: reach for pid, reach in self._reaches.items() if pid in known}
+        self._lineages = {pid: lineage for pid, lineage in self._lineages.items() if pid in known}
+        self._candidates, self._contenders = {}, None
+
+    def interest(self) -> Interest:
+        interest = {ancestor: Watched() for lineage in self._lineages.values() for ancestor in lineage}
+        for pid, reach in self._reaches.items():
+            if reach.files and not reach.inherited:
+                placed = any(client.device and client.origin != "fdinfo" for client in self.roster.by_pid.get(pid, ()))
+                interest[pid] = Watched(reach.files, unplaced=not placed)
+        return interest
+
+    def uses(self, pids: Collection[int]) -> tuple[GpuUse, ...]:
+        own: dict[str, list[Client]] = defaultdict(list)
+        # By device key, the family's processes that may be using it without the driver's list saying so.
+        openers: dict[str, list[int]] = defaultdict(list)
+        reachable: set[str] = set()
+        unreadable: set[str] = set()
+        for pid in pids:
+            reach, clients = self._reach(pid), self.roster.by_pid.get(pid, ())
+            if (reach or clients) and pid not in self._lineages:
+                self._lineages[pid] = _lineage(pid, pids)
+            for client in clients:
+                if client.device in self._devices:
+                    own[client.device].append(client)
+            if reach:
+                unreadable.update(reach.unreadable)
+                reachable |= reach.keys
+                for key in self._candidate_keys(pid):
+                    openers[key].append(pid)
+        doubtful = self._claim_strangers(own, openers)
+        keys = own.keys() | doubtful | {key for key in openers if self._has_unexplained_load(key)}
+        if not keys:
+            keys = {key for key in openers if not self.roster.by_card.get(card_of(self._devices[key]))}
+            keys |= {key for key in reachable if self._gpus[key].fault}
+        if pids:
+            # macOS does not tell who has the GPU open.
+            keys |= {key for key, device in self._devices.items() if device.vendor == APPLE}
+        uses = [self._use(key, own.get(key, []), key in doubtful, pids) for key in keys]
+        uses += [GpuUse(self._stand_in_for(node), confirmed=False) for node in sorted(unreadable)]
+        return tuple(sorted(uses, key=lambda use: use.gpu.index))
+
+    def _reach(self, pid: int) -> _Reach | None:
+        files = self._files.of(pid)
+        if files == ():
+            self._reaches.pop(pid, None)
+            return None
+        reach = self._reaches.get(pid)
+        if reach is None or (reach.files is not files and reach.files != files):
+            reach = self._reaches[pid] = self._resolve(pid, files)
+            self._contenders = None
+        return reach
+
+    def _resolve(self, pid: int, files: _Files) -> _Reach:
+        devices = self._devices.values()
+        if files is None:
+            return _Reach(None, frozenset(self._devices), (), inherited=False)
+        nodes = {node for _, node in files}
+        found = [device for device in devices if not nodes.isdisjoint(device.nodes)]
+        unreadable = []
+        for node in sorted(nodes - _CONTROL_NODES.keys() - {node for device in found for node in device.nodes}):
+            # NVIDIA cards have render nodes too.
+            address = os.path.basename(os.path.realpath(f"{self._sysfs}/class/drm/{node}/device"))
+            same = [
+                d for d in devices if d.card == address or (node[:6] == "nvidia" and d.vendor == NVIDIA and not d.nodes)
+            ]
+            found += same
+            unreadable += [] if same else [node]
+        for node in sorted(nodes & _CONTROL_NODES.keys()):
+            vendor = _CONTROL_NODES[node]
+            if not any(device.vendor == vendor for device in found):
+                same = [device for device in devices if device.vendor == vendor]
+                found += same
+                unreadable += [] if same or unreadable else [node]
+        identity = identify(pid)
+        parent = self._files.of(identity.parent) if identity and identity.forked else None
+        inherited = bool(parent) and set(files) <= set(parent or ())
+        return _Reach(files, frozenset(device.key for device in found), tuple(unreadable), inherited)
+
+    def _candidate_keys(self, pid: int) -> frozenset[str]:
+        """The devices that the process may be using although the driver does not list it under its pid."""
+        if pid not in self._candidates:
+            reach, clients = self._reaches[pid], self.roster.by_pid.get(pid, ())
+            if reach.inherited or any(client.origin != "fdinfo" for client in clients):
+                keys: frozenset[str] = frozenset()
+            elif clients:
+                keys = frozenset(client.device for client in clients if client.device in self._devices)
+            else:
+                keys = self._narrow_to_visible(pid, reach.keys)
+            self._candidates[pid] = keys
+        return self._candidates[pid]
+
+    def _narrow_to_visible(self, pid: int, keys: frozenset[str]) -> frozenset[str]:
+        hidden = set()
+        for vendor in (AMD, NVIDIA):
+            selection = self._selection(self._variables.get(pid, {}), vendor)
+            if selection.settings and selection.exact:
+                shown = {device.key for device in selection.devices}
+                hidden |= {key for key in keys - shown if self._devices[key].vendor == vendor}
+        # The process may have changed its variables since it started, so they hold only where the driver agrees.
+        possible = {key for key in keys if self._strangers_among(key, (pid,))}
+        visible = keys - hidden
+        return visible if possible & visible else keys
+
+    def _strangers_among(self, key: str, pids: Collection[int]) -> list[Client]:
+        strangers = self.roster.strangers.get(key, ())
+        return [client for client in strangers if not self.roster.user(client).candidates.isdisjoint(pids)]
+
+    def _claim_strangers(self, own: dict[str, list[Client]], openers: Mapping[str, list[int]]) -> set[str]:
+        """Add to ``own`` the unidentified clients that can be nobody else's. Return the devices left in doubt."""
+        possible = {key: found for key, pids in openers.items() if (found := self._strangers_among(key, pids))}
+        if not possible:
+            return set()
+        if self._contenders is None:
+            self._contenders = Counter(key for pid in self._reaches for key in self._candidate_keys(pid))
+        processes = {pid for pids in openers.values() for pid in pids}
+        one_each = len({client.pid for found in possible.values() for client in found}) <= len(processes)
+        doubtful = set()
+        for key, found in possible.items():
+            count = len(openers[key])
+            if len(found) <= count and (key in own or (one_each and self._contenders[key] <= count)):
+                own[key] += found
+            else:
+                doubtful.add(key)
+        return doubtful
+
+    def _has_unexplained_load(self, key: str) -> bool:
+        gpu = self._gpus[key]
+        idle = gpu.busy_pct is not None and gpu.busy_pct < IDLE_BELOW_PCT
+        return not idle and not self.roster.by_card.get(card_of(self._devices[key]))
+
+    def _use(self, key: str, own: list[Client], doubtful: bool, pids: Collection[int]) -> GpuUse:
+        # The driver's list and fdinfo describe the same memory.
+        sizes = [client.held_bytes for client in own if client.origin != "fdinfo" and client.held_bytes is not None]
+        sizes = sizes or [client.held_bytes for client in own if client.held_bytes is not None]
+        load = min(100, sum(client.busy_pct or 0 for client in own))
+        load_known = load > 0 or (bool(own) and not doubtful and all(client.busy_pct == 0 for client in own))
+        gpu = self._gpus[key]
+        return GpuUse(
+            gpu,
+            held_bytes=sum(sizes) if sizes else None,
+            own_busy_pct=load if load_known and not gpu.fault else None,
+            neighbours=self._neighbours(key, own, pids),
+            confirmed=bool(own),
+            idle_power_w=self._idle_power_w.get(key),
+            excluded_by=self._excluded_by(key, own),
+        )
+
+    def _neighbours(self, key: str, own: list[Client], pids: Collection[int]) -> tuple[str, ...]:
+        labels: dict[str, None] = {}
+        for client in self.roster.by_card.get(card_of(self._devices[key]), ()):
+            user = self.roster.user(client)
+            if client.busy_pct == 0 or client in own or (user.local and client.pid in pids):
+                continue
+            # A driver lists a process for a while after its death.
+            if not user.local or is_alive(client.pid):
+                labels[user.label] = None
+                if len(labels) == MAX_NEIGHBOURS:
+                    break
+        return tuple(labels)
+
+    def _excluded_by(self, key: str, own: list[Client]) -> str | None:
+        device = self._devices[key]
+        for client in own:
+            # Vulkan and OpenGL do not heed these variables.
+            if client.origin == "fdinfo" or device.ordinal is None:
+                continue
+            # A child that was started with a clean environment is still meant to stay on its parent's GPUs.
+            for pid in self._lineages.get(client.pid, ()):
+                selection = self._selection(self._variables.get(pid, {}), device.vendor)
+                if selection.settings:
+                    if selection.exact and device not in selection.devices:
+                        return one_line(" ".join(selection.settings), 200)
+                    break
+        return None
+
+    def _selection(self, variables: Mapping[str, str], vendor: str) -> Selection:
+        question = (vendor, *variables.items())
+        if question not in self._selections:
+            if len(self._selections) > 1000:
+                self._selections.clear()
+            self._selections[question] = select(list(self._devices.values()), vendor, variables)
+        return self._selections[question]
+
+    def _stand_in_for(self, node: str) -> Gpu:
+        """A GPU known only by its device file. It is numbered after the rest, and has no vendor and no readings."""
+        folder = "dri/" if node.startswith(("renderD", "card")) else "accel/" if node.startswith("accel") else ""
+        return self._unreadable.setdefault(
+            node, Gpu(len(self._devices) + len(self._unreadable), f"/dev/{folder}{node}")
+        )
+
+
+def _lineage(pid: int, family: Collection[int]) -> tuple[int, ...]:
+    lineage = [pid]
+    while (found := identify(lineage[-1])) and found.parent in family and found.parent not in lineage:
+        lineage.append(found.parent)
+    return tuple(lineage)

@@ -1,0 +1,70 @@
+"""The process that reads one driver. It takes interests on stdin, reports on stdout, and ends when stdin does."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn, cast
+
+from gputop_tests.sources.gpus.readings import Interest, Inventory, Problem, Report, Tasks, pack, unpack
+from gputop_tests.sources.gpus.visibility import VariableReader
+
+
+class _Helper:
+    def __init__(self, interval_s: float) -> None:
+        self.interest: Interest = {}
+        self._interval_s = interval_s
+        self._lock = threading.Lock()
+        # A driver's library may print, and must not do so into our messages.
+        self._out = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)
+
+    def start(self, backend: str, sysfs: str) -> None:
+        tasks: Tasks = {}
+        try:
+            inventory, tasks = importlib.import_module(f"{__package__}.{backend}").discover(sysfs)
+        except Exception as error:
+            inventory = Inventory(problem=Problem("gpu-unreadable", f"The {backend} GPU reader failed: {error!r}."))
+        if tasks:
+            tasks["variables"] = VariableReader()
+        self._send(inventory._replace(topics=len(tasks)))
+        if not tasks:
+            os._exit(0)
+        for topic, task in tasks.items():
+            threading.Thread(target=self._repeat, args=(topic, task), daemon=True).start()
+
+    def _repeat(self, topic: str, task: Callable[[Interest], Report]) -> None:
+        while True:
+            try:
+                report = task(self.interest)
+            except Exception:
+                # The monitor takes the silence as "not responding".
+                pass
+            else:
+                self._send((topic, report))
+            # All tasks wake together, so that their readings are of one moment.
+            time.sleep(self._interval_s - time.monotonic() % self._interval_s)
+
+    def _send(self, message: object) -> None:
+        data = pack(message)
+        with self._lock:
+            try:
+                self._out.write(data)
+                self._out.flush()
+            except OSError:
+                os._exit(0)
+
+
+def main(backend: str, sysfs: str, interval: str) -> NoReturn:
+    helper = _Helper(float(interval))
+    # Even discovery can block, and this thread must stay free to see the monitor go.
+    threading.Thread(target=helper.start, args=(backend, sysfs), daemon=True).start()
+    buffer = bytearray()
+    while data := os.read(0, 65536):
+        buffer += data
+        for message in unpack(buffer):
+            helper.interest = cast(Interest, message)
+    os._exit(0)

@@ -1,0 +1,86 @@
+"""Who the drivers' clients are. In a container a driver gives the host's pids, which name nobody here."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from gputop_tests.model.text import one_line
+from gputop_tests.sources.gpus.device_files import identify
+from gputop_tests.sources.gpus.files import numbers_in
+from gputop_tests.sources.gpus.readings import Client, Device
+
+
+@dataclass(frozen=True, slots=True)
+class User:
+    """A client of a driver, as it was when first listed."""
+
+    label: str
+    # False when no process here had that pid. One that takes the number later is somebody else.
+    local: bool
+    # For one that is not local: the processes here that are old enough to be it.
+    candidates: frozenset[int] = frozenset()
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.by_pid: dict[int, list[Client]] = {}
+        # By device key: the clients that are not local.
+        self.strangers: dict[str, list[Client]] = {}
+        # By card, busiest first.
+        self.by_card: dict[str, list[Client]] = {}
+        self._users: dict[tuple[int, bool], User] = {}
+
+    def user(self, client: Client) -> User:
+        return self._users[client.pid, client.origin == "driver"]
+
+    def update(self, clients: Iterable[Client], devices: Mapping[str, Device]) -> None:
+        known, self._users = self._users, {}
+        self.by_pid, self.strangers, self.by_card = defaultdict(list), defaultdict(list), defaultdict(list)
+        present: frozenset[int] | None = None
+        for client in sorted(clients, key=lambda client: (-(client.busy_pct or 0), -(client.held_bytes or 0))):
+            identity = client.pid, client.origin == "driver"
+            user = self._users.get(identity) or known.get(identity)
+            if user is None:
+                if (name := _name(client.pid)) is not None:
+                    user = User(f"pid {client.pid} ({one_line(name, 40)})", local=True)
+                else:
+                    present = present or frozenset(numbers_in("/proc"))
+                    user = User(f"pid {client.pid} (not visible from here)", local=False, candidates=present)
+            self._users[identity] = user
+            if user.local:
+                self.by_pid[client.pid].append(client)
+            else:
+                self.strangers[client.device].append(client)
+            if device := devices.get(client.device):
+                self.by_card[card_of(device)].append(client)
+
+
+def card_of(device: Device) -> str:
+    """What shares one load figure."""
+    return device.card if device.partition else device.key
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        os.getsid(pid)
+    except PermissionError:
+        return True
+    except (OSError, OverflowError):
+        return False
+    return pid > 0
+
+
+def _name(pid: int) -> str | None:
+    if sys.platform == "linux":
+        found = identify(pid)
+        return found.name if found else None
+    import psutil
+
+    try:
+        return psutil.Process(pid).name()
+    except psutil.Error:
+        return None

@@ -1,0 +1,189 @@
+"""The monitor's view of the GPUs, put together from its helpers' reports."""
+
+from __future__ import annotations
+
+import os
+import selectors
+import sys
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from gputop_tests.model.events import Notice
+from gputop_tests.model.gpus import Gpu, GpuUse
+from gputop_tests.model.text import one_line
+from gputop_tests.sources.gpus import notices
+from gputop_tests.sources.gpus.apple import find_ioreg
+from gputop_tests.sources.gpus.attribution import Attribution
+from gputop_tests.sources.gpus.channel import Channel
+from gputop_tests.sources.gpus.files import names_in
+from gputop_tests.sources.gpus.readings import AMD, NOT_RESPONDING, Client, Device, Problem, Sensors
+from gputop_tests.sources.gpus.toolkits import toolkit_versions
+
+# Without persistence mode, NVML takes seconds to start.
+DRIVER_START_S = 15.0
+_LIBRARY = "amd_library"
+_VENDORS = {"amd": "AMD", "nvidia": "NVIDIA", "apple": "Apple"}
+_CRASHES_TO_GIVE_UP = 3
+_UNREAD = Sensors()
+
+
+class GpuWatcher:
+    def __init__(self, sysfs: Path, interval_s: float, patience_s: float | None = None) -> None:
+        """A GPU is not responding once it has been silent for ``patience_s``."""
+        self.gpus: tuple[Gpu, ...] = ()
+        # What lies behind each of ``gpus``.
+        self.details: tuple[tuple[Device, Sensors], ...] = ()
+        self._sysfs = os.path.abspath(sysfs)
+        self._interval_s = interval_s
+        self._patience_s = patience_s or max(3.0, 3 * interval_s)
+        # Our own clock leaves out the time for which the monitor was stopped: nobody was silent then.
+        self._now, self._ticked_at = 0.0, time.monotonic()
+        self._attribution = Attribution(self._sysfs, interval_s)
+        self._bad_sysfs = notices.bad_sysfs(self._sysfs)
+        self._warned: set[object] = set()
+        self._channels: dict[str, Channel] = {}
+        if names_in(f"{self._sysfs}/class/drm") or os.path.isdir(f"{self._sysfs}/class/kfd"):
+            self._open("amd")
+        elif self._sysfs == "/sys" and os.path.isdir("/dev/dri"):
+            # Some sandboxes pass the devices through and hide sysfs.
+            self._open(_LIBRARY)
+        if sys.platform == "linux":
+            self._open("nvidia")
+        if find_ioreg():
+            self._open("apple")
+
+    @property
+    def pids(self) -> Collection[int]:
+        return {pid for channel in self._channels.values() for pid in channel.pids}
+
+    def first(self, timeout_s: float) -> tuple[Gpu, ...]:
+        end = time.monotonic() + timeout_s
+        self._refresh()
+        while (left := end - time.monotonic()) > 0 and not all(map(self._settled, self._channels.values())):
+            with selectors.DefaultSelector() as selector:
+                for channel in self._channels.values():
+                    if channel.descriptor is not None:
+                        selector.register(channel.descriptor, selectors.EVENT_READ)
+                selector.select(min(left, 0.05))
+            self._refresh()
+        return self.gpus
+
+    def poll(self) -> list[Notice]:
+        self._refresh()
+        interest = self._attribution.interest()
+        for channel in self._channels.values():
+            channel.tell(interest)
+        found: list[tuple[object, Problem]] = [(each, each) for each in (*self.problems(), *notices.faults(self.gpus))]
+        for gpu, (device, sensors) in zip(self.gpus, self.details, strict=True):
+            found += notices.full_memory(device, gpu, sensors)
+        fresh = {subject: problem for subject, problem in found if subject not in self._warned}
+        self._warned.update(fresh)
+        return [Notice(kind=problem.kind, summary=one_line(problem.summary)) for problem in fresh.values()]
+
+    def uses(self, pids: Collection[int]) -> tuple[GpuUse, ...]:
+        return self._attribution.uses(pids)
+
+    def users(self) -> list[tuple[int, str, Client]]:
+        """Every process that a driver lists on a GPU, as (the GPU's index, who it is, its use)."""
+        roster = self._attribution.roster
+        indices = {device.key: index for index, (device, _) in enumerate(self.details)}
+        clients = (client for clients in roster.by_card.values() for client in clients)
+        return [(indices[client.device], roster.user(client).label, client) for client in clients]
+
+    def problems(self) -> list[Problem]:
+        """What keeps GPUs from being found."""
+        problems = [self._bad_sysfs] if self._bad_sysfs else []
+        for backend, channel in self._channels.items():
+            if channel.inventory and channel.inventory.problem:
+                problems.append(channel.inventory.problem)
+            elif channel.inventory is None and backend in _VENDORS and self._settled(channel):
+                what = "crashes its reader" if channel.crashes else "is not responding"
+                summary = f"The {_VENDORS[backend]} driver {what}, so its GPUs cannot be listed. See the kernel log."
+                problems.append(Problem("gpu-driver-failed", summary))
+        if not problems and not self.gpus and all(map(self._settled, self._channels.values())):
+            problems.append(notices.no_gpu(self._sysfs))
+        return problems
+
+    def versions(self) -> dict[str, str]:
+        inventories = (channel.inventory for channel in self._channels.values() if channel.inventory)
+        drivers = {name: one_line(version, 100) for each in inventories for name, version in each.versions}
+        return drivers | toolkit_versions()
+
+    def close(self) -> None:
+        for channel in self._channels.values():
+            channel.close()
+
+    def _open(self, backend: str) -> None:
+        self._channels[backend] = Channel(backend, self._sysfs, self._interval_s, self._now)
+
+    def _settled(self, channel: Channel) -> bool:
+        """It has given a whole reading, or had its time to."""
+        if channel.inventory is not None:
+            return channel.complete or self._now - channel.listed_at > self._patience_s
+        limit_s = self._patience_s if channel.backend == _LIBRARY else DRIVER_START_S
+        return channel.crashes >= _CRASHES_TO_GIVE_UP or self._now - channel.started_at > limit_s
+
+    def _refresh(self) -> None:
+        moment = time.monotonic()
+        self._now += min(moment - self._ticked_at, self._patience_s / 2)
+        self._ticked_at = moment
+        sensors: dict[str, Sensors] = {}
+        clients: list[Client] = []
+        variables: dict[int, dict[str, str]] = {}
+        for channel in self._channels.values():
+            channel.receive(self._now)
+            for report, heard_at in channel.reports.values():
+                variables.update(report.variables)
+                if self._now - heard_at <= self._patience_s:
+                    sensors.update(report.sensors)
+                    clients += report.clients
+                else:
+                    # Who was there is still the best guess; what they were doing is not.
+                    clients += (Client(each.pid, each.device, origin=each.origin) for each in report.clients)
+        details = _in_order(list(self._merge(sensors)))
+        if details != self.details:
+            self.details = details
+            self.gpus = tuple(_gpu(index, *pair) for index, pair in enumerate(details))
+        self._attribution.update(self._now, [device for device, _ in details], self.gpus, clients, variables)
+
+    def _merge(self, sensors: dict[str, Sensors]) -> Iterator[tuple[Device, Sensors]]:
+        library = self._channels.get(_LIBRARY)
+        extras = {each.card: each for each in library.inventory.devices} if library and library.inventory else {}
+        for backend, channel in list(self._channels.items()):
+            if channel.inventory is None or (backend == _LIBRARY and "amd" in self._channels):
+                continue
+            overdue = self._now - channel.listed_at > self._patience_s
+            for device in channel.inventory.devices:
+                found = sensors.get(device.key) or (Sensors(fault=NOT_RESPONDING) if overdue else _UNREAD)
+                if device.wants_library and _LIBRARY not in self._channels and os.path.isdir("/dev/dri"):
+                    self._open(_LIBRARY)
+                if device.wants_library and (extra := extras.get(device.card)):
+                    device = device._replace(name=extra.name or device.name)
+                    if not found.fault:
+                        spare = sensors.get(extra.key, _UNREAD)
+                        found = Sensors._make(b if a is None else a for a, b in zip(found, spare, strict=True))
+                yield device, found
+
+
+def _in_order(details: list[tuple[Device, Sensors]]) -> tuple[tuple[Device, Sensors], ...]:
+    """ROCm's GPUs come first, unless they are just a desktop's built-in graphics beside its NVIDIA cards."""
+    rocm_first = any(each.vendor == AMD and each.ordinal is not None and not each.integrated for each, _ in details)
+    return tuple(details if rocm_first else sorted(details, key=lambda pair: pair[0].vendor == AMD))
+
+
+def _gpu(index: int, device: Device, sensors: Sensors) -> Gpu:
+    return Gpu(
+        index=index,
+        name=one_line(device.name, 100) or f"{device.vendor} GPU",
+        busy_pct=sensors.busy_pct,
+        vram_used=sensors.vram_used,
+        vram_total=sensors.vram_total,
+        power_w=sensors.power_w,
+        power_cap_w=sensors.power_cap_w,
+        temperature_c=sensors.temperature_c,
+        vendor=device.vendor,
+        card=one_line(device.card, 40),
+        shared_load=device.partition,
+        fault=sensors.fault,
+    )
