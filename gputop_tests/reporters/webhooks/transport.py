@@ -6,6 +6,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import socket
 import ssl
 import urllib.error
@@ -30,7 +31,7 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 def knock(address: Address) -> Failure | None:
     """Connect and send nothing, to learn of a dead receiver before an alert depends on it."""
-    if address.url.partition(":")[0] in urllib.request.getproxies() and not urllib.request.proxy_bypass(address.host):
+    if _proxies(address):
         return None
     try:
         socket.create_connection((address.host, address.port), TIMEOUT_S).close()
@@ -44,7 +45,7 @@ def post(address: Address, request: Request) -> Failure | None:
     if address.authorization:
         headers["Authorization"] = address.authorization
     try:
-        opener = urllib.request.build_opener(_NoRedirects)
+        opener = urllib.request.build_opener(_NoRedirects, urllib.request.ProxyHandler(_proxies(address)))
         opener.open(urllib.request.Request(address.url, request.body, headers), timeout=TIMEOUT_S).close()
     except urllib.error.HTTPError as reply:
         with reply:
@@ -56,6 +57,14 @@ def post(address: Address, request: Request) -> Failure | None:
     except (OSError, ValueError, http.client.HTTPException) as error:
         return _failure(error)
     return None
+
+
+def _proxies(address: Address) -> dict[str, str]:
+    """The proxy that the environment names for this address. No proxy can reach our own loopback."""
+    scheme = address.url.partition(":")[0]
+    proxy = urllib.request.getproxies().get(scheme)
+    local = re.fullmatch(r"localhost|::1|127(\.\d+){3}", address.host)
+    return {scheme: proxy} if proxy and not local and not urllib.request.proxy_bypass(address.host) else {}
 
 
 def _failure(error: object) -> Failure:
