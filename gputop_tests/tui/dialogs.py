@@ -1,0 +1,97 @@
+"""The questions asked before a kill and before quitting."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.geometry import Size
+from textual.screen import ModalScreen
+
+from gputop_tests.model.state import Worker
+from gputop_tests.tui.keys import key
+from gputop_tests.widgets.canvas import Document
+from gputop_tests.widgets.lines import Line, clean, folded, joined, key_hint, paragraph
+from gputop_tests.widgets.words import STATUSES, status_of, test_of
+
+
+class Sheet(Document):
+    """As tall as what its dialog has to say."""
+
+    def __init__(self, dialog: Dialog) -> None:
+        super().__init__()
+        self._dialog = dialog
+        self.heading = [(dialog.heading, f"bold {dialog.TONE}")]
+        self.frame_style = dialog.TONE
+
+    def content(self, width: int) -> list[Line]:
+        return self._dialog.lines(width)
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        return min(len(self.content(width - 4)) + 2, viewport.height)
+
+
+class Dialog(ModalScreen[str]):
+    TONE = "accent"
+    BINDINGS: ClassVar[list[BindingType]] = [key("escape", "answer('')")]
+
+    def __init__(self, heading: str) -> None:
+        super().__init__()
+        self.heading = heading
+        self.sheet = Sheet(self)
+
+    def lines(self, width: int) -> list[Line]:
+        raise NotImplementedError
+
+    def compose(self) -> ComposeResult:
+        yield self.sheet
+
+    def action_answer(self, answer: str) -> None:
+        if self.is_active:
+            self.dismiss(answer)
+
+
+class KillDialog(Dialog):
+    TONE = "bad"
+    BINDINGS: ClassVar[list[BindingType]] = [key("y", "answer('kill')"), key("n,q,ctrl+c", "answer('')")]
+
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(f"Kill {clean(worker.start.worker, 20)}?")
+        self._start, self._test, self._status = worker.start, test_of(worker), status_of(worker)
+
+    def lines(self, width: int) -> list[Line]:
+        look = STATUSES[self._status]
+        judged = "" if self._status == "hang" else ", not judged hung"
+        consequence = f"It and every process that it started will be killed. {self._start.on_kill}"
+        return [
+            [],
+            *folded([(clean(self._test or "No test is running.", 3 * width), "bold")], width),
+            [(f"pid {self._start.pid}  ", "muted"), (f"{look.glyph} {look.word}", look.style), (judged, "muted")],
+            [],
+            *paragraph(consequence, width),
+            [],
+            joined([key_hint("y", "kill", "screen.answer('kill')"), key_hint("n", "cancel", "screen.answer('')")]),
+        ]
+
+
+class QuitDialog(Dialog):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("s,ctrl+c", "answer('stop')"),
+        key("l", "answer('leave')"),
+        key("c,n", "answer('')"),
+    ]
+
+    def __init__(self) -> None:
+        super().__init__("The run is still going")
+
+    def lines(self, width: int) -> list[Line]:
+        return [
+            [],
+            [*key_hint("s", "Stop the run", "screen.answer('stop')"), (", as Ctrl-C would", "muted")],
+            [],
+            [*key_hint("l", "Leave it running", "screen.answer('leave')"), (" here, without the TUI", "muted")],
+            [],
+            key_hint("c", "Cancel", "screen.answer('')"),
+            [],
+        ]

@@ -1,0 +1,71 @@
+"""What a limited terminal gets in place of colour and Unicode."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import lru_cache
+
+from rich.cells import cell_len
+from rich.segment import Segment
+from rich.style import Style
+from textual.color import Color
+from textual.filter import LineFilter
+
+_STAND_INS = {
+    "─╌▔": "-",
+    "━": "=",
+    "│▏▕▎▊▌": "|",
+    "┃■█▇": "#",
+    "╭╮╰╯┌┐└┘├┤┏┓┗┛┣┳✓": "+",
+    "▁": "_",
+    "▂·…": ".",
+    "▃▄": ":",
+    "▅▆": "i",
+    "●◆•": "*",
+    "○": "o",
+    "▲": "!",
+    "✗✕": "x",
+    "▶→": ">",
+    "←": "<",
+    "↑": "^",
+    "↓▼": "v",
+    "▀°╻╹╺╸": " ",
+}
+_TO_ASCII = {ord(glyph): plain for glyphs, plain in _STAND_INS.items() for glyph in glyphs}
+_TO_ASCII |= {0x2800 + dots: " ..::::##"[dots.bit_count()] for dots in range(256)}
+
+
+def lacks_unicode() -> bool:
+    """No locale at all is taken for UTF-8: that is a container, seen through a modern terminal."""
+    # Python itself sets LC_CTYPE when it finds the C locale.
+    names = ("LC_ALL", "LANG") if sys.flags.utf8_mode else ("LC_ALL", "LC_CTYPE", "LANG")
+    locale = next(filter(None, map(os.environ.get, names)), "utf8").lower().replace("-", "")
+    encoding = (getattr(sys.__stdout__, "encoding", None) or "utf").lower()
+    old_terminal = os.environ.get("TERM", "").startswith(("linux", "vt", "dumb"))
+    return (
+        old_terminal
+        or not encoding.startswith("utf")
+        or locale in ("c", "posix")
+        or ("." in locale and "utf8" not in locale)
+    )
+
+
+class AsciiOnly(LineFilter):
+    def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
+        return [each if each.text.isascii() else Segment(_ascii(each.text), each.style) for each in segments]
+
+
+def _ascii(text: str) -> str:
+    text = text.translate(_TO_ASCII)
+    return text if text.isascii() else "".join(each if each.isascii() else "?" * cell_len(each) for each in text)
+
+
+class Colourless(LineFilter):
+    def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
+        return [Segment(each.text, each.style and _without_colour(each.style)) for each in segments]
+
+
+@lru_cache(1024)
+def _without_colour(style: Style) -> Style:
+    return style.without_color

@@ -1,0 +1,148 @@
+"""A recording as a feed, and the watch that can move about in it."""
+
+from __future__ import annotations
+
+import time
+from bisect import bisect_right
+from collections.abc import Sequence
+
+from gputop_tests.model import events as ev
+from gputop_tests.model.history import History
+from gputop_tests.model.ports import Command
+from gputop_tests.model.text import plural
+from gputop_tests.model.timeline import Timeline
+from gputop_tests.recording.reader import Recording
+from gputop_tests.tui.watch import News, Watch
+from gputop_tests.widgets.scene import Playback
+
+SPEEDS = (1.0, 4.0, 15.0, 60.0, 240.0)
+# A recording gets a sample at least every ten seconds while its monitor lives.
+_GROWING_S = 30.0
+
+
+class RecordingFeed:
+    can_act = False
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.label = recording.folder.absolute().name
+
+    def poll(self) -> Sequence[ev.Event]:
+        return list(self.recording.read())
+
+    def send(self, command: Command) -> None:
+        """A recording takes no commands."""
+
+    def close(self) -> None:
+        """It holds no file open."""
+
+
+class Replay(Watch):
+    """It opens at the end, and stays there while the recording grows, until someone seeks."""
+
+    def __init__(self, feed: RecordingFeed) -> None:
+        super().__init__(feed)
+        self._recording = feed.recording
+        self._events: list[ev.Event] = []
+        # The latest time up to each event: unlike the events' own times, these never step back.
+        self._times: list[float] = []
+        self._applied = 0
+        self._timeline = Timeline()
+        self._pumped_at = time.monotonic()
+        self._read_at = float("-inf")
+        self.playback = self.scene.playback = Playback()
+        self.scene.history = History(self._timeline)
+
+    @property
+    def length_s(self) -> float:
+        return self._times[-1] - self._times[0] if self._times else 0.0
+
+    def pump(self) -> News:
+        news, now = News(), time.monotonic()
+        if now - self._read_at >= 1:
+            self._read_at, before = now, (len(self._events), self.playback.growing, self.playback.damage)
+            self._read()
+            news.changed = news.pressing = before != (len(self._events), self.playback.growing, self.playback.damage)
+        if self.playback.speed:
+            self.seek(self.scene.state.now + (now - self._pumped_at) * self.playback.speed)
+            news.changed = news.pressing = True
+        elif self.playback.at_end:
+            self._apply(len(self._events))
+        self._pumped_at = now
+        return news
+
+    def seek(self, to: float) -> None:
+        if not self._times:
+            return
+        to = min(max(to, self._times[0]), self._times[-1])
+        self._apply(bisect_right(self._times, to))
+        self.scene.state.now = to
+        self.playback.at_end = self._applied == len(self._events)
+        if self.playback.at_end:
+            self.playback.speed = 0.0
+
+    def seek_share(self, share: float) -> None:
+        if self._times:
+            self.seek(self._times[0] + share * self.length_s)
+
+    def seek_incident(self, step: int) -> ev.Event | None:
+        """Go to the next incident or the one before, round the ends, and stop there."""
+        marks = self._timeline.marks
+        judged = {(mark.event.worker, mark.end) for mark in marks if isinstance(mark.event, ev.Verdict)}
+        stops = [
+            mark.event
+            for mark in marks
+            if not (isinstance(mark.event, ev.Kill) and (mark.event.worker, mark.event.time) in judged)
+        ]
+        if not stops:
+            return None
+        places = {id(event): number for number, event in enumerate(self._events) if not isinstance(event, _BULK)}
+        ends = [(self._after_its_stacks(places[id(event)]), event) for event in stops][::step]
+        end, event = next((each for each in ends if (each[0] - self._applied) * step > 0), ends[0])
+        self._apply(end)
+        self.scene.state.now = self._times[end - 1]
+        self.playback.speed, self.playback.at_end = 0.0, end == len(self._events)
+        return event
+
+    def toggle_play(self) -> None:
+        if self.playback.speed:
+            self.playback.speed = 0.0
+            return
+        if self.playback.at_end:
+            self.seek_share(0)
+        self.playback.speed = next((speed for speed in SPEEDS if self.length_s / speed <= 120), SPEEDS[-1])
+
+    def change_speed(self, step: int) -> None:
+        at = SPEEDS.index(self.playback.speed) + step
+        self.playback.speed = SPEEDS[min(max(at, 0), len(SPEEDS) - 1)]
+
+    def _after_its_stacks(self, place: int) -> int:
+        """Native stacks follow a verdict by a moment; stop after them, unless something else happens first."""
+        verdict = self._events[place]
+        for number in range(place + 1, bisect_right(self._times, self._times[place] + 30)):
+            event = self._events[number]
+            if isinstance(event, ev.Dump) and event.reason == "verdict" and event.pid == getattr(verdict, "pid", None):
+                return number + 1
+            if isinstance(event, ev.Verdict | ev.Kill | ev.Crash | ev.Cleared | ev.KernelMessage | ev.RunEnd):
+                break
+        return place + 1
+
+    def _apply(self, count: int) -> None:
+        if count < self._applied:
+            self.scene.history, self._applied = History(self._timeline), 0
+        self.scene.history.catch_up(self._events[self._applied : count])
+        self._applied = count
+
+    def _read(self) -> None:
+        for event in self.feed.poll():
+            self._timeline.apply(event)
+            self._events.append(event)
+            self._times.append(self._timeline.end)
+        recording, playback = self._recording, self.playback
+        playback.growing = not self.scene.state.end and abs(time.time() - self._timeline.end) < _GROWING_S
+        flaws = [f"{plural(recording.damaged_lines, 'line')} could not be read"] if recording.damaged_lines else []
+        flaws += ["it stops in the middle of a line"] if recording.torn and not playback.growing else []
+        playback.damage = f"This recording is damaged: {' and '.join(flaws)}. The rest is shown." if flaws else ""
+
+
+_BULK = (ev.TestStart, ev.TestEnd, ev.Sample, ev.Stack, ev.Output)

@@ -1,0 +1,239 @@
+"""One run: the strips that are always there, the pages between them, and the keys that act."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import BindingType
+
+from gputop_tests.model import events as ev
+from gputop_tests.model.ports import Command
+from gputop_tests.model.text import one_line
+from gputop_tests.tui.base_screen import BaseScreen
+from gputop_tests.tui.dialogs import KillDialog
+from gputop_tests.tui.keys import key
+from gputop_tests.tui.pages.diagnosis import DiagnosisPage
+from gputop_tests.tui.pages.entries import EventsPage, FailuresPage
+from gputop_tests.tui.pages.output import OutputPage
+from gputop_tests.tui.pages.overview import OverviewPage
+from gputop_tests.tui.pages.page import Page
+from gputop_tests.tui.pages.timeline import TimelinePage
+from gputop_tests.tui.prompt import Prompt
+from gputop_tests.tui.replay import Replay
+from gputop_tests.tui.selection import Selection
+from gputop_tests.tui.watch import Watch
+from gputop_tests.widgets.health import FAILED, health_of
+from gputop_tests.widgets.key_bar import KeyBar
+from gputop_tests.widgets.scrubber import Scrubber
+from gputop_tests.widgets.summary import Banner, Notices, Progress, Tabs
+from gputop_tests.widgets.words import status_of, test_of
+from gputop_tests.widgets.workers import WorkerChosen
+
+_PAGES: dict[str, type[Page]] = {
+    "overview": OverviewPage,
+    "timeline": TimelinePage,
+    "diagnosis": DiagnosisPage,
+    "output": OutputPage,
+    "failures": FailuresPage,
+    "events": EventsPage,
+}
+_PAGE_KEYS = ("1", "2,t", "3", "4,o", "5", "6,e")
+# After a kill the selection moves on, so a second press this soon may be a slip.
+_DOUBLE_PRESS_S = 1.5
+
+
+class RunScreen(BaseScreen):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("d", "dump", "dump", "Dump the worker's stacks and save the evidence"),
+        key("k,f9", "kill", "kill", "Kill the worker"),
+        key("colon", "debug", "type", "Type to the debugger"),
+        key("i", "incident(1)", "incident", "Go to the next incident"),
+        key("I", "incident(-1)"),
+        key("space", "play", "play", "Play or pause"),
+        key("right_square_bracket", "seek_by(0.01)", "seek", "Seek forwards", "[ ]"),
+        key("left_square_bracket", "seek_by(-0.01)", command="Seek backwards"),
+        key("right_curly_bracket", "seek_by(0.1)"),
+        key("left_curly_bracket", "seek_by(-0.1)"),
+        key("g", "seek_share(0)", command="Go to the start"),
+        key("G", "seek_share(1)", command="Go to the end"),
+        key("greater_than_sign", "speed(1)", "speed", "Play faster", "< >"),
+        key("less_than_sign", "speed(-1)", command="Play slower"),
+        key("escape", "back", "back", display="esc"),
+        key("tab", "turn(1)"),
+        key("shift+tab", "turn(-1)"),
+        *(
+            key(keys, f"show('{page}')", command=f"Show the {page}")
+            for keys, page in zip(_PAGE_KEYS, _PAGES, strict=True)
+        ),
+    ]
+
+    def __init__(self, run: Watch, watches: Callable[[], Sequence[Watch]], owns_run: bool) -> None:
+        super().__init__()
+        self.run, self.scene = run, run.scene
+        self._watches = watches
+        self._owns_run = owns_run
+        self._selection = Selection(run)
+        self.prompt = Prompt(self._focus_page)
+        self._pages = {name: page(self.scene, self._selection, self.prompt) for name, page in _PAGES.items()}
+        self._tabs = Tabs(self.scene, list(_PAGES))
+        self._progress, self._banner = Progress(self.scene), Banner(self.scene, owns_run)
+        self._notices, self._scrubber, self._keys = Notices(self.scene), Scrubber(self.scene), KeyBar()
+        self._killed_at = float("-inf")
+
+    @property
+    def page(self) -> Page:
+        return self._pages[self._tabs.page]
+
+    def compose(self) -> ComposeResult:
+        yield from (self._tabs, self._progress, self._banner, self._notices, *self._pages.values())
+        yield from (self._scrubber, self.prompt, self._keys)
+
+    def on_mount(self) -> None:
+        self.action_show("overview")
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        scene = self.scene
+        if self.prompt.display:
+            return action in ("back", "redraw")
+        match action:
+            case "dump":
+                return scene.can_dump
+            case "kill":
+                return scene.can_kill
+            case "debug":
+                workers = scene.state.workers.values()
+                return self._owns_run and scene.is_live and any(status_of(each) == "debugger" for each in workers)
+            case "incident":
+                return bool(scene.history.timeline.marks if scene.playback else self._selection.needy())
+            case "play" | "seek_by" | "seek_share":
+                return scene.playback is not None
+            case "speed":
+                return bool(scene.playback and scene.playback.speed)
+            case "back":
+                return self._tabs.page != "overview" or self.page.is_narrowed or len(self._watches()) > 1
+        return True
+
+    def action_redraw(self) -> None:
+        if not self._keys.is_mounted:
+            return
+        self._selection.settle()
+        width, height = self.app.size
+        troubled, is_overview = health_of(self.scene).rank < FAILED, self._tabs.page == "overview"
+        heights = {
+            self._progress: 2 if height >= 34 else 1,
+            self._banner: (4 if height >= 34 else 2 if troubled or height >= 28 else 1) if is_overview else 1,
+            self._notices: self._notices.wanted_height(width, (3 if height >= 34 else 2) if is_overview else 1),
+            self._scrubber: int(self.scene.playback is not None),
+        }
+        for strip, rows in heights.items():
+            strip.set_height(rows)
+        self._tabs.others = [health_of(watch.scene) for watch in self._watches() if watch is not self.run]
+        self.page.lay_out(width, height - sum(heights.values()) - 2)
+        self._keys.display = not self.prompt.display
+        for canvas in (self._tabs, *heights, *self.page.canvases, self._keys):
+            canvas.redraw()
+
+    def tell(self, notable: list[ev.Event]) -> None:
+        """Answers to what the person did. A refusal comes as a warning about that worker."""
+        for event in notable:
+            if isinstance(event, ev.Kill):
+                self._say(f"Killed {event.worker}: {event.test or 'no test was running'}")
+            elif isinstance(event, ev.Notice) and event.worker and time.monotonic() - self._killed_at < 10:
+                self._say(event.summary, "warning")
+
+    def on_worker_chosen(self, message: WorkerChosen) -> None:
+        self._selection.choose(message.worker)
+        self.action_show("diagnosis" if message.opened else self._tabs.page)
+
+    def action_show(self, name: str) -> None:
+        if name != self._tabs.page:
+            self._pages[name].enter()
+        self._tabs.page = name
+        for each, page in self._pages.items():
+            page.display = each == name
+        self._focus_page()
+
+    def action_turn(self, step: int) -> None:
+        names = list(_PAGES)
+        self.action_show(names[(names.index(self._tabs.page) + step) % len(names)])
+
+    def action_back(self) -> None:
+        if self.prompt.display:
+            self.prompt.close()
+        elif self.page.is_narrowed:
+            self.page.widen()
+            self.action_redraw()
+        elif self._tabs.page != "overview":
+            self.action_show("overview")
+        else:
+            self.action_runs()
+
+    def action_runs(self) -> None:
+        self.app.pop_screen()
+
+    def action_dump(self) -> None:
+        if name := self.scene.selected:
+            self._selection.choose(name)
+            self.scene.dumping = name
+            self.run.feed.send(Command("dump", name))
+            self.page.enter()
+            self.action_show("diagnosis")
+
+    def action_kill(self) -> None:
+        worker, start = self.scene.worker, self.scene.state.start
+        if worker is None or start is None:
+            return
+        command = Command("kill", worker.start.worker, test_of(worker))
+        deliberate = time.monotonic() - self._killed_at > _DOUBLE_PRESS_S
+        if status_of(worker) == "hang" and start.mode == "run" and deliberate:
+            self._kill(command)
+        else:
+            self.app.push_screen(KillDialog(worker), lambda answer: self._kill(command) if answer else None)
+
+    def action_debug(self) -> None:
+        pager = self._pages["output"]
+        assert isinstance(pager, OutputPage)
+        self.action_show("output")
+        pager.show_run()
+        self.prompt.ask("debugger>", submit=lambda line: self.run.feed.send(Command("input", text=line + "\n")))
+
+    def action_incident(self, step: int) -> None:
+        if not isinstance(self.run, Replay):
+            self._selection.step_needy(step)
+        elif event := self.run.seek_incident(step):
+            self._selection.choose(getattr(event, "worker", self.scene.selected))
+        self.page.enter()
+        self.action_redraw()
+
+    def action_play(self) -> None:
+        self._in_replay(Replay.toggle_play)
+
+    def action_speed(self, step: int) -> None:
+        self._in_replay(lambda replay: replay.change_speed(step))
+
+    def action_seek_share(self, share: float) -> None:
+        self._in_replay(lambda replay: replay.seek_share(share))
+
+    def action_seek_by(self, share: float) -> None:
+        self._in_replay(lambda replay: replay.seek(self.scene.state.now + share * max(replay.length_s, 100)))
+
+    def _in_replay(self, move: Callable[[Replay], None]) -> None:
+        if isinstance(self.run, Replay):
+            move(self.run)
+            self.action_redraw()
+
+    def _kill(self, command: Command) -> None:
+        self._killed_at = time.monotonic()
+        self.run.feed.send(command)
+        self.action_show("overview")
+
+    def _focus_page(self) -> None:
+        if not self.prompt.display:
+            self.set_focus(self.page, scroll_visible=False)
+        self.action_redraw()
+
+    def _say(self, text: str, severity: str = "information") -> None:
+        self.notify(one_line(text, 400), severity="warning" if severity == "warning" else "information", markup=False)

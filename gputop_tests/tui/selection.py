@@ -1,0 +1,52 @@
+"""Which worker the keys act on."""
+
+from __future__ import annotations
+
+import time
+
+from gputop_tests.model.ports import Command
+from gputop_tests.tui.watch import Watch
+from gputop_tests.widgets.health import open_verdicts
+from gputop_tests.widgets.words import natural, status_of
+
+# A new incident does not take the selection from someone who chose it this lately.
+_HOLD_S = 10.0
+
+
+class Selection:
+    def __init__(self, run: Watch) -> None:
+        self._run, self._scene = run, run.scene
+        self._chosen_at = float("-inf")
+        self._worst: str | None = None
+        self._focused: str | None = None
+
+    def needy(self) -> list[str]:
+        """The workers that wait for a person, worst first."""
+        state = self._scene.state
+        debugged = [name for name, worker in state.workers.items() if status_of(worker) == "debugger"]
+        return [verdict.worker for verdict in open_verdicts(state)] + debugged
+
+    def choose(self, name: str | None) -> None:
+        self._scene.selected, self._chosen_at = name, time.monotonic()
+
+    def step_needy(self, step: int) -> None:
+        if needy := self.needy():
+            at = needy.index(self._scene.selected) + step if self._scene.selected in needy else 0
+            self.choose(needy[at % len(needy)])
+
+    def settle(self) -> None:
+        """Follow a new worst incident, leave a worker that has gone, and tell the engine."""
+        scene, worker = self._scene, self._scene.worker
+        worst = next(iter(self.needy()), None)
+        is_free = time.monotonic() - self._chosen_at > _HOLD_S
+        untouched = self._chosen_at == float("-inf")
+        if worst and (worker is None or (worst != self._worst and is_free)):
+            scene.selected = worst
+        elif worker is None or (untouched and (worker.ended or worker.start.coordinator)):
+            workers = scene.state.workers
+            ranks = {name: (each.ended, each.start.coordinator, natural(name)) for name, each in workers.items()}
+            scene.selected = min(ranks, key=ranks.__getitem__, default=None)
+        self._worst = worst
+        if scene.selected and scene.selected != self._focused and scene.is_live:
+            self._focused = scene.selected
+            self._run.feed.send(Command("focus", scene.selected))

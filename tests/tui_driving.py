@@ -1,0 +1,94 @@
+"""Drive the app without a terminal, on feeds that a test fills."""
+
+import asyncio
+import contextlib
+import functools
+
+from gputop_tests.tui.app import MonitorApp
+from gputop_tests.widgets.canvas import Canvas
+
+
+class ListFeed:
+    def __init__(self, events=(), label="runner-7", can_act=True):
+        self.events, self.label, self.can_act = list(events), label, can_act
+        self.commands = []
+
+    def poll(self):
+        events, self.events = self.events, []
+        return events
+
+    def send(self, command):
+        self.commands.append(command)
+
+    def close(self):
+        pass
+
+    def sent(self, *actions):
+        return [command for command in self.commands if command.action in actions]
+
+
+class Viewer:
+    def __init__(self, app, pilot):
+        self.app, self.pilot = app, pilot
+
+    async def settle(self):
+        """Take in every event, and draw."""
+        self.app.look_for_feeds()
+        self.app.tick()
+        while any(watch.backlog for watch in self.app.watches):
+            self.app.tick()
+        for _ in range(2):
+            await self.pilot.pause(0)
+            if not self.app.is_running:
+                return
+            getattr(self.app.screen, "action_redraw", lambda: None)()
+        while any(not canvas.size for canvas in self.app.screen.query(Canvas) if _is_shown(canvas)):
+            await self.pilot.pause(0.01)
+        await self.pilot.pause(0)
+
+    async def press(self, *keys):
+        await self.pilot.press(*keys)
+        await self.settle()
+
+    async def click(self, text):
+        y, line = next((y, line) for y, line in enumerate(self.text.splitlines()) if text in line)
+        await self.pilot.click(offset=(line.index(text), y))
+        await self.settle()
+
+    @property
+    def strips(self):
+        return self.app.screen._compositor.render_strips()
+
+    @property
+    def text(self):
+        return "".join(strip.text.rstrip() + "\n" for strip in self.strips)
+
+    @property
+    def footer(self):
+        return self.text.splitlines()[-1]
+
+    def style_of(self, text):
+        return next(segment.style for strip in self.strips for segment in strip if text in segment.text)
+
+
+def _is_shown(widget):
+    return all(node.display for node in widget.ancestors_with_self)
+
+
+@contextlib.asynccontextmanager
+async def viewing(*feeds, size=(120, 36), listed=None, **options):
+    app = MonitorApp(lambda: feeds if listed is None else listed, **options)
+    async with app.run_test(size=size, notifications=True) as pilot:
+        viewer = Viewer(app, pilot)
+        await viewer.settle()
+        yield viewer
+
+
+def in_loop(test):
+    """Lets a test be a coroutine."""
+
+    @functools.wraps(test)
+    def run(*arguments, **fixtures):
+        asyncio.run(test(*arguments, **fixtures))
+
+    return run

@@ -1,0 +1,126 @@
+"""Made-up runs on a fixed clock, as lists of events."""
+
+import random
+from dataclasses import replace
+
+from gputop_tests.model import events as ev
+from gputop_tests.model.gpus import Gpu
+from gputop_tests.model.stacks import Frame, StackGroup
+
+T0 = 1_700_000_000.0
+GIB = 2**30
+HUNG_TEST = "tests/test_flux.py::test_export[bf16]"
+HEADLINE = "futex wait for 62 s, GPU 0 at 0% with 2.0 GiB held"
+OWN_FRAMES = (
+    Frame("invoke", "/src/shark/runtime.py", 88, own=True, source="fence.wait()  # until the queue drains"),
+    Frame("test_export", "/src/tests/test_flux.py", 41, own=True, source='out = invoke(module, "forward", steps=4)'),
+    Frame("... 31 pytest frames"),
+)
+NATIVE_FRAMES = (Frame("syscall", "/lib/libc.so.6", native=True), Frame("0x7f3a1c", "/venv/_runtime.so", native=True))
+STACKS = (
+    StackGroup(("gw1 (pid 4101) MainThread",), NATIVE_FRAMES + OWN_FRAMES, "futex wait"),
+    StackGroup(tuple(f"gw1 (pid 4101) iree-worker-{n}" for n in range(4)), NATIVE_FRAMES, "futex wait"),
+)
+_NAMES = ("attention::test_paged", "llama::test_prefill", "vae::test_decode", "clip::test_encode", "ops::test_matmul")
+
+
+def gpus_at(count, loads):
+    if count > 8:
+        return tuple(
+            Gpu(n, "AMD Instinct MI300X", loads(n), (n * 7 % 23) * GIB, 24 * GIB, 410 + n // 8, 750, 61, "amd", card)
+            for n in range(count)
+            for card in [f"0000:{n // 8 * 16 + 5:02x}:00.0"]
+        )
+    return tuple(
+        Gpu(n, "AMD Radeon PRO W7900", loads(n), (2 + 17 * n % 40) * GIB, 45 * GIB, 18 + 2 * loads(n), 295, 41 + n)
+        for n in range(count)
+    )
+
+
+def hang(time, worker="gw1", **changes):
+    verdict = ev.Hang(
+        time=time,
+        id=1,
+        worker=worker,
+        pid=4101,
+        test=HUNG_TEST,
+        phase="call",
+        kind="futex-gpu-idle",
+        confidence="likely",
+        quiet_s=62,
+        summary="The test has been in a futex wait for 62 s while GPU 0 is idle. Nothing visible can wake it.",
+        headline=HEADLINE,
+        evidence="evidence/001-gw1-hang.txt",
+        facts=("All 5 threads wait with no timeout.", "GPU 0 is at 0% and 18 W, with 2.0 GiB held."),
+        chain=("test_export waits on a futex in _runtime.so", "4 runtime threads wait for work", "GPU 0 is idle"),
+        remedy="Look for a fence or semaphore that is never signalled.",
+        place=OWN_FRAMES[0],
+        stacks=STACKS,
+    )
+    return replace(verdict, **changes)
+
+
+def story(workers=4, gpus=2, seconds=170, hung=False, every_s=1, test_s=9.0, **start):
+    """Tests pass, one in 23 fails, and with ``hung`` gw1 stalls for the last 62 seconds."""
+    dice = random.Random(7)
+    stall_at = T0 + seconds - 62 if hung else float("inf")
+    names = [f"gw{n}" for n in range(workers)]
+    start = {"cwd": "/src", "out": "/src/.gputop/run", "gpus": gpus_at(gpus, lambda n: 0)} | start
+    events = [
+        ev.RunStart(time=T0, command=("pytest", f"-n{workers}", "--timeout=600"), pid=4000, host="runner-7", **start),
+        ev.WorkerStart(time=T0, worker="main", pid=4000, coordinator=True, on_kill="The run ends."),
+        *(ev.WorkerStart(time=T0, worker=w, pid=4100 + n, on_kill="xdist replaces it.") for n, w in enumerate(names)),
+        ev.Collected(time=T0, tests=int(workers * seconds / test_s * 1.5)),
+    ]
+    running, count = {}, 0
+    for now in (T0 + second for second in range(every_s, seconds + 1, every_s)):
+        for name in names:
+            test, began, ends = running.get(name, (None, T0, T0))
+            while ends <= now:
+                count += 1
+                if test:
+                    events += _finish(name, test, began, ends, failed=count % 23 == 0)
+                file, function = dice.choice(_NAMES).split("::")
+                test, began = f"tests/test_{file}.py::{function}[{count}]", ends
+                ends = began + test_s * dice.uniform(0.2, 1.8)
+                if name == "gw1" and ends > stall_at:
+                    test, ends = HUNG_TEST, float("inf")
+                events.append(ev.TestStart(time=began, worker=name, test=test, usual_s=test_s))
+            running[name] = (test, began, ends)
+        loads = [0 if now > stall_at and n == 0 else dice.randint(35, 100) for n in range(gpus)]
+        samples = [_sample(n, *running[name][:2], now, stall_at, gpus, dice) for n, name in enumerate(names)]
+        events.append(ev.Sample(time=now, workers=tuple(samples), gpus=gpus_at(gpus, loads.__getitem__)))
+        name = names[int(now) // every_s % workers]
+        events.append(ev.Stack(time=now, worker=name, test=running[name][0], frames=OWN_FRAMES[int(now) % 7 == 0 :]))
+    if hung:
+        events.append(ev.Output(time=now, worker="gw1", text="compiling \x1b[36mflux.vmfb\x1b[0m\r\nstep 3/4\r\n"))
+        events.append(hang(now, gpus=gpus_at(gpus, lambda n: 0)[:1]))
+    return sorted(events, key=lambda event: event.time)
+
+
+def _finish(worker, test, began, now, failed):
+    detail = "def test_it():\n>       assert error < 1e-3\nE       assert 0.02 < 0.001\n\ntests/it.py:9: AssertionError"
+    outcome, mark = ("failed", "\x1b[31mF\x1b[0m") if failed else ("passed", "\x1b[32m.\x1b[0m")
+    return [
+        ev.TestEnd(time=now, worker=worker, test=test, outcome=outcome, duration_s=now - began, detail=detail * failed),
+        ev.Output(time=now, worker=None, text=mark),
+    ]
+
+
+def _sample(number, test, began, now, stall_at, gpus, dice):
+    used = () if not gpus else (0,) if number == 1 or gpus == 1 else (1 + number % (gpus - 1),)
+    quiet_s = max(now - stall_at, 0) if number == 1 else 0
+    return ev.WorkerSample(
+        worker=f"gw{number}",
+        status="waiting" if quiet_s else "working",
+        phase="call",
+        test=test,
+        in_test_s=now - began,
+        quiet_s=quiet_s,
+        hang_after_s=60,
+        cpu_pct=0 if quiet_s else dice.randint(20, 100),
+        rss_bytes=int((1.2 + number % 5) * GIB),
+        gpus=used,
+        vram_bytes=2 * GIB if used else None,
+        wait="futex" if quiet_s else "",
+    )

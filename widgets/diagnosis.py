@@ -1,0 +1,176 @@
+"""Why a worker is stuck: the verdict and its facts on one side, the stacks on the other."""
+
+from __future__ import annotations
+
+from gputop_tests.model import events as ev
+from gputop_tests.model.history import WorkerHistory
+from gputop_tests.model.state import RunState, Worker
+from gputop_tests.model.text import duration, plural
+from gputop_tests.widgets.canvas import Document
+from gputop_tests.widgets.charts import bar
+from gputop_tests.widgets.lines import Line, as_text, clean, fit, folded, joined, paragraph
+from gputop_tests.widgets.scene import Scene
+from gputop_tests.widgets.stacks import frame_lines, group_lines, why_no_stack
+from gputop_tests.widgets.words import (
+    STATUSES,
+    evidence_path,
+    label_of,
+    place_of,
+    status_of,
+    test_of,
+    time_in_test_s,
+    verdict_of,
+)
+
+Finding = ev.Verdict | ev.Dump
+
+
+def section(title: str, lines: list[Line], note: str = "") -> list[Line]:
+    return [[], [(title.upper(), "bold faint"), (f"  {note}", "faint")], *lines] if lines else []
+
+
+def finding_lines(finding: Finding, state: RunState, width: int) -> list[Line]:
+    look = label_of(finding)
+    about = [finding.kind] if isinstance(finding, ev.Verdict) else []
+    about += [finding.worker, f"pid {finding.pid}", finding.phase]
+    lines = [
+        [(f"{look.glyph} {look.word}", f"bold {look.style}"), (f"  {clean(' · '.join(about))}", "muted")],
+        *(folded([(clean(finding.test), "bold")], width) if finding.test else []),
+        [],
+        *paragraph(finding.summary, width),
+    ]
+    facts = [row for fact in finding.facts for row in paragraph(fact, width, "", ("• ", look.style))]
+    chain = [
+        row
+        for depth, link in enumerate(finding.chain)
+        for row in paragraph(link, width, "", (f"{'  ' * min(depth - 1, 6)}╰─▶ " if depth else "● ", look.style))
+    ]
+    remedy = paragraph(finding.remedy, width, "good") if isinstance(finding, ev.Verdict) and finding.remedy else []
+    return lines + section("Facts", facts) + section("Who waits for whom", chain) + section("What to do", remedy)
+
+
+def evidence_lines(name: str | None, state: RunState, width: int) -> list[Line]:
+    return section("Evidence saved", folded([(evidence_path(name, state), "accent")], width) if name else [])
+
+
+def profile_lines(past: WorkerHistory, state: RunState, width: int) -> list[Line]:
+    total_s = sum(past.profile.values())
+    lines: list[Line] = []
+    for (frame, inner), seconds in sorted(past.profile.items(), key=lambda item: -item[1])[:6]:
+        where = [(clean(frame.function, 40), ""), (f" > {clean(inner, 30)}" if inner else "", "muted")]
+        place = (f"  {place_of(frame, state).rpartition('/')[2]}", "faint")
+        lines.append([*bar(seconds / total_s, 10, "teal"), (f" {seconds / total_s:4.0%} ", "bold"), *where, place])
+    note = f"{plural(past.profile_samples, 'sample')} over {duration(total_s)}"
+    return section("Where the time went", [fit(line, width) for line in lines], note)
+
+
+def _dump_of(worker: Worker) -> ev.Dump | None:
+    """Its dump, unless that is of another test or older than its verdict."""
+    dump, verdict = worker.dump, verdict_of(worker)
+    if dump is None or (verdict and dump.time < verdict.time):
+        return None
+    return dump if worker.ended or test_of(worker) in (None, dump.test) else None
+
+
+def _last_verdict(worker: Worker, state: RunState) -> ev.Verdict | None:
+    """The open one, or the one that it ended with."""
+    if not worker.ended:
+        return verdict_of(worker)
+    events = (incident.event for incident in reversed(state.incidents) if incident.outcome != "cleared")
+    return next((each for each in events if isinstance(each, ev.Verdict) and each.pid == worker.start.pid), None)
+
+
+def explanation(scene: Scene, width: int) -> list[Line]:
+    state, worker = scene.state, scene.worker
+    if worker is None:
+        return [[("No worker is selected.", "faint")]]
+    dump, verdict = _dump_of(worker), _last_verdict(worker, state)
+    finding = verdict or dump
+    lines = finding_lines(finding, state, width) if finding else _no_verdict(scene, worker, width)
+    past = scene.history.workers[worker.start.worker]
+    if past.profile_test == (finding.test if finding else test_of(worker)):
+        lines += profile_lines(past, state, width)
+    return lines + evidence_lines((dump and dump.evidence) or (verdict and verdict.evidence) or None, state, width)
+
+
+def _no_verdict(scene: Scene, worker: Worker, width: int) -> list[Line]:
+    look, sample, test = STATUSES[status_of(worker)], worker.sample, test_of(worker)
+    about = f"  {clean(worker.start.worker)} · pid {worker.start.pid}"
+    facts = []
+    if (age_s := time_in_test_s(worker, scene.state.now)) is not None:
+        usual_s = worker.running and worker.running.usual_s
+        facts.append(
+            f"In this test for {duration(age_s)}" + (f"; it usually takes {duration(usual_s)}" if usual_s else "")
+        )
+    if sample and not worker.ended:
+        limit = f"judged at {duration(sample.hang_after_s)}" if sample.hang_after_s else "exempt from verdicts"
+        facts += [f"Quiet for {duration(sample.quiet_s)}; {limit}", f"Using {sample.cpu_pct:.0f}% of a core"]
+        facts += [f"Blocked in {sample.wait}"] if sample.wait else []
+    return [
+        [(f"{look.glyph} {look.word}", f"bold {look.style}"), (about, "muted")],
+        *(folded([(clean(test), "bold")], width) if test else []),
+        [],
+        *paragraph("There is no verdict." + " Press d for every thread's native stack." * scene.can_dump, width),
+        *section("Facts", [row for fact in facts for row in paragraph(fact, width, "", ("• ", "accent"))]),
+    ]
+
+
+def stack_lines(scene: Scene, width: int) -> list[Line]:
+    state, worker = scene.state, scene.worker
+    if worker is None:
+        return []
+    dump, verdict = _dump_of(worker), _last_verdict(worker, state)
+    colour = label_of(verdict).style if verdict else "accent"
+    if groups := (dump and dump.stacks) or (verdict and verdict.stacks):
+        return group_lines(groups, state, width, colour)
+    if worker.stack and worker.stack.frames and worker.stack.test == test_of(worker):
+        return frame_lines(worker.stack.frames, state, width, colour)
+    return paragraph(why_no_stack(state), width, "faint")
+
+
+def diagnosis_text(scene: Scene) -> str:
+    return as_text(explanation(scene, 160) + section("Stacks", stack_lines(scene, 400)))
+
+
+def _stack_age(scene: Scene) -> Line:
+    if scene.dumping is not None and scene.dumping == scene.selected:
+        return [("dumping…", "bold accent")]
+    dump = scene.worker and _dump_of(scene.worker)
+    return [(f"dumped {duration(max(scene.state.now - dump.time, 1))} ago", "faint")] if dump else []
+
+
+class Explanation(Document):
+    """With ``alone`` set there is no room for a second panel, and the stacks are shown here too."""
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__()
+        self.scene = scene
+        self.alone = False
+
+    def content(self, width: int) -> list[Line]:
+        scene = self.scene
+        verdict = scene.worker and verdict_of(scene.worker)
+        self.heading = [("Diagnosis", "bold"), (f" {clean(scene.selected or '', 16)}", "accent")]
+        self.frame_style = f"{label_of(verdict).style}/60" if verdict else "line"
+        self.corner = _stack_age(scene) if self.alone else []
+        lines = explanation(scene, width)
+        if not self.alone:
+            return lines
+        stacks = section("Stacks", stack_lines(scene, width), "innermost first")
+        dump = scene.worker and _dump_of(scene.worker)
+        if dump and dump.reason == "user":
+            # Whoever asked for the stacks should not have to scroll to them.
+            saved = [[(f"Saved in {evidence_path(dump.evidence, scene.state)}", "muted")]] if dump.evidence else []
+            return [*saved, *stacks[1:], [], *lines]
+        return lines + stacks
+
+
+class Stacks(Document):
+    def __init__(self, scene: Scene) -> None:
+        super().__init__()
+        self.scene = scene
+
+    def content(self, width: int) -> list[Line]:
+        self.heading = joined([[("Stacks", "bold")], [("innermost first", "faint")]], (" ", ""))
+        self.corner = _stack_age(self.scene)
+        return stack_lines(self.scene, width)

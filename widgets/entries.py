@@ -1,0 +1,182 @@
+"""A list of events beside the details of the chosen one: failures on one page, incidents and warnings on another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from gputop_tests.model import events as ev
+from gputop_tests.model.scrollback import Scrollback
+from gputop_tests.model.state import RunState
+from gputop_tests.model.text import duration
+from gputop_tests.widgets.ansi import styled
+from gputop_tests.widgets.canvas import Document, Panel, placeholder, window
+from gputop_tests.widgets.diagnosis import evidence_lines, finding_lines, section
+from gputop_tests.widgets.lines import Line, as_text, clean, fit, folded, paragraph, under
+from gputop_tests.widgets.scene import Scene
+from gputop_tests.widgets.stacks import frame_lines, group_lines
+from gputop_tests.widgets.summary import command_of
+from gputop_tests.widgets.words import Look, clock, label_of, outcome_look, test_id
+
+
+def failures_of(scene: Scene) -> list[ev.Event]:
+    return list(reversed(scene.history.failures))
+
+
+def events_of(scene: Scene) -> list[ev.Event]:
+    """Newest first, and the run's start, which holds its environment, last."""
+    state, history = scene.state, scene.history
+    incidents = [incident.event for incident in state.incidents if not isinstance(incident.event, ev.Kill)]
+    dumps = [dump for dump in history.dumps if dump.reason != "verdict"]
+    found: list[ev.Event] = [*incidents, *history.kills, *dumps, *state.notices, *state.kernel]
+    found += [state.cancel] if state.cancel else []
+    return sorted(found, key=lambda event: -event.time) + ([state.start] if state.start else [])
+
+
+def _look(event: ev.Event) -> Look:
+    return outcome_look(event.outcome) if isinstance(event, ev.TestEnd) else label_of(event)
+
+
+class EntryList(Panel):
+    def __init__(self, scene: Scene, name: str, entries: Callable[[Scene], Sequence[ev.Event]], empty: str) -> None:
+        super().__init__()
+        self.scene = scene
+        self._label, self._entries, self._empty = name, entries, empty
+        self._chosen: ev.Event | None = None
+        self._first = 0
+
+    def chosen(self) -> ev.Event | None:
+        """It stays the same while newer entries come in above it."""
+        entries = self._entries(self.scene)
+        self._chosen = entries[self._position(entries)] if entries else None
+        return self._chosen
+
+    def count(self) -> int:
+        return len(self._entries(self.scene))
+
+    def reset(self) -> None:
+        self._chosen = None
+
+    def step(self, step: int) -> None:
+        self._choose(self._position(self._entries(self.scene)) + step)
+
+    def scroll_lines(self, count: int) -> None:
+        self.step(1 if count > 0 else -1)
+        self.call_later(self.run_action, "screen.redraw")
+
+    async def action_choose(self, position: int) -> None:
+        self._choose(position)
+        await self.run_action("screen.redraw")
+
+    def body(self, width: int, height: int) -> list[Line]:
+        entries = self._entries(self.scene)
+        self.heading = [(self._label, "bold")]
+        if not entries:
+            return placeholder(self._empty, width, height)
+        at = self._position(entries)
+        self.corner = [(f"{at + 1} of {len(entries)}", "faint")]
+        self._first = window(self._first, range(at, at + 1), len(entries), height)
+        self.shown = (self._first, len(entries))
+        return [
+            under(f"@choose({number}) {'cursor' * (number == at)}", fit(self._row(entries[number], width), width))
+            for number in range(self._first, min(self._first + height, len(entries)))
+        ]
+
+    def _choose(self, position: int) -> None:
+        entries = self._entries(self.scene)
+        self._chosen = entries[min(max(position, 0), len(entries) - 1)] if entries else None
+
+    def _position(self, entries: Sequence[ev.Event]) -> int:
+        return next((number for number, entry in enumerate(entries) if entry is self._chosen), 0)
+
+    def _row(self, event: ev.Event, width: int) -> Line:
+        look = _look(event)
+        line = [(f"{clock(event.time - (self.scene.history.timeline.start or 0)):>7} ", "faint")]
+        label_width = 9 if isinstance(event, ev.TestEnd) else 15
+        line += fit([(f"{look.glyph} {look.word}", look.style)], label_width)
+        if isinstance(event, ev.RunStart):
+            return [*line, ("command and environment", "muted")]
+        if test := getattr(event, "test", None):
+            return line + test_id(test, width - 8 - label_width)
+        return [*line, (clean(getattr(event, "summary", "")), "")]
+
+
+class EntryDetail(Document):
+    def __init__(self, entries: EntryList) -> None:
+        super().__init__()
+        self._entries = entries
+        self._shown_event: ev.Event | None = None
+        self._cached: tuple[object, list[Line]] = (None, [])
+
+    def text(self) -> str:
+        event = self._entries.chosen()
+        return as_text(_details(event, self._entries.scene, 4000 if isinstance(event, ev.TestEnd) else 200))
+
+    def content(self, width: int) -> list[Line]:
+        event, scene = self._entries.chosen(), self._entries.scene
+        self.heading = [("Details", "bold")]
+        if event is not self._shown_event:
+            self._shown_event, self.first_line = event, 0
+        # A failure's report is long and never changes.
+        if not isinstance(event, ev.TestEnd) or self._cached[0] != (event, width):
+            self._cached = ((event, width), _details(event, scene, width))
+        return self._cached[1]
+
+
+def _details(event: ev.Event | None, scene: Scene, width: int) -> list[Line]:
+    state = scene.state
+    match event:
+        case ev.TestEnd():
+            about = f"{event.worker} · {duration(event.duration_s)}"
+            return _titled(event, about, width) + _report(event.detail or "The runner gave no report.", width)
+        case ev.Verdict() | ev.Dump():
+            return _finding(event, scene, width)
+        case ev.Kill() | ev.Crash():
+            lines = _titled(event, event.worker, width) + paragraph(event.summary, width)
+            lines += section("Where", frame_lines([event.place], state, width, "bad") if event.place else [])
+            lines += section("Last output", _report(event.output, width) if isinstance(event, ev.Crash) else [])
+            return lines + evidence_lines(event.evidence, state, width)
+        case ev.Notice() | ev.KernelMessage():
+            return _titled(event, event.kind, width) + paragraph(event.summary, width)
+        case ev.Cancel():
+            return _titled(event, "", width) + paragraph(f"The monitor got signal {event.signal}.", width)
+        case ev.RunStart():
+            return _environment(event, state, width)
+    return []
+
+
+def _titled(event: ev.Event, about: str, width: int) -> list[Line]:
+    look, test = _look(event), getattr(event, "test", None)
+    title = [(f"{look.glyph} {look.word}", f"bold {look.style}"), (f"  {clean(about)}", "muted")]
+    return [title, *(folded([(clean(test), "bold")], width) if test else []), []]
+
+
+def _finding(event: ev.Verdict | ev.Dump, scene: Scene, width: int) -> list[Line]:
+    state, stacks = scene.state, event.stacks
+    lines = finding_lines(event, state, width)
+    if incident := next((each for each in state.incidents if each.event is event), None):
+        lines[0] = [*lines[0], (f" · {incident.outcome}", "bold")]
+        # Native stacks come a moment after the verdict.
+        later = (dump for dump in scene.history.dumps if dump.evidence == event.evidence and dump.pid == event.pid)
+        stacks = next((dump.stacks for dump in later if dump.stacks and dump.test == event.test), stacks)
+    lines += evidence_lines(event.evidence, state, width)
+    return lines + section("Stacks", group_lines(stacks, state, width, label_of(event).style), "innermost first")
+
+
+def _report(text: str, width: int) -> list[Line]:
+    lines = Scrollback(1 << 20)
+    lines.write(text)
+    raw = lines.tail(len(lines))
+    # pytest marks the failing line with ">" and the error with "E".
+    tones = [{"E ": "bad", "> ": "bold"}.get(line[:2], "") for line in raw]
+    return [row for tone, line in zip(tones, styled(raw), strict=True) for row in folded(under(tone, line), width)]
+
+
+def _environment(start: ev.RunStart, state: RunState, width: int) -> list[Line]:
+    run = {"command": command_of(state), "host": start.host, "pid": str(start.pid), "folder": start.cwd}
+    run |= {"recording": start.out, "hang after": duration(start.hang_after_s), "on hang": start.on_hang}
+    lines: list[Line] = []
+    for title, facts in {"run": run, **state.environment}.items():
+        column = min(max(map(len, facts), default=0) + 2, width // 2)
+        rows = [[*fit([(clean(name), "muted")], column), (clean(value), "")] for name, value in facts.items() if value]
+        lines += section(clean(title), [part for row in rows for part in folded(row, width)])
+    return lines[1:]

@@ -1,0 +1,121 @@
+"""The two-second answer: is this run healthy, and if not, what is worst?"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gputop_tests.model import events as ev
+from gputop_tests.model.state import Incident, RunState
+from gputop_tests.model.text import duration, plural
+from gputop_tests.model.timeline import FAILING
+from gputop_tests.widgets.scene import Scene
+from gputop_tests.widgets.words import label_of, status_of, test_of, time_in_test_s, verdict_of
+
+HUNG, FAULT, SUSPECT, STALE, PAUSED, FAILED, FINE, OVER = range(8)
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    # Lower is worse.
+    rank: int
+    word: str
+    style: str
+    summary: str
+    detail: str = ""
+    # The worker and test that it is about.
+    worker: str | None = None
+    test: str | None = None
+
+
+def open_verdicts(state: RunState) -> list[ev.Verdict]:
+    """Worst first, then oldest."""
+    verdicts = [verdict for worker in state.workers.values() if (verdict := verdict_of(worker))]
+    return sorted(verdicts, key=lambda each: (not isinstance(each, ev.Hang), each.time))
+
+
+def failed_count(state: RunState) -> int:
+    return sum(state.outcomes[outcome] for outcome in FAILING)
+
+
+def health_of(scene: Scene) -> Health:
+    state = scene.state
+    if state.end:
+        return _finished(scene, state.end)
+    if scene.stale_s is not None and state.link:
+        if state.start is None:
+            return Health(STALE, "no link", "warn", state.link.detail or "Connecting…")
+        verdicts = open_verdicts(state)
+        last = f"Last seen: {label_of(verdicts[0]).word} in {verdicts[0].test}. " if verdicts else ""
+        summary = f"No news for {duration(scene.stale_s)}. {state.link.detail}"
+        return Health(SUSPECT if verdicts else STALE, "stale", "warn", summary, f"{last}What you see is out of date.")
+    if state.start is None and not state.workers:
+        return Health(OVER, "waiting", "accent", (state.link and state.link.detail) or "No run has been seen yet.")
+    return _trouble(state) or _going(scene)
+
+
+def _trouble(state: RunState) -> Health | None:
+    verdicts = open_verdicts(state)
+    faulty = [gpu for gpu in state.gpus if gpu.fault]
+    if verdicts and (isinstance(verdicts[0], ev.Hang) or not faulty):
+        worst, look = verdicts[0], label_of(verdicts[0])
+        more = f"and {len(verdicts) - 1} more" if len(verdicts) > 1 else ""
+        rank = HUNG if isinstance(worst, ev.Hang) else SUSPECT
+        test = worst.test or f"in {worst.phase}"
+        return Health(rank, look.word, look.style, more, worst.summary, worst.worker, test)
+    if faulty:
+        return Health(FAULT, "GPU fault", "bad", "; ".join(f"GPU {gpu.index}: {gpu.fault}" for gpu in faulty))
+    for name, worker in state.workers.items():
+        if status_of(worker) == "debugger":
+            return Health(PAUSED, "debugger", "violet", "", "It waits at a prompt.", name, test_of(worker))
+        if status_of(worker) == "suspended":
+            return Health(PAUSED, "suspended", "violet", "The run is stopped, and is not judged until it resumes.")
+    return None
+
+
+def _going(scene: Scene) -> Health:
+    state = scene.state
+    workers = [worker for worker in state.workers.values() if not (worker.ended or worker.start.coordinator)]
+    statuses = [status_of(worker) for worker in workers]
+    if scene.playback and scene.playback.at_end and not scene.playback.growing:
+        busy = ", ".join(test for worker in workers if (test := test_of(worker)))
+        summary = "The recording stops before the end of the run."
+        return Health(STALE, "cut short", "warn", summary, f"Still running then: {busy}" if busy else "")
+    if state.cancel:
+        return Health(PAUSED, "stopping", "warn", "The run was told to stop.", _last_incident(state))
+    if not workers:
+        return Health(FINE, "running", "accent", "No test worker is running.", _last_incident(state))
+    counts = [f"{statuses.count(s)} {s}" for s in ("working", "waiting", "idle", "starting", "ending") if s in statuses]
+    summary = f"Nothing is stuck. {plural(len(workers), 'worker')}: {', '.join(counts)}."
+    longest = max(workers, key=lambda worker: time_in_test_s(worker, state.now) or 0.0)
+    age_s = time_in_test_s(longest, state.now)
+    detail = _last_incident(state) or (f"Longest now: {test_of(longest)}, {duration(age_s)}" if age_s else "")
+    if failed := failed_count(state):
+        return Health(FAILED, "no hang", "good", f"{summary} {plural(failed, 'test')} failed.", detail)
+    return Health(FINE, "healthy", "good", summary, detail)
+
+
+def _finished(scene: Scene, end: ev.RunEnd) -> Health:
+    state = scene.state
+    code = "" if end.exit_code is None else f" with exit code {end.exit_code}"
+    summary = f"The run ended{code} after {duration(scene.elapsed_s)}."
+    if end.exit_code or failed_count(state) or scene.history.kills:
+        return Health(FAILED, "failed", "bad", summary, _last_incident(state))
+    if end.exit_code is None:
+        return Health(OVER, "ended", "accent", summary, _last_incident(state))
+    return Health(OVER, "passed", "good", summary, _last_incident(state))
+
+
+def _last_incident(state: RunState) -> str:
+    lasting = [incident for incident in state.incidents if incident.outcome != "cleared"]
+    if not lasting:
+        return ""
+    count = f"{len(lasting)} incidents, the last" if len(lasting) > 1 else "Earlier"
+    return f"{count}: {_story(lasting[-1])}"
+
+
+def _story(incident: Incident) -> str:
+    event = incident.event
+    subject = event.test or event.worker
+    if isinstance(event, ev.Verdict):
+        return f"{label_of(event).word} in {subject}, {incident.outcome} ({event.headline or event.kind})"
+    return f"{subject} {'crashed' if isinstance(event, ev.Crash) else 'was killed'}"

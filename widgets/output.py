@@ -1,0 +1,154 @@
+"""Output: a tail for the overview, and a pager that follows, pauses and searches."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from gputop_tests.model.scrollback import Scrollback
+from gputop_tests.widgets.ansi import LOOK_BACK, styled, visible_text
+from gputop_tests.widgets.canvas import Panel, placeholder
+from gputop_tests.widgets.lines import Line, clean, folded, joined
+from gputop_tests.widgets.scene import Scene
+
+SCOPES = ("worker", "workers", "run")
+
+
+def _last_rows(raw: Sequence[str], width: int, height: int, needle: str = "", current: bool = False) -> list[Line]:
+    """The rows that end with the last of ``raw``. With ``current``, the match in that last line is the chosen one."""
+    rows: list[Line] = []
+    for line in reversed(styled(raw[-height - LOOK_BACK :])):
+        rows[:0] = folded(_highlighted(line, needle, current and not rows) if needle else line, width)
+        if len(rows) >= height:
+            break
+    return rows[-height:]
+
+
+def _highlighted(line: Line, needle: str, current: bool) -> Line:
+    text = "".join(piece for piece, _ in line)
+    hits = {at for found in re.finditer(re.escape(needle), text, re.IGNORECASE) for at in range(*found.span())}
+    if not hits:
+        return line
+    mark = "bold back on:warn" if current else "text on:warn/35"
+    letters = ((letter, style) for piece, style in line for letter in piece)
+    return [(letter, mark if at in hits else style) for at, (letter, style) in enumerate(letters)]
+
+
+class OutputTail(Panel):
+    """What the selected worker printed last; or the run, until that worker has printed something."""
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__()
+        self.scene = scene
+
+    def body(self, width: int, height: int) -> list[Line]:
+        past = self.scene.history.workers.get(self.scene.selected or "")
+        own = past.output if past and len(past.output) else None
+        whose = clean(self.scene.selected or "", 16) if own else "run"
+        self.heading = [("Output", "bold @screen.show('output')"), (f" {whose}", "accent")]
+        rows = _last_rows((own or self.scene.history.run_output).tail(height + LOOK_BACK), width, height)
+        return rows or placeholder("Nothing has been printed.", width, height)
+
+
+class OutputPager(Panel):
+    def __init__(self, scene: Scene) -> None:
+        super().__init__()
+        self.scene = scene
+        self.scope = SCOPES[0]
+        self._needle = ""
+        # While paused: a copy of the lines, which a flood cannot push away, and how many lie above the bottom edge.
+        self._frozen: list[str] | None = None
+        self._end = 0
+        self._matches: list[int] = []
+        self._match = 0
+
+    @property
+    def is_following(self) -> bool:
+        return self._frozen is None
+
+    @property
+    def has_matches(self) -> bool:
+        return bool(self._matches)
+
+    def follow(self) -> None:
+        self._frozen, self._needle, self._matches = None, "", []
+        self.redraw()
+
+    def pause(self) -> list[str]:
+        if self._frozen is None:
+            self._frozen = self._source().tail(len(self._source()))
+            self._end = len(self._frozen)
+        return self._frozen
+
+    def action_scope(self, scope: str) -> None:
+        self.scope = scope
+        self.follow()
+
+    def search(self, needle: str) -> None:
+        """Go to the latest line that holds ``needle``, in any case."""
+        lines, self._needle, wanted = self.pause(), needle, needle.lower()
+        self._matches = [
+            number
+            for number, line in enumerate(lines if needle else ())
+            if wanted in (line if line.rstrip("\r").isprintable() else visible_text(line)).lower()
+        ]
+        self._match = len(self._matches) - 1
+        self.step_match(0)
+
+    def step_match(self, step: int) -> None:
+        if self._matches:
+            self._match = (self._match + step) % len(self._matches)
+            self._end = self._matches[self._match] + 1
+            below = self.pause()[self._end : self._end + self.size.height // 3]
+            # Show what follows the match too, unless long lines would push it off the top.
+            self._end += len(below) if all(len(line) < self.size.width for line in below) else 0
+        self.redraw()
+
+    def scroll_lines(self, count: int) -> None:
+        if count < 0 or self._frozen is not None:
+            lines = self.pause()
+            if count > 0 and self._end >= len(lines) and not self._needle:
+                self.follow()
+                return
+            self._end = min(max(self._end + count, self._screenful(lines)), len(lines))
+        self.redraw()
+
+    def body(self, width: int, height: int) -> list[Line]:
+        self._describe()
+        if self._frozen is None:
+            rows = _last_rows(self._source().tail(height + LOOK_BACK), width, height)
+            return rows or placeholder("Nothing has been printed here. Press a for other output.", width, height)
+        end = max(self._end, self._screenful(self._frozen))
+        self.shown = (max(end - height, 0), len(self._frozen))
+        cut = min(self._matches[self._match] + 1, end) if self._matches else end
+        cut = cut if end - cut < height else end
+        chosen = bool(self._matches) and cut == self._matches[self._match] + 1
+        above = _last_rows(self._frozen[max(cut - height - LOOK_BACK, 0) : cut], width, height, self._needle, chosen)
+        return (above + _last_rows(self._frozen[cut:end], width, height, self._needle))[-height:]
+
+    def _screenful(self, lines: list[str]) -> int:
+        """How many lines, from the first, the panel holds."""
+        rows, width, height = 0, self.size.width - 4, self.size.height - 2
+        for count, line in enumerate(styled(lines[:height])):
+            rows += len(folded(line, width))
+            if rows > height:
+                return max(count, 1)
+        return min(len(lines), height)
+
+    def _source(self) -> Scrollback:
+        history = self.scene.history
+        if self.scope == "worker":
+            past = history.workers.get(self.scene.selected or "")
+            return past.output if past else Scrollback(0)
+        return history.workers_output if self.scope == "workers" else history.run_output
+
+    def _describe(self) -> None:
+        names = (clean(self.scene.selected or "one worker", 16), "all workers", "run")
+        choices = [
+            [(f" {name} ", f"{'bold text on:accent/28' if scope == self.scope else 'muted'} @scope('{scope}')")]
+            for scope, name in zip(SCOPES, names, strict=True)
+        ]
+        self.heading = [("Output ", "bold"), *joined(choices, ("", ""))]
+        self.corner = [("● following", "good")] if self.is_following else [("paused", "bold warn")]
+        found = f"{self._match + 1} of {len(self._matches)}" if self._matches else "no match"
+        self.footnote = [(f"/{clean(self._needle, 30)}", "warn"), (f"  {found}", "muted")] if self._needle else []

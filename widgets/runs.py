@@ -1,0 +1,118 @@
+"""Several runs or hosts, worst first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from gputop_tests.model.text import duration, plural
+from gputop_tests.model.timeline import mean
+from gputop_tests.widgets.canvas import Canvas, Panel, window
+from gputop_tests.widgets.charts import sparkline
+from gputop_tests.widgets.health import FAILED, Health, failed_count, health_of
+from gputop_tests.widgets.lines import Line, centred, clean, fit, joined, paragraph, spread, under
+from gputop_tests.widgets.scene import Scene
+from gputop_tests.widgets.summary import BRAND, command_of, done_of, pill, progress_bar
+from gputop_tests.widgets.words import clock, label_of, natural, percent, verdict_of
+
+_LOGO = (
+    "┏━┓┏━┓╻ ╻╺┳╸┏━┓┏━┓   ╺┳╸┏━╸┏━┓╺┳╸┏━┓",
+    "┃╺┓┣━┛┃ ┃ ┃ ┃ ┃┣━┛╺━╸ ┃ ┣╸ ┗━┓ ┃ ┗━┓",
+    "┗━┛╹  ┗━┛ ╹ ┗━┛╹      ╹ ┗━╸┗━┛ ╹ ┗━┛",
+)
+
+
+class Brand(Canvas):
+    def draw(self, width: int, height: int) -> list[Line]:
+        return [under("on:text/6", fit(BRAND, width))]
+
+
+class Waiting(Canvas):
+    def __init__(self, text: str) -> None:
+        super().__init__()
+        self._text = text or "Waiting for a test run."
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        logo = [centred([(row[:18], "teal"), (row[18:], "accent")], width) for row in _LOGO]
+        room = min(width - 4, 76)
+        margin = " " * ((width - min(max(map(len, self._text.splitlines())), room)) // 2)
+        rows = [
+            [(margin, ""), *row]
+            for line in self._text.splitlines()
+            # An indented line is a command to type.
+            for row in ([[(clean(line), "accent")]] if line[:1] == " " else paragraph(line, room))
+        ]
+        return [*[[] for _ in range((height - len(rows) - 4) // 2)], *logo, [], *rows]
+
+
+class RunList(Panel):
+    def __init__(self, scenes: Callable[[], Sequence[Scene]]) -> None:
+        super().__init__()
+        self._scenes = scenes
+        self._chosen: Scene | None = None
+        self._first = 0
+
+    def ranked(self) -> list[tuple[Scene, Health]]:
+        pairs = [(scene, health_of(scene)) for scene in self._scenes()]
+        return sorted(pairs, key=lambda pair: (pair[1].rank, natural(pair[0].label)))
+
+    def chosen(self) -> Scene | None:
+        """The worst, until the person chooses another."""
+        scenes = [scene for scene, _ in self.ranked()]
+        return next((scene for scene in scenes if scene is self._chosen), scenes[0] if scenes else None)
+
+    def scroll_lines(self, count: int) -> None:
+        scenes, chosen = [scene for scene, _ in self.ranked()], self.chosen()
+        if scenes:
+            at = next(number for number, scene in enumerate(scenes) if scene is chosen) + count
+            self._chosen = scenes[min(max(at, 0), len(scenes) - 1)]
+            self.redraw()
+
+    async def action_open(self, position: int) -> None:
+        for scene, _ in self.ranked()[position : position + 1]:
+            self._chosen = scene
+            await self.run_action("screen.open")
+
+    def body(self, width: int, height: int) -> list[Line]:
+        ranked, chosen = self.ranked(), self.chosen()
+        self.heading = [(plural(len(ranked), "run"), "bold"), (" worst first", "faint")]
+        words = [(health.word, health.style) for _, health in ranked]
+        self.corner = joined([(f"{words.count(each)} {each[0]}", each[1])] for each in dict.fromkeys(words))
+        pitch = 3 if 3 * len(ranked) - 1 <= height else 2
+        at = next((number for number, (scene, _) in enumerate(ranked) if scene is chosen), 0)
+        self._first = window(self._first, range(at, at + 1), len(ranked), (height + pitch - 2) // pitch)
+        self.shown = (self._first * pitch, len(ranked) * pitch - pitch + 2)
+        lines: list[Line] = []
+        for number, (scene, health) in list(enumerate(ranked))[self._first : self._first + height // 2]:
+            tint = f"on:{health.style}/{20 if number == at else 10}" if health.rank < FAILED else ""
+            style = f"@open({number}) {'cursor' * (number == at)} {tint}"
+            mark = ("▌ " if number == at else "  ", health.style)
+            lines += [under(style, fit([mark, *row], width)) for row in _rows(scene, health, width - 3)]
+            lines += [[]] * (pitch - 2)
+        return lines
+
+
+def _rows(scene: Scene, health: Health, width: int) -> list[Line]:
+    state = scene.state
+    figures: list[Line] = []
+    if state.start:
+        failed = failed_count(state)
+        figures = [progress_bar(state, 10 if width < 100 else 24), [(f"{done_of(state):>11}", "")]]
+        figures.append(fit([(f"✗ {failed}" if failed else "", "bad")], 5))
+        if width >= 120:
+            spark = sparkline([point.mean_pct for point in scene.history.loads], 12)
+            load = f" {percent(mean(gpu.busy_pct for gpu in state.gpus)):>4}"
+            figures.append(fit([("GPU ", "faint"), (spark, "teal/80"), (load, "")] if state.gpus else [], 21))
+        figures.append([(f"{clock(scene.elapsed_s):>8}", "muted")])
+    name = [*fit(pill(health), 15), (clean(scene.label, 40), "bold")]
+    name += [(f"  {command_of(state)}", "muted")] if command_of(state) not in scene.label else []
+    worker = state.workers.get(health.worker or "")
+    if worker and (verdict := verdict_of(worker)):
+        story = [
+            (f"{clean(health.test or '', width // 2)}  ", "bold"),
+            (clean(verdict.headline), label_of(verdict).style),
+        ]
+    else:
+        left_s = scene.history.time_left_s() if health.rank >= FAILED else None
+        left = f" About {duration(max(left_s, 1))} left." if left_s else f" {health.detail}"
+        story = [(clean(health.summary + left).strip(), "muted")]
+    return [spread(name, joined(figures, (" ", "")), width), [(" " * (15 if width >= 100 else 1), ""), *story]]

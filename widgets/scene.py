@@ -1,0 +1,57 @@
+"""What the widgets of one run's screen draw from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from gputop_tests.model.history import History
+from gputop_tests.model.state import RunState, Worker
+
+
+@dataclass
+class Playback:
+    """Where a replay stands."""
+
+    # Recorded seconds for each real one; 0 when paused.
+    speed: float = 0.0
+    at_end: bool = True
+    # The recording has been written to lately.
+    growing: bool = False
+    damage: str = ""
+
+
+@dataclass
+class Scene:
+    label: str
+    history: History = field(default_factory=History)
+    can_act: bool = False
+    # How long the link has been down.
+    stale_s: float | None = None
+    playback: Playback | None = None
+    selected: str | None = None
+    # The worker whose dump has been asked for and has not come.
+    dumping: str | None = None
+
+    @property
+    def state(self) -> RunState:
+        return self.history.state
+
+    @property
+    def worker(self) -> Worker | None:
+        return self.state.workers.get(self.selected or "")
+
+    @property
+    def elapsed_s(self) -> float:
+        return self.state.now - (self.history.timeline.start or self.state.now)
+
+    @property
+    def is_live(self) -> bool:
+        return self.can_act and self.state.start is not None and self.state.end is None and self.stale_s is None
+
+    @property
+    def can_dump(self) -> bool:
+        return self.is_live and self.worker is not None and not self.worker.ended
+
+    @property
+    def can_kill(self) -> bool:
+        return self.can_dump and self.state.start is not None and not self.state.start.readonly

@@ -1,0 +1,88 @@
+"""Stacks as lines: the user's own frames stand out, with their source."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Sequence
+
+from gputop_tests.model.stacks import Frame, StackGroup
+from gputop_tests.model.state import RunState
+from gputop_tests.model.text import plural
+from gputop_tests.widgets.canvas import Panel, placeholder
+from gputop_tests.widgets.lines import Line, clean, fit, joined, under
+from gputop_tests.widgets.scene import Scene
+from gputop_tests.widgets.words import label_of, place_of, test_of, verdict_of
+
+_TOKEN = re.compile(
+    r"""(?P<faint>\#.*)|(?P<good>"[^"]*"|'[^']*')|(?P<warn>\b\d[\w.]*)"""
+    rf"|(?P<violet>\b(?:{'|'.join(keyword.kwlist)})\b)|(?P<accent>\w+(?=\())|\w+|\s+|."
+)
+
+
+def source_line(source: str) -> Line:
+    return [(token[0], token.lastgroup or "text") for token in _TOKEN.finditer(clean(source.strip(), 300))]
+
+
+def frame_lines(frames: Sequence[Frame], state: RunState, width: int, colour: str = "accent") -> list[Line]:
+    """Innermost first. The innermost line of the user's own code is highlighted in ``colour``."""
+    culprit = next((frame for frame in frames if frame.own), None)
+    lines: list[Line] = []
+    for frame in frames:
+        function = clean(frame.function, max(width * 3 // 5, 12) if frame.file else width - 2)
+        if not frame.file and not frame.native:
+            lines.append([(f"  {function}", "faint")])
+            continue
+        style = "bold text" if frame.own else "violet/80" if frame.native else "muted"
+        place = clean(place_of(frame, state), width - len(function) - 4)
+        mark = ("▶ ", colour) if frame is culprit else ("  ", "")
+        lines.append([mark, (function, style), (f"  {place}", "accent" if frame.own else "faint")])
+        if frame.own and frame.source:
+            source = fit([(f"{frame.line:>4} ", "faint"), *source_line(frame.source)], width - 2)
+            lines.append([("  ", ""), *under(f"on:{colour}/16" if frame is culprit else "on:text/5", source)])
+    return lines
+
+
+def group_lines(groups: Sequence[StackGroup], state: RunState, width: int, colour: str) -> list[Line]:
+    lines: list[Line] = []
+    for group in groups:
+        count = [(plural(len(group.members), "thread"), "bold teal")] if len(group.members) > 1 else []
+        wait = [(clean(group.wait, width // 2), "warn")] if group.wait else []
+        members = clean(", ".join(group.members[:8]), max(width - len(group.wait) - 15 * bool(count) - 2, width // 3))
+        lines += [joined([count, [(members, "teal" if count else "bold teal")], wait])]
+        lines += [*frame_lines(group.frames, state, width, colour), []]
+    return lines[:-1]
+
+
+class StackPanel(Panel):
+    """The stack of the selected worker's test."""
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__()
+        self.scene = scene
+
+    def body(self, width: int, height: int) -> list[Line]:
+        state, worker = self.scene.state, self.scene.worker
+        self.heading, self.corner, self.footnote = [("Stack", "bold @screen.show('diagnosis')")], [], []
+        if worker is None or worker.ended:
+            return placeholder("It has ended." if worker else "No worker is selected.", width, height)
+        self.heading += [(f" {clean(worker.start.worker, 16)}", "accent"), (f" pid {worker.start.pid}", "faint")]
+        self.corner = [(clean(worker.sample.wait, 20), "muted")] if worker.sample and worker.sample.wait else []
+        verdict = verdict_of(worker)
+        frames = worker.stack.frames if worker.stack and worker.stack.test == test_of(worker) else ()
+        if verdict and verdict.stacks and not frames:
+            frames = verdict.stacks[0].frames
+        if not frames:
+            return placeholder(why_no_stack(state), width, height)
+        lines = frame_lines(frames, state, width, label_of(verdict).style if verdict else "accent")
+        # Deep in a library, the user's own line matters more than the frames between it and the top.
+        own = next((y for y, line in enumerate(lines) if line[0][0] == "▶ "), 0)
+        if height >= 4 and own + 2 > height:
+            lines[height - 3 : own] = [[(f"  … {plural(own - height + 3, 'frame')}", "faint")]]
+        return lines
+
+
+def why_no_stack(state: RunState) -> str:
+    if any(notice.kind == "no-ptrace" for notice in state.notices):
+        return "No stack: ptrace is not allowed here."
+    return "No stack has been sampled in this test."

@@ -1,0 +1,207 @@
+"""The strips above every page: the tabs, the run's progress, the banner and the notices."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+
+from gputop_tests.model.state import RunState
+from gputop_tests.model.text import duration
+from gputop_tests.widgets.canvas import Canvas
+from gputop_tests.widgets.charts import stacked_bar
+from gputop_tests.widgets.health import FAILED, Health, failed_count, health_of, open_verdicts
+from gputop_tests.widgets.lines import (
+    Line,
+    clean,
+    first_that_fits,
+    fit,
+    joined,
+    key_hint,
+    paragraph,
+    spread,
+    under,
+    width_of,
+)
+from gputop_tests.widgets.scene import Scene
+from gputop_tests.widgets.words import OUTCOMES, clock, outcome_look, status_of, test_id
+
+BRAND: Line = [(" gputop", "bold teal"), ("-tests ", "bold accent")]
+
+
+def command_of(state: RunState) -> str:
+    if state.start is None or not state.start.command:
+        return ""
+    program, *arguments = state.start.command
+    return clean(shlex.join([program.rpartition("/")[2], *arguments]))
+
+
+def progress_bar(state: RunState, width: int) -> Line:
+    counts = dict.fromkeys(("good", "accent", "muted", "bad"), 0)
+    for outcome, count in state.outcomes.items():
+        style = outcome_look(outcome).style
+        counts[style if style in counts else "muted"] += count
+    parts = [(count, style) for style, count in counts.items()]
+    return stacked_bar(parts if state.total_tests else [(0, "")], state.total_tests or 0, width)
+
+
+def done_of(state: RunState) -> str:
+    return f"{state.finished_tests}/{state.total_tests}" if state.total_tests else f"{state.finished_tests} done"
+
+
+def pill(health: Health) -> Line:
+    return [(f" {health.word.upper()} ", f"bold back on:{health.style}")]
+
+
+class Tabs(Canvas):
+    def __init__(self, scene: Scene, pages: Sequence[str]) -> None:
+        super().__init__()
+        self.scene = scene
+        self._pages = pages
+        self.page = pages[0]
+        # The other runs that are being watched.
+        self.others: list[Health] = []
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        state = self.scene.state
+        badges = {"failures": failed_count(state), "events": len(state.incidents) + len(state.kernel)}
+        tabs: Line = []
+        for number, page in enumerate(self._pages, 1):
+            badge = [(f" {badges[page]}", "bold bad")] if badges.get(page) and width >= 100 else []
+            name = (page.title(), "bold text" if page == self.page else "muted")
+            tab = [(f" {number} ", "accent" if page == self.page else "faint"), name, *badge, (" ", "")]
+            tabs += under(f"@screen.show('{page}') {'on:accent/28' * (page == self.page)}", tab)
+        others = self._others()
+        named = self.scene.playback or others or (state.start and state.start.mode != "run")
+        label: Line = [(clean(self.scene.label, 40), "muted")] if named else []
+        flag: Line = [("read-only", "violet")] if state.start and state.start.readonly else []
+        elapsed: Line = [(f"{clock(self.scene.elapsed_s)} ", "bold")]
+        left = first_that_fits(width - 9 - width_of(others), [*BRAND, (" ", ""), *tabs], tabs)
+        right = first_that_fits(
+            width - width_of(left) - 1,
+            joined([[(command_of(state), "faint")], label, flag, others, elapsed]),
+            joined([label, flag, others, elapsed]),
+            joined([others, elapsed]),
+            others or elapsed,
+        )
+        return [under("on:text/6", spread(left, right, width))]
+
+    def _others(self) -> Line:
+        if not self.others:
+            return []
+        worst = min(self.others, key=lambda health: health.rank)
+        if worst.rank < FAILED:
+            return [(f"+{len(self.others)}: {worst.word}", f"bold {worst.style} @screen.runs")]
+        return [(f"+{len(self.others)} more", "muted @screen.runs")]
+
+
+class Progress(Canvas):
+    def __init__(self, scene: Scene) -> None:
+        super().__init__()
+        self.scene = scene
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        state = self.scene.state
+        done: Line = [(done_of(state), "bold")]
+        share = min(100 * state.finished_tests // state.total_tests, 100) if state.total_tests else None
+        shared = joined([[(f"{share}%", "bold")], [(done_of(state), "muted")]]) if share is not None else done
+        counts = [(look, state.outcomes[name]) for name, look in OUTCOMES.items() if state.outcomes[name]]
+        worded = [[(f"{look.glyph} {count} {look.word}", look.style)] for look, count in counts]
+        terse = [[(f"{look.glyph} {count}", look.style)] for look, count in counts]
+        left = self._time_left()
+        text = first_that_fits(
+            width * 3 // 4,
+            joined([shared, *worded, left]),
+            joined([done, *worded, left]),
+            joined([done, *terse, left]),
+        )
+        line = [(" ", ""), *progress_bar(state, max(width - width_of(text) - 4, 4)), ("  ", ""), *text]
+        return [[]] * (height - 1) + [line]
+
+    def _time_left(self) -> Line:
+        state = self.scene.state
+        if (left_s := self.scene.history.time_left_s()) is not None:
+            return [(f"~{duration(max(left_s, 1))} left", "text")]
+        if state.end is None and open_verdicts(state):
+            return [("held up", "warn")]
+        collecting = any(w.sample and w.sample.phase == "collection" and not w.ended for w in state.workers.values())
+        return [("collecting", "muted")] if collecting and not state.finished_tests else []
+
+
+class Banner(Canvas):
+    """One or two lines of text; at a height of four, with half a line of colour above and below."""
+
+    def __init__(self, scene: Scene, owns_run: bool) -> None:
+        super().__init__()
+        self.scene = scene
+        self._owns_run = owns_run
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        health = health_of(self.scene)
+        tint = f"{health.style}/{18 if health.rank < FAILED else 9}"
+        inner = width - 4
+        keys = self._keys(health)
+        lead = [*pill(health), (" ", "")]
+        room = inner - width_of(lead)
+        if health.worker:
+            lead += [(f" {clean(health.worker, 16)}  ", f"bold {health.style}")]
+            more: Line = [(f"  {health.summary}", health.style)] if health.summary else []
+            keys = keys if inner - width_of(lead + keys + more) > 24 else []
+            first = [*lead, *test_id(health.test or "", inner - width_of(lead + keys + more) - 2, "bold"), *more]
+            second = clean(health.detail)
+        else:
+            keys = keys if room - width_of(keys) > len(health.summary) + 2 else []
+            head, *rest = paragraph(health.summary, room - 1)
+            first = [*lead, (" ", ""), *head]
+            second = " ".join([*(row[1][0] for row in rest), clean(health.detail)]).strip()
+        rows = [spread(first, keys, inner), fit([(second, "text" if health.worker else "muted")], inner)]
+        lines = [[(" ", ""), *under(f"on:{tint}", [("▌", health.style), *row, (" ", "")])] for row in rows]
+        if height < 4:
+            return lines
+        top, bottom = ([(" ", ""), (glyph * (width - 2), f"{tint}")] for glyph in "▄▀")
+        return [top, *lines, bottom]
+
+    def _keys(self, health: Health) -> Line:
+        scene, worker = self.scene, self.scene.worker
+        if health.worker is None:
+            if scene.playback and scene.state.incidents:
+                return key_hint("i", "go to incident", "screen.incident(1)")
+            return key_hint("5", "failures", "screen.show('failures')") if scene.history.failures else []
+        if worker is None or health.worker != scene.selected:
+            return key_hint("i", "select it", "screen.incident(1)")
+        if status_of(worker) == "debugger":
+            return key_hint(":", "type to it", "screen.debug") if self._owns_run else []
+        dump = key_hint("d", "dump", "screen.dump") if scene.can_dump else []
+        kill = key_hint("k", "kill", "screen.kill") if scene.can_kill else []
+        return joined([dump or key_hint("3", "diagnosis", "screen.show('diagnosis')"), kill])
+
+
+class Notices(Canvas):
+    """The latest warning of each kind. All of them, in full, are on the events page."""
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__()
+        self.scene = scene
+
+    def messages(self) -> list[str]:
+        state, playback = self.scene.state, self.scene.playback
+        # The GPU panel says this one itself.
+        latest = {notice.kind: notice for notice in state.notices if notice.kind != "no-gpu" or state.gpus}
+        timed = [(notice.time, notice.summary) for notice in latest.values()]
+        timed += [(state.kernel[-1].time, f"Kernel: {state.kernel[-1].summary}")] if state.kernel else []
+        damage = [playback.damage] if playback and playback.damage else []
+        return damage + [summary for _, summary in sorted(timed, reverse=True)]
+
+    def wanted_height(self, width: int, limit: int) -> int:
+        return min(len(self._wrapped(width)), limit)
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        rows = self._wrapped(width)
+        if len(rows) > height:
+            messages = self.messages()
+            if len(messages) > 1:
+                rows = [[(" ▲ ", "warn"), (clean(message), "warn")] for message in messages]
+            rows[height - 1 :] = [spread(rows[min(height, len(rows)) - 1], [("more: 6 ", "muted")], width)]
+        return [under("@screen.show('events')", row) for row in rows]
+
+    def _wrapped(self, width: int) -> list[Line]:
+        return [row for text in self.messages() for row in paragraph(text, width - 1, "warn", (" ▲ ", "warn"))]

@@ -1,0 +1,236 @@
+"""The timeline: a lane of tests for each worker, with the GPUs' load beneath."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
+
+from textual import events
+
+from gputop_tests.model import events as ev
+from gputop_tests.model.timeline import FAILING, Lane, Mark, Span
+from gputop_tests.widgets.canvas import Panel, placeholder, window
+from gputop_tests.widgets.charts import graph, resample
+from gputop_tests.widgets.lines import Line, clean, fit, joined
+from gputop_tests.widgets.scene import Scene
+from gputop_tests.widgets.words import brief, clock, label_of, natural
+
+_START = attrgetter("start")
+_TICKS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 86400)
+_LEGEND = (("passed", "good/45"), ("failed", "bad/55"), ("running", "accent/55"), ("suspect", "warn"), ("hung", "bad"))
+_MAX_GPU_GRAPHS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class _Scale:
+    start: float
+    end: float
+    columns: int
+
+    def column(self, at: float) -> int:
+        return int(min(max((at - self.start) / (self.end - self.start), -1), 2) * self.columns // 1)
+
+    def cells(self, start: float, end: float) -> range:
+        """At least one, unless the time is out of view."""
+        if end < self.start or start > self.end:
+            return range(0)
+        first = min(max(self.column(start), 0), self.columns - 1)
+        return range(first, min(max(self.column(end), first + 1), self.columns))
+
+    def time(self, column: float) -> float:
+        return self.start + (self.end - self.start) * column / self.columns
+
+
+class TimelinePanel(Panel):
+    """With ``compact`` it is a picture for the overview, without a cursor or the GPUs."""
+
+    def __init__(self, scene: Scene, compact: bool = False) -> None:
+        super().__init__()
+        self.scene = scene
+        self._compact = compact
+        self._first = 0
+        self._zoom = 1
+        # The chosen lane, and the time in it; without one the cursor stays on the lane's latest test.
+        self.lane_name: str | None = None
+        self.cursor_at: float | None = None
+        self._lanes_by_line: dict[int, str] = {}
+        self._scale = _Scale(0, 1, 1)
+        self._gutter = 0
+
+    def lanes(self) -> list[Lane]:
+        lanes = [lane for lane in self.scene.history.timeline.lanes.values() if lane.spans or lane.marks]
+        # With more lanes than fit, those with an incident must be among the first.
+        crowded = len(lanes) > 16
+        return sorted(lanes, key=lambda lane: (crowded and not lane.marks, natural(lane.worker)))
+
+    def chosen(self) -> tuple[Lane, int] | None:
+        """The lane under the cursor, and the place of the test in it."""
+        lanes = self.scene.history.timeline.lanes
+        lane = lanes.get(self.lane_name or "") or lanes.get(self.scene.selected or "") or next(iter(self.lanes()), None)
+        if lane is None:
+            return None
+        at = self.scene.state.now if self.cursor_at is None else self.cursor_at
+        return lane, max(bisect_right(lane.spans, at, key=_START) - 1, 0)
+
+    def step_test(self, step: int) -> None:
+        if (chosen := self.chosen()) and chosen[0].spans:
+            spans, at = chosen[0].spans, max(chosen[1] + step, 0)
+            self.cursor_at = spans[at].start if at < len(spans) else None
+
+    def step_lane(self, step: int) -> None:
+        names = [lane.worker for lane in self.lanes()]
+        if (chosen := self.chosen()) and names:
+            at = names.index(chosen[0].worker) + step if chosen[0].worker in names else 0
+            self.lane_name = names[min(max(at, 0), len(names) - 1)]
+
+    def zoom(self, factor: float) -> None:
+        if factor < 1 or self._scale.end - self._scale.start > 1:
+            self._zoom = max(round(self._zoom * factor), 1)
+
+    def scroll_lines(self, count: int) -> None:
+        if not self._compact:
+            self.step_lane(1 if count > 0 else -1)
+            self.call_later(self.run_action, "screen.redraw")
+
+    async def on_mouse_down(self, event: events.MouseDown) -> None:
+        if self._compact:
+            await self.run_action("screen.show('timeline')")
+        elif name := self._lanes_by_line.get(event.y - 1):
+            self.lane_name, self.cursor_at = name, self._scale.time(event.x - 2 - self._gutter + 0.5)
+            await self.run_action("screen.redraw")
+
+    def body(self, width: int, height: int) -> list[Line]:
+        timeline, lanes = self.scene.history.timeline, self.lanes()
+        self.heading = [("Timeline", "bold"), (f" zoom {self._zoom}x" if self._zoom > 1 else "", "accent")]
+        self.corner = joined([("■ ", style), (word, "faint")] for word, style in _LEGEND)
+        if not lanes or timeline.start is None or width < 24:
+            return placeholder("No test has started.", width, height)
+        self._gutter = min(max(6, *(len(lane.worker) for lane in lanes)), 14) + 2
+        chosen = self.chosen()
+        scale = self._scale = self._scaled(timeline.start, width - self._gutter, chosen)
+        top = [self._axis(scale, timeline.start), *([] if self._compact else [self._marks(scale)])]
+        room = height - len(top)
+        loads = [] if self._compact else self._loads(scale, max(room - 2 * len(lanes), room // 4))
+        room -= len(loads)
+        pitch = 2 if 2 * len(lanes) - 1 <= room else 1
+        at = next((y for y, lane in enumerate(lanes) if chosen and lane is chosen[0]), 0)
+        self._first = window(self._first, range(at, at + 1), len(lanes), room)
+        self.shown = (self._first, len(lanes) + height - room)
+        lines, self._lanes_by_line = top, {}
+        for lane in lanes[self._first : self._first + room]:
+            self._lanes_by_line[len(lines)] = lane.worker
+            is_chosen = chosen is not None and lane is chosen[0]
+            cursor = lane.spans[chosen[1]] if chosen and is_chosen and lane.spans and not self._compact else None
+            name = clean(lane.worker, self._gutter - 2)
+            style = "bold accent" if is_chosen else "faint" if lane.ended_at else "muted"
+            lines.append([("▌" if is_chosen else " ", "accent"), *fit([(name, style)], self._gutter - 1)])
+            lines[-1] += _lane_line(lane, scale, timeline.end, cursor)
+            lines += [[]] * (pitch - 1)
+        return lines[: height - len(loads)] + loads
+
+    def _scaled(self, start: float, columns: int, chosen: tuple[Lane, int] | None) -> _Scale:
+        end = max(self.scene.history.timeline.end, start + 1)
+        length = (end - start) / self._zoom
+        focus = self.scene.state.now
+        if self.cursor_at is not None and chosen:
+            focus = self.cursor_at
+        left = min(max(focus - length / 2, start), end - length)
+        return _Scale(left, max(left + length, left + 1e-3, left * (1 + 1e-15)), columns)
+
+    def _axis(self, scale: _Scale, origin: float) -> Line:
+        length = scale.end - scale.start
+        step = next((step for step in _TICKS_S if step / length * scale.columns >= 12), length)
+        text = ""
+        for tick in range(int(-((origin - scale.start) // step)), int((scale.end - origin) // step) + 1)[:100]:
+            column, label = scale.column(origin + tick * step), f"▏{clock(tick * step)}"
+            if len(text) <= column <= scale.columns - len(label):
+                text = text.ljust(column) + label
+        return [(" " * self._gutter + text, "faint")]
+
+    def _marks(self, scale: _Scale) -> Line:
+        """A sign above each incident and kernel message, with its word where there is room."""
+        signs: dict[int, tuple[str, str, str]] = {}
+        for mark in self.scene.history.timeline.marks:
+            look = label_of(mark.event)
+            for column in scale.cells(mark.event.time, mark.event.time):
+                signs.setdefault(column, (look.glyph, look.word, look.style))
+        if self.scene.playback and not self.scene.playback.at_end:
+            for column in scale.cells(self.scene.state.now, self.scene.state.now):
+                signs[column] = ("▼", signs[column][1] if column in signs else "", "bold text")
+        line: Line = [(" " * self._gutter, "")]
+        columns, done = sorted(signs), 0
+        for column, limit in zip(columns, [*columns[1:], scale.columns + 1], strict=False):
+            glyph, word, style = signs[column]
+            text = f"{glyph} {word}" if len(word) + 3 <= limit - column else glyph
+            if text == glyph and len(word) + 2 <= column - done:
+                text, column = f"{word} {glyph}", column - len(word) - 1
+            line += [(" " * (column - done), ""), (text, style)]
+            done = column + len(text)
+        return line
+
+    def _loads(self, scale: _Scale, room: int) -> list[Line]:
+        timeline, gpus = self.scene.history.timeline, self.scene.state.gpus
+        if not gpus or not timeline.loads or room < 1:
+            return []
+        if len(gpus) <= min(_MAX_GPU_GRAPHS, max(room // 2, 1)):
+            series = {f"GPU {g.index}": [(p.time, p.busy_pct.get(g.index)) for p in timeline.loads] for g in gpus}
+        else:
+            series = {"GPUs": [(point.time, point.mean_pct) for point in timeline.loads]}
+        lines: list[Line] = []
+        for name, points in series.items():
+            loads = resample(points, scale.start, scale.end, 2 * scale.columns, max(30, 3 * timeline.load_step_s))
+            rows = graph(loads, min(room // len(series), 5))
+            labels = {len(rows) - 1: name}
+            lines += [[*fit([(f" {labels.get(y, '')}", "muted")], self._gutter), *row] for y, row in enumerate(rows)]
+        return lines
+
+
+def _lane_line(lane: Lane, scale: _Scale, now: float, cursor: Span | None) -> Line:
+    """Each column shows the test at its middle; failures, the cursor and verdicts are then drawn over that."""
+    cells: list[Span | Mark | None] = []
+    shades: dict[int, int] = {}
+    step = (scale.end - scale.start) / scale.columns
+    for column in range(scale.columns):
+        middle = scale.start + (column + 0.5) * step
+        at = bisect_right(lane.spans, middle, key=_START) - 1
+        if at >= 0 and (lane.spans[at].end or now) >= middle - step / 2:
+            cells.append(lane.spans[at])
+            shades[id(lane.spans[at])] = at % 2
+        else:
+            cells.append(None)
+    verdicts = [mark for mark in lane.marks if isinstance(mark.event, ev.Verdict)]
+    overlays: list[Span | Mark] = [*lane.failures, *([cursor] if cursor else []), *verdicts]
+    for each in overlays:
+        for column in scale.cells(each.start, each.end or now):
+            cells[column] = each
+    line: Line = []
+    for _, run in groupby(cells, key=id):
+        item, *rest = run
+        line += _block(item, len(rest) + 1, shades.get(id(item), 0), item is cursor, now)
+    return line
+
+
+def _block(item: Span | Mark | None, width: int, shade: int, chosen: bool, now: float) -> Line:
+    if item is None:
+        return [(" " * width, "")]
+    if isinstance(item, Mark):
+        look = label_of(item.event)
+        test = _short_name(getattr(item.event, "test", None) or "")
+        age = f"{look.word} {brief((item.end or now) - item.start)}"
+        text = next((text for text in (f"{test}: {age}", age, look.word, "!") if len(text) < width), "")
+        return fit([(f" {text}" if text else "!", f"bold back on:{look.style}")], width, f"on:{look.style}")
+    failed = item.outcome in FAILING
+    colour, strength = {"passed": ("good", 28), "running": ("accent", 45), "unfinished": ("warn", 30)}.get(
+        item.outcome, ("bad", 50) if failed else ("text", 25)
+    )
+    style = "bold back on:text" if chosen else f"text on:{colour}/{strength + 12 * (shade and not failed)}"
+    name = f"{item.count} tests" if item.count > 1 else _short_name(item.test)
+    if width < 7:
+        return [("✗".ljust(width) if failed else " " * width, style)]
+    return [("▏", f"{style} back"), *fit([("✗ " * failed + name, style)], width - 1, style)]
+
+
+def _short_name(test: str) -> str:
+    return clean(test, 200).rpartition("::")[2].removeprefix("test_")

@@ -1,0 +1,164 @@
+"""How states, times and places are put into words and colours, the same in every widget."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from gputop_tests.model import events as ev
+from gputop_tests.model.stacks import Frame
+from gputop_tests.model.state import RunState, Worker
+from gputop_tests.widgets.lines import Line, clean
+
+
+@dataclass(frozen=True, slots=True)
+class Look:
+    glyph: str
+    word: str
+    style: str
+    meaning: str = ""
+
+
+# Worst first.
+STATUSES = {
+    "hang": Look("■", "hung", "bad", "nothing visible can end its wait"),
+    "suspect": Look("▲", "suspect", "warn", "no visible progress; may be working"),
+    "debugger": Look("◆", "debugger", "violet", "at a prompt; never judged"),
+    "ending": Look("✕", "ending", "bad", "being killed"),
+    "suspended": Look("◆", "stopped", "violet", "the run is suspended"),
+    "waiting": Look("○", "waiting", "accent", "quiet, with no verdict yet"),
+    "working": Look("●", "working", "good", "making progress"),
+    "idle": Look("·", "idle", "faint", "no test to run"),
+    "starting": Look("·", "starting", "faint"),
+    "ended": Look("·", "ended", "faint"),
+}
+OUTCOMES = {
+    "passed": Look("✓", "passed", "good"),
+    "failed": Look("✗", "failed", "bad"),
+    "error": Look("✗", "error", "bad"),
+    "skipped": Look("○", "skipped", "muted"),
+    "xfailed": Look("○", "xfailed", "muted"),
+    "xpassed": Look("✓", "xpassed", "muted"),
+    "unknown": Look("·", "finished", "accent"),
+    "running": Look("●", "running", "accent"),
+    "unfinished": Look("✕", "unfinished", "warn"),
+}
+_LIBRARY_FOLDER = re.compile(r".*/(?:(?:site|dist)-packages|lib/python3[\d.t]*)/")
+
+
+def outcome_look(outcome: str) -> Look:
+    return OUTCOMES.get(outcome, OUTCOMES["unknown"])
+
+
+def verdict_of(worker: Worker) -> ev.Verdict | None:
+    event = worker.incident and worker.incident.event
+    return event if isinstance(event, ev.Verdict) else None
+
+
+def status_of(worker: Worker) -> str:
+    """Verdicts come from events, which may be newer than the latest sample."""
+    if worker.ended:
+        return "ended"
+    if verdict := verdict_of(worker):
+        return "hang" if isinstance(verdict, ev.Hang) else "suspect"
+    if worker.sample is None:
+        return "working" if worker.running else "starting"
+    status = worker.sample.status
+    if status == "idle" and worker.running:
+        return "working"
+    return "waiting" if status in ("hang", "suspect") or status not in STATUSES else status
+
+
+def test_of(worker: Worker) -> str | None:
+    if worker.running:
+        return worker.running.test
+    if verdict := verdict_of(worker):
+        return verdict.test
+    return worker.sample.test if worker.sample and worker.sample.phase == "collection" and not worker.ended else None
+
+
+def time_in_test_s(worker: Worker, now: float) -> float | None:
+    test = test_of(worker)
+    if test and worker.sample and worker.sample.test == test:
+        return worker.sample.in_test_s
+    return max(now - worker.running.time, 0.0) if worker.running else None
+
+
+def label_of(event: ev.Event) -> Look:
+    """What to call an incident or another entry in the list of events."""
+    match event:
+        case ev.Hang():
+            return Look("■", "certain hang" if event.confidence == "certain" else "likely hang", "bad")
+        case ev.Verdict():
+            return Look("▲", "suspect", "warn")
+        case ev.Kill():
+            return Look("✕", "killed", "bad")
+        case ev.Crash():
+            return Look("✕", "crash", "bad")
+        case ev.KernelMessage():
+            return Look("◆", "kernel", "violet")
+        case ev.Notice():
+            return Look("▲", "warning", "warn")
+        case ev.Dump():
+            return Look("●", "dump", "accent")
+        case ev.Cancel():
+            return Look("✕", "cancelled", "warn")
+    return Look("·", "run", "muted")
+
+
+def clock(seconds: float) -> str:
+    minutes, second = divmod(int(min(max(seconds, 0), 1e9)), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"
+
+
+def brief(seconds: float) -> str:
+    """At most five characters, up to four days."""
+    whole = int(min(max(seconds, 0), 1e9))
+    if whole < 100:
+        return f"{whole}s"
+    return f"{whole // 60}m{whole % 60:02}" if whole < 3600 else f"{whole // 3600}h{whole // 60 % 60:02}"
+
+
+def brief_size(count: float | None) -> str:
+    if count is None:
+        return "?"
+    return f"{count / 2**30:.{int(count < 99 * 2**30)}f}G" if count >= 1000 * 2**20 else f"{count / 2**20:.0f}M"
+
+
+def percent(value: float | None) -> str:
+    return "?" if value is None else f"{value:.0f}%"
+
+
+def test_id(test: str, width: int, style: str = "") -> Line:
+    """The test's name stands out, and its file is the first to be cut."""
+    file, mark, name = clean(test).partition("::")
+    room = width - len(name) - len(mark)
+    if not name or not (file + name).isascii():
+        return [(clean(test, width), style)]
+    if room < min(len(file), 8):
+        return [(clean(name, width), style)]
+    file = file if len(file) <= room else "…" + file[len(file) - room + 1 :]
+    return [(file + mark, "muted" if style else "faint"), (name, style)]
+
+
+def short_path(path: str, state: RunState) -> str:
+    """Relative to the library folder that holds it, or else to the run's folder."""
+    path = _LIBRARY_FOLDER.sub("", clean(path), count=1)
+    return path.removeprefix(f"{state.start.cwd}/") if state.start and state.start.cwd else path
+
+
+def place_of(frame: Frame, state: RunState) -> str:
+    file = clean(frame.file).rpartition("/")[2] if frame.native else short_path(frame.file, state)
+    return f"{file}:{frame.line}" if frame.line else file
+
+
+def evidence_path(name: str, state: RunState) -> str:
+    return short_path(f"{state.start.out}/{name}" if state.start and state.start.out else name, state)
+
+
+@lru_cache(4096)
+def natural(name: str) -> tuple[str, ...]:
+    """A sort key that puts gw2 before gw10."""
+    return tuple(part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name))

@@ -1,0 +1,281 @@
+"""The table of workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from textual import events
+from textual.message import Message
+
+from gputop_tests.model.state import Worker
+from gputop_tests.model.timeline import mean
+from gputop_tests.widgets.canvas import Panel, placeholder, window
+from gputop_tests.widgets.charts import bar, sparkline
+from gputop_tests.widgets.lines import Line, clean, fit, joined, under
+from gputop_tests.widgets.scene import Scene
+from gputop_tests.widgets.words import (
+    STATUSES,
+    brief,
+    brief_size,
+    label_of,
+    natural,
+    percent,
+    status_of,
+    test_id,
+    test_of,
+    time_in_test_s,
+    verdict_of,
+)
+
+SORTS = ("worker", "time", "quiet", "cpu", "mem", "gpu", "test")
+_URGENCY = {"hang": 0, "suspect": 1, "debugger": 2, "ending": 3}
+
+
+class WorkerChosen(Message):
+    def __init__(self, worker: str, opened: bool = False) -> None:
+        super().__init__()
+        self.worker = worker
+        self.opened = opened
+
+
+@dataclass(frozen=True, slots=True)
+class _Column:
+    name: str
+    width: int
+    cell: Callable[[Worker, int], Line]
+    numeric: bool = False
+
+
+class WorkerTable(Panel):
+    def __init__(self, scene: Scene) -> None:
+        super().__init__()
+        self.scene = scene
+        self.sort = SORTS[0]
+        self.filter = ""
+        self._first = 0
+        self._names_by_line: list[str] = []
+
+    def rows(self) -> list[Worker]:
+        """Those that pass the filter. Stuck workers come first in any order."""
+        workers = list(self.scene.state.workers.values())
+        if words := self.filter.lower().split():
+            workers = [worker for worker in workers if all(word in _searchable(worker) for word in words)]
+        return sorted(workers, key=lambda each: (_urgency(each), self._sort_key(each), natural(each.start.worker)))
+
+    def wanted_height(self) -> int:
+        workers = self.scene.state.workers.values()
+        return 3 + max(len(workers) + sum(bool(worker.incident) for worker in workers), 1)
+
+    def scroll_lines(self, count: int) -> None:
+        if name := self.neighbour(count):
+            self.post_message(WorkerChosen(name))
+
+    def neighbour(self, step: int) -> str | None:
+        names = [worker.start.worker for worker in self.rows()]
+        if not names:
+            return None
+        at = names.index(self.scene.selected) + step if self.scene.selected in names else 0
+        return names[min(max(at, 0), len(names) - 1)]
+
+    def action_sort(self, name: str) -> None:
+        self.sort = name
+        self.redraw()
+
+    def on_mouse_down(self, event: events.MouseDown) -> None:
+        if 0 <= event.y - 2 < len(self._names_by_line):
+            self.post_message(WorkerChosen(self._names_by_line[event.y - 2]))
+
+    async def on_click(self, event: events.Click) -> None:
+        if event.chain == 2 and 0 <= event.y - 2 < len(self._names_by_line):
+            self.post_message(WorkerChosen(self._names_by_line[event.y - 2], opened=True))
+
+    def body(self, width: int, height: int) -> list[Line]:
+        rows = self.rows()
+        self._describe(rows)
+        self._names_by_line = []
+        if not rows:
+            return placeholder("No worker matches." if self.filter else "No test worker has been seen.", width, height)
+        # A worker with a verdict has a second line for it.
+        slots = [(worker, second) for worker in rows for second in (False, True)[: 1 + bool(worker.incident)]]
+        chosen = [y for y, (worker, _) in enumerate(slots) if worker.start.worker == self.scene.selected] or [0]
+        self._first = window(self._first, range(chosen[0], chosen[-1] + 1), len(slots), height - 1)
+        self.shown = (self._first, len(slots) + 1)
+        columns = self._columns(width - 2, max(len(worker.start.worker) for worker in rows))
+        lines = [[("  ", ""), *joined((self._title(column) for column in columns), (" ", ""))]]
+        for worker, second in slots[self._first : self._first + height - 1]:
+            lines.append(self._row(worker, second, columns, width))
+            self._names_by_line.append(worker.start.worker)
+        return lines
+
+    def _describe(self, rows: list[Worker]) -> None:
+        statuses = [status_of(worker) for worker in self.scene.state.workers.values() if not worker.start.coordinator]
+        self.heading = [("Workers", "bold")]
+        if self.filter:
+            self.heading += [(f" /{clean(self.filter, 20)}", "accent"), (f" {len(rows)} match", "muted")]
+        present = [(look, statuses.count(name)) for name, look in STATUSES.items() if name in statuses]
+        self.corner = joined([(f"{count} {look.word}", look.style)] for look, count in present)
+        self.footnote = [(f"by {self.sort}", "faint")] if self.sort != SORTS[0] else []
+
+    def _sort_key(self, worker: Worker) -> Any:
+        sample = worker.sample
+        match self.sort:
+            case "time":
+                return -(time_in_test_s(worker, self.scene.state.now) or 0)
+            case "test":
+                return (test_of(worker) is None, test_of(worker) or "")
+            case "gpu":
+                return (sample and sample.gpus) or (1 << 30,)
+            case "quiet":
+                return -sample.quiet_s if sample else 0
+            case "cpu":
+                return -sample.cpu_pct if sample else 0
+            case "mem":
+                return -sample.rss_bytes if sample else 0
+        return 0
+
+    def _columns(self, width: int, name_width: int) -> list[_Column]:
+        spark = 0 if width < 100 else 6 if width < 130 else 8 if width < 170 else 14
+        has_gpus = bool(self.scene.state.gpus)
+        columns = [
+            _Column("state", 10, _state),
+            _Column("worker", min(max(name_width, 6), 8 if width < 100 else 16), _name),
+            _Column("test", 0, self._test),
+            _Column("time", 5 if width < 130 else 12, self._time, numeric=width < 130),
+            _Column("quiet", 10 if width < 130 else 14, _quiet),
+            _Column("cpu", 5 + spark, self._cpu, numeric=True),
+            _Column("mem", 5, _memory, numeric=True),
+        ]
+        if has_gpus:
+            columns.append(_Column("gpu", 8 + spark + bool(spark), self._gpu, numeric=True))
+        if has_gpus and width >= 170:
+            columns.append(_Column("vram", 5, _vram, numeric=True))
+        if width >= 100 or (width >= 90 and not has_gpus):
+            columns.append(_Column("wait", 9 if width < 170 else 15, _wait))
+        if width >= 130 or (width >= 110 and not has_gpus):
+            columns.append(_Column("top frame", 17 if width < 170 else 32, _top_frame))
+        # In a terminal too narrow even for these, the last columns give way to the test's name.
+        while (spare := width - sum(column.width + 1 for column in columns) + 1) < 16 and len(columns) > 4:
+            columns.pop()
+        columns[2] = _Column("test", max(spare, 4), self._test)
+        return columns
+
+    def _title(self, column: _Column) -> Line:
+        title = column.name.upper()
+        style = "bold accent" if column.name == self.sort != SORTS[0] else "faint"
+        click = f" @sort('{column.name}')" if column.name in SORTS else ""
+        indent = " " * (column.name in ("quiet", "wait"))
+        return fit([(title.rjust(column.width) if column.numeric else indent + title, style + click)], column.width)
+
+    def _row(self, worker: Worker, second: bool, columns: list[_Column], width: int) -> Line:
+        verdict, selected = verdict_of(worker), worker.start.worker == self.scene.selected
+        colour = label_of(verdict).style if verdict else "accent"
+        if second and verdict:
+            text = f"{label_of(verdict).word}: {clean(verdict.headline or verdict.summary)}"
+            indent = columns[0].width + columns[1].width + 2
+            cells = [("╰ ".rjust(indent if indent + len(text) < width - 1 else 2), colour), (text, f"bold {colour}")]
+        else:
+            cells = joined((fit(column.cell(worker, column.width), column.width) for column in columns), (" ", ""))
+        line = fit([("▌ " if selected else "  ", colour), *cells], width)
+        if verdict:
+            return under(f"{'cursor' * selected} on:{colour}/{22 if selected else 12}", line)
+        return under("cursor", line) if selected else line
+
+    def _test(self, worker: Worker, width: int) -> Line:
+        test, phase = test_of(worker), worker.sample.phase if worker.sample else ""
+        if worker.ended:
+            return [(f"ran {self.scene.history.workers[worker.start.worker].finished_tests}", "faint")]
+        if test is None:
+            doing = {"collection": "collecting", "exit": "exiting"}.get(phase, "")
+            return [("hands out tests" if worker.start.coordinator else doing, "faint")]
+        is_current = worker.sample and worker.sample.test == test
+        tag = f" {clean(phase, 10)}" if is_current and phase != "call" and width > 20 else ""
+        verdict = verdict_of(worker)
+        return [*test_id(test, width - len(tag), f"bold {label_of(verdict).style}" if verdict else ""), (tag, "violet")]
+
+    def _time(self, worker: Worker, width: int) -> Line:
+        age_s = time_in_test_s(worker, self.scene.state.now)
+        if age_s is None:
+            return []
+        usual_s = worker.running.usual_s if worker.running else None
+        late = usual_s is not None and age_s > max(2 * usual_s, usual_s + 5)
+        usual = f" ~{brief(max(usual_s, 1))}" if usual_s is not None and width > 5 else ""
+        return [(f"{brief(age_s):>5}", "bold" if late else ""), (usual, "faint")]
+
+    def _cpu(self, worker: Worker, width: int) -> Line:
+        if worker.sample is None or worker.ended:
+            return []
+        past = [sample.cpu_pct for sample in self.scene.history.workers[worker.start.worker].samples]
+        busy = worker.sample.cpu_pct
+        figure = f"{busy:4.0f}%" if busy < 999.5 else f"{busy / 100:4.0f}x"
+        return [(sparkline(past, width - 5, max([100.0, *past])), "accent/80"), (figure, "" if busy >= 1 else "faint")]
+
+    def _gpu(self, worker: Worker, width: int) -> Line:
+        if worker.sample is None or worker.ended or not worker.sample.gpus:
+            return [("-".rjust(width), "faint")]
+        used, loads = worker.sample.gpus, self.scene.history.loads
+        count = min(max(width - 9, 1), len(loads))
+        past = [mean(map(loads[at].busy_pct.get, used)) for at in range(-count, 0)] or [None]
+        name = f"#{used[0]}" if len(used) == 1 else f"{len(used)}x"
+        spark = " " + sparkline(past, width - 9) if width > 9 else ""
+        return [(f"{name:>3}", "faint"), (spark, "teal/80"), (f"{percent(past[-1]):>5}", "" if past[-1] else "faint")]
+
+
+def _searchable(worker: Worker) -> str:
+    status, sample = status_of(worker), worker.sample
+    gpus = " ".join(f"#{index}" for index in sample.gpus) if sample else ""
+    words = (worker.start.worker, status, STATUSES[status].word, test_of(worker) or "", sample.wait if sample else "")
+    return f"{' '.join(words)} {gpus}".lower()
+
+
+def _urgency(worker: Worker) -> int:
+    status, sample = status_of(worker), worker.sample
+    if status in _URGENCY:
+        return _URGENCY[status]
+    if worker.ended or worker.start.coordinator:
+        return 6 + worker.ended
+    # Only a long silence moves a row, so that the table holds still.
+    return 4 if status == "waiting" and sample and sample.quiet_s > max((sample.hang_after_s or 1e9) / 2, 10) else 5
+
+
+def _state(worker: Worker, width: int) -> Line:
+    look = STATUSES[status_of(worker)]
+    return [(f"{look.glyph} {look.word}", f"bold {look.style}" if worker.incident else look.style)]
+
+
+def _name(worker: Worker, width: int) -> Line:
+    return [(clean(worker.start.worker, width), "faint" if worker.ended or worker.start.coordinator else "bold")]
+
+
+def _quiet(worker: Worker, width: int) -> Line:
+    sample, status = worker.sample, status_of(worker)
+    if sample is None or status not in ("working", "waiting", "suspect", "hang"):
+        return []
+    figure = f" {brief(sample.quiet_s)}" if sample.quiet_s >= 1 else ""
+    if not sample.hang_after_s:
+        return [(" free".ljust(width - 5), "faint"), (figure, "muted")]
+    style = STATUSES[status].style if worker.incident else "accent"
+    filled = bar(sample.quiet_s / sample.hang_after_s, width - 6 - (len(figure) > 5), style)
+    return [(" ", ""), *filled, (figure, style if worker.incident else "muted")]
+
+
+def _memory(worker: Worker, width: int) -> Line:
+    return [(brief_size(worker.sample.rss_bytes).rjust(width), "muted")] if worker.sample and not worker.ended else []
+
+
+def _vram(worker: Worker, width: int) -> Line:
+    held = worker.sample.vram_bytes if worker.sample and not worker.ended else None
+    return [] if held is None else [(brief_size(held).rjust(width), "muted")]
+
+
+def _wait(worker: Worker, width: int) -> Line:
+    return [(f" {clean(worker.sample.wait)}", "muted")] if worker.sample and not worker.ended else []
+
+
+def _top_frame(worker: Worker, width: int) -> Line:
+    stack = worker.stack
+    if stack is None or worker.ended or not test_of(worker) or stack.test != test_of(worker):
+        return []
+    frame = next((frame for frame in stack.frames if frame.file), None)
+    return [(clean(frame.function), "muted")] if frame else []
