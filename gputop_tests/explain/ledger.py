@@ -1,0 +1,102 @@
+"""What the readers of each runner's output have found so far."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+from gputop_tests.model.text import one_line
+
+# No table of tests grows past this; the oldest entry makes room.
+MAX_TESTS = 2000
+# Test names and remembered lines are cut to this length.
+MAX_TEXT = 1000
+RECENT_LINES = 200
+
+RUNNING = "never finished"
+TIMED_OUT = "timed out"
+CRASHED = "crashed"
+
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
+
+@dataclass(slots=True)
+class Started:
+    """A test, from the line that first named it."""
+
+    name: str
+    line: int
+    fate: str = RUNNING
+    # Like "gtest case Fence.Waits" or "worker 7".
+    within: str = ""
+    # Where a stack dump shows it, like "test_ring.py:8".
+    place: str = ""
+    # Only a stack named it, so a class or parameters may be missing from the name.
+    from_stack: bool = False
+
+
+@dataclass
+class Ledger:
+    # The number of the line being read.
+    line: int = 0
+    # The lines before it that were not blank, as (number, time, text).
+    recent: deque[tuple[int, float | None, str]] = field(default_factory=lambda: deque(maxlen=RECENT_LINES))
+    # The last line on which a test began or ended.
+    progress_line: int = 0
+    # The last command that a shell or the CI service echoed.
+    step: str = ""
+    runners: dict[str, None] = field(default_factory=dict)
+    unfinished: dict[str, Started] = field(default_factory=dict)
+    # More tests were unfinished than the table holds.
+    overflowed: bool = False
+    failed: dict[str, Started] = field(default_factory=dict)
+    # What is known of runs that stopped without naming a test.
+    stalls: deque[str] = field(default_factory=lambda: deque(maxlen=3))
+    # Advice that holds only if the CI service ended the job, with the silence that it presupposes.
+    unfired_timeout: tuple[float, str] | None = None
+
+    @property
+    def stopped_short(self) -> bool:
+        return bool(self.unfinished or self.stalls)
+
+    def start(self, name: str, within: str = "") -> Started:
+        return Started(name[:MAX_TEXT], self.line, within=within)
+
+    def progress(self, runner: str) -> None:
+        self.runners[runner] = None
+        self.progress_line = self.line
+
+    def never_finished(self, test: Started) -> None:
+        self.overflowed |= put(self.unfinished, test.name, self.unfinished.get(test.name, test))
+
+    def fail(self, test: Started) -> None:
+        put(self.failed, test.name, test)
+
+
+class Reader(Protocol):
+    """Follows one runner's output."""
+
+    def wants(self, block: str) -> bool:
+        """False if none of these lines can matter, which saves a call for each."""
+
+    def take(self, text: str) -> None:
+        """The next line that is not blank."""
+
+    def close(self) -> None:
+        """The log is over."""
+
+
+def put(table: dict[_Key, _Value], key: _Key, value: _Value) -> bool:
+    """Add an entry as the newest. Returns whether the oldest had to make room."""
+    table.pop(key, None)
+    table[key] = value
+    if len(table) <= MAX_TESTS:
+        return False
+    del table[next(iter(table))]
+    return True
+
+
+def quoted(text: str, width: int = 200) -> str:
+    return f'"{one_line(text.strip(), width)}"'

@@ -1,0 +1,126 @@
+"""The one pass over a log."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gputop_tests.explain import loops
+from gputop_tests.explain.causes import JOB_ENDED, Cause, Causes, signs_in
+from gputop_tests.explain.ctest_log import CtestLog
+from gputop_tests.explain.julia_log import JuliaLog
+from gputop_tests.explain.ledger import MAX_TEXT, Ledger, Reader
+from gputop_tests.explain.prefixes import Line, Prefixes
+from gputop_tests.explain.pytest_log import PytestLog
+from gputop_tests.explain.reading import LogFile
+from gputop_tests.explain.unittest_log import UnittestLog
+
+MIN_SILENCE_S = 10.0
+SILENCES = 3
+
+# sh -x, GitLab and Buildkite, and GitHub Actions.
+_STEP = re.compile(r"(?:\+{1,2} |\$ |##\[group\]Run )(\S.*)")
+
+
+@dataclass(frozen=True, slots=True)
+class Silence:
+    seconds: float
+    # The line before it, and what that line and the next one say.
+    line: int
+    before: str
+    after: str
+
+
+@dataclass(frozen=True)
+class Findings:
+    ledger: Ledger
+    causes: list[Cause]
+    # Longest first.
+    silences: list[Silence]
+    timed: bool
+    # The last line before the CI service ended the job, or else the log's last; None in an empty log.
+    last_words: Line | None
+    last_step: str
+    damaged: bool
+
+
+class _Scan:
+    def __init__(self) -> None:
+        self.ledger = ledger = Ledger()
+        self.readers: list[Reader] = [PytestLog(ledger), CtestLog(ledger), JuliaLog(ledger), UnittestLog(ledger)]
+        self.causes = Causes()
+        self.loops = loops.Loops(ledger)
+        self.silences: list[Silence] = []
+        self.timed = False
+        self.last_words: Line | None = None
+        self.last_step = ""
+        self._last_s: float | None = None
+
+    def take(self, lines: list[Line]) -> None:
+        block = "\n".join(line[2] for line in lines)
+        signs = signs_in(block)
+        loop_cues = [cue for cue in loops.CUES if cue in block]
+        ledger, takers = self.ledger, [reader.take for reader in self.readers if reader.wants(block)]
+        for number, at_s, text in lines:
+            text = text.rstrip()
+            if at_s is not None:
+                self.timed = True
+                if self._last_s is not None and at_s - self._last_s >= MIN_SILENCE_S:
+                    self._silence(at_s - self._last_s, text)
+            # A line without a time may have come at any moment, so no silence is known around it.
+            if text or at_s is not None:
+                self._last_s = at_s
+            if not text:
+                continue
+            ledger.line = number
+            for take in takers:
+                take(text)
+            if text[0] in "+$#" and (step := _STEP.match(text)):
+                ledger.step = step[1][:MAX_TEXT]
+            if signs and self.causes.take(number, text, signs):
+                self.note_the_end()
+            for cue in loop_cues:
+                if cue in text:
+                    self.loops.take(text, at_s)
+                    break
+            ledger.recent.append((number, at_s, text[:MAX_TEXT]))
+
+    def note_the_end(self) -> None:
+        self.loops.look_back()
+        self.last_words = self.ledger.recent[-1] if self.ledger.recent else None
+        self.last_step = self.ledger.step
+
+    def _silence(self, seconds: float, after: str) -> None:
+        if self.ledger.recent and (len(self.silences) < SILENCES or seconds > self.silences[-1].seconds):
+            line, _, before = self.ledger.recent[-1]
+            self.silences.append(Silence(round(seconds, 3), line, before, after[:MAX_TEXT]))
+            self.silences = sorted(self.silences, key=lambda silence: -silence.seconds)[:SILENCES]
+
+
+def scan(log: LogFile) -> Findings:
+    state = _Scan()
+    for lines in _stripped(log):
+        state.take(lines)
+    job_ended = JOB_ENDED.name in state.causes.found
+    if not job_ended:
+        state.note_the_end()
+    for reader in state.readers:
+        reader.close()
+    if loop := state.loops.cause(job_ended):
+        state.causes.found[loop.kind.name] = loop
+    return Findings(
+        state.ledger,
+        state.causes.in_order(),
+        state.silences,
+        state.timed,
+        state.last_words,
+        state.last_step,
+        log.damaged,
+    )
+
+
+def _stripped(log: LogFile) -> Iterator[list[Line]]:
+    prefixes = Prefixes()
+    yield from map(prefixes.strip, log.blocks())
+    yield prefixes.rest()
