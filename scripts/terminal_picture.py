@@ -30,7 +30,7 @@ CORNERS = {"╭": (1, 1), "╮": (-1, 1), "╰": (1, -1), "╯": (-1, -1)}
 BRAILLE_DOTS = ((0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (0, 3), (1, 3))
 
 
-def save_png(screen: str, path: Path, title: str = "gputop-tests", zoom: float = 1.5) -> None:
+def save_png(screen: str, path: Path, title: str = "gputop-tests", zoom: float = 2) -> None:
     command = ["rsvg-convert", "--zoom", str(zoom), "--output", str(path)]
     subprocess.run(command, input=as_svg(screen, title).encode(), check=True)
 
@@ -81,23 +81,23 @@ def _rectangle(x: float, y: float, width: float, height: float, colour: str) -> 
 
 
 def _glyph(x: int, y: int, glyph: str, colour: str, bold: bool) -> str:
-    middle_x, middle_y = x + WIDTH / 2, y + HEIGHT / 2
+    middle_x, middle_y = x + WIDTH / 2, y + HEIGHT / 2 + 0.5
     if glyph in BLOCKS:
         left, top, right, bottom = BLOCKS[glyph]
         return _rectangle(x + left * WIDTH, y + top * HEIGHT, (right - left) * WIDTH, (bottom - top) * HEIGHT, colour)
     if glyph in ARMS:
-        half = 2 if ARMS[glyph].isupper() else 0.66
+        half = 1.5 if ARMS[glyph].isupper() else 0.5
         arms = {
             "l": (x, middle_y - half, WIDTH / 2 + half, 2 * half),
             "r": (middle_x - half, middle_y - half, WIDTH / 2 + half, 2 * half),
-            "u": (middle_x - half, y, 2 * half, HEIGHT / 2 + half),
-            "d": (middle_x - half, middle_y - half, 2 * half, HEIGHT / 2 + half),
+            "u": (middle_x - half, y, 2 * half, middle_y - y + half),
+            "d": (middle_x - half, middle_y - half, 2 * half, y + HEIGHT - middle_y + half),
         }
         return "".join(_rectangle(*arms[arm], colour) for arm in ARMS[glyph].lower())
     if glyph in CORNERS:
         across, down = CORNERS[glyph]
         path = f"M{middle_x + across * WIDTH / 2} {middle_y} Q{middle_x} {middle_y} {middle_x} {middle_y + down * 5}"
-        return f"<path d='{path} v{down * (HEIGHT / 2 - 5)}' fill='none' stroke='{colour}' stroke-width='1.32'/>"
+        return f"<path d='{path} V{y + HEIGHT * (down > 0)}' fill='none' stroke='{colour}' stroke-width='1'/>"
     if 0x2800 <= ord(glyph) <= 0x28FF:
         dots = [place for bit, place in enumerate(BRAILLE_DOTS) if ord(glyph) >> bit & 1]
         centres = [(x + (column + 0.5) * WIDTH / 2, y + (row + 0.5) * HEIGHT / 4) for column, row in dots]

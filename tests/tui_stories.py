@@ -89,11 +89,13 @@ def story(workers=4, gpus=2, seconds=170, hung=False, every_s=1, test_s=9.0, **s
             running[name] = (test, began, ends)
         loads = [0 if now > stall_at and n == 0 else dice.randint(35, 100) for n in range(gpus)]
         samples = [_sample(n, *running[name][:2], now, stall_at, gpus, dice) for n, name in enumerate(names)]
+        samples.append(ev.WorkerSample("main", "idle", "call", cpu_pct=1, rss_bytes=GIB // 10))
         events.append(ev.Sample(time=now, workers=tuple(samples), gpus=gpus_at(gpus, loads.__getitem__)))
         name = names[int(now) // every_s % workers]
         events.append(ev.Stack(time=now, worker=name, test=running[name][0], frames=OWN_FRAMES[int(now) % 7 == 0 :]))
     if hung:
         events.append(ev.Output(time=now, worker="gw1", text="compiling \x1b[36mflux.vmfb\x1b[0m\r\nstep 3/4\r\n"))
+        events.append(ev.Stack(time=now, worker="gw1", test=HUNG_TEST, frames=OWN_FRAMES))
         events.append(hang(now, gpus=gpus_at(gpus, lambda n: 0)[:1]))
     return sorted(events, key=lambda event: event.time)
 

@@ -17,7 +17,7 @@ def heat_grid(gpus: Sequence[Gpu], alarms: Mapping[int, str], width: int, height
     groups = _groups(gpus)
     most = max(map(len, groups))
     for cell, tall in ((4, True), (4, False), (2, False), (1, False)):
-        label = 0 if tall else len(str(max(gpu.index for gpu in gpus))) + 1
+        label = 0 if tall else len(str(max(gpu.index for gpu in gpus))) + (cell > 2)
         gap = 3 if tall else 1
         fitting = max((width + gap) // (label + most * cell + gap), 1)
         depth = -(-len(groups) // fitting)
@@ -25,7 +25,7 @@ def heat_grid(gpus: Sequence[Gpu], alarms: Mapping[int, str], width: int, height
             break
     across = -(-len(groups) // depth)
     room = (width + gap) // across - gap
-    cell = min(max((room - label) // most, 1), 9)
+    cell = min(max((room - label) // most, 1), 9 if cell > 2 else 2)
     tiles = [_tile(group, alarms, cell) if tall else [_strip(group, alarms, cell, label)] for group in groups]
     lines = [
         joined((fit(part, room) for part in parts), (" " * gap, ""))
@@ -44,14 +44,17 @@ def _groups(gpus: Sequence[Gpu]) -> list[list[Gpu]]:
 
 
 def _strip(group: list[Gpu], alarms: Mapping[int, str], cell: int, label: int) -> Line:
-    return [(f"{group[0].index:>{label - 1}} ", "faint"), *(p for gpu in group for p in _cell(gpu, alarms, cell))]
+    return [
+        (f"{group[0].index}{' ' * (cell > 2)}".rjust(label), "faint"),
+        *(p for gpu in group for p in _cell(gpu, alarms, cell)),
+    ]
 
 
 def _tile(group: list[Gpu], alarms: Mapping[int, str], cell: int) -> list[Line]:
     first = group[0]
     title = [(f"{first.index}-{group[-1].index}" if len(group) > 1 else str(first.index), "bold")]
     sensors = []
-    if len({gpu.card for gpu in group}) == 1:
+    if first.card and len({gpu.card for gpu in group}) == 1:
         title.append((f" {clean(first.card.removeprefix('0000:'), 12)}", "faint"))
         power = next((f"{gpu.power_w:.0f} W" for gpu in group if gpu.power_w is not None), "")
         heat_c = next((f" {gpu.temperature_c:.0f}°C" for gpu in group if gpu.temperature_c is not None), "")
@@ -78,4 +81,4 @@ def _cell(gpu: Gpu, alarms: Mapping[int, str], width: int) -> Line:
     else:
         strength = min(max(round(busy / 10), 0), 10) * 8 + 12
         style = f"{'back' if strength > 55 else 'text' if busy else 'muted'} on:{heat(busy)}/{strength}"
-    return [(text.center(width - 1), style), (" ", "")]
+    return [(f"{text:>{min(width - 1, 4)}}".center(width - 1), style), (" ", "")]

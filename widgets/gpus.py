@@ -17,7 +17,7 @@ from gputop_tests.widgets.scene import Scene
 from gputop_tests.widgets.words import Look, brief_size, label_of, percent
 
 _CARD_WIDTH, _CARD_HEIGHT = 34, 5
-_ROW_WIDTH = 74
+_ROW_WIDTH = 38
 _MAX_ROWS_OF_GPUS = 16
 
 
@@ -30,10 +30,10 @@ class GpuPanel(Canvas):
         count = len(self.scene.state.gpus)
         if not count:
             return min(len(self._absence(width)), 2)
-        if self._as_cards(width, limit):
-            return min(limit, 12)
-        if self._as_rows(width, limit):
-            return 2 + -(-count // _columns(width, count))
+        if depth := self._card_depth(width, limit):
+            return min(limit, 12) // depth * depth
+        if columns := self._row_columns(width, limit):
+            return 2 + -(-count // columns)
         return 2 + len(heat_grid(self.scene.state.gpus, {}, width - 4, limit - 2))
 
     def draw(self, width: int, height: int) -> list[Line]:
@@ -41,31 +41,41 @@ class GpuPanel(Canvas):
         if not gpus:
             return self._absence(width)
         stuck = self._stuck_users()
-        if self._as_cards(width, height):
-            edges = [width * number // len(gpus) for number in range(len(gpus) + 1)]
-            cards = [self._card(gpu, stuck, edges[at + 1] - edges[at], height) for at, gpu in enumerate(gpus)]
-            return [[piece for part in parts for piece in part] for parts in zip(*cards, strict=True)]
+        if depth := self._card_depth(width, height):
+            return self._cards(stuck, width, height // depth, depth)
         footnote: Line = []
-        if self._as_rows(width, height):
-            columns = _columns(width, len(gpus))
+        if columns := self._row_columns(width, height):
             rows = [self._row(gpu, stuck, (width - 1) // columns - 3) for gpu in gpus]
             depth = -(-len(rows) // columns)
             sides = [rows[at : at + depth] for at in range(0, len(rows), depth)]
             body = [joined(filter(None, parts), (" │ ", "line")) for parts in zip_longest(*sides)]
         else:
             body = heat_grid(gpus, {index: look.style for index, (_, look) in stuck.items()}, width - 4, height - 2)
-            footnote = _legend(gpus, stuck, width - 8)
+            footnote = _legend(gpus, stuck, width - 8, has_bars=any("violet" in dict(row).values() for row in body))
         heading = [(plural(len(gpus), "GPU"), "bold")]
         if len({gpu.name for gpu in gpus}) == 1:
             heading.append((f" {clean(gpus[0].name, 32)}", "muted"))
         return framed(body, width, height, heading, _totals(gpus) if len(gpus) > 1 else [], footnote)
 
-    def _as_cards(self, width: int, height: int) -> bool:
-        return len(self.scene.state.gpus) * _CARD_WIDTH <= width and height >= _CARD_HEIGHT
+    def _card_depth(self, width: int, height: int) -> int:
+        """How many tiers of cards hold all the GPUs; 0 when they do not fit."""
+        depth = -(-len(self.scene.state.gpus) // max(width // _CARD_WIDTH, 1))
+        return depth if width >= _CARD_WIDTH and depth * _CARD_HEIGHT <= min(height, 12) else 0
 
-    def _as_rows(self, width: int, height: int) -> bool:
+    def _row_columns(self, width: int, height: int) -> int:
+        """How many columns of rows hold all the GPUs; 0 when they do not fit."""
         count = len(self.scene.state.gpus)
-        return count <= min(_MAX_ROWS_OF_GPUS, max(height - 2, 1) * _columns(width, count))
+        columns = -(-count // min(max(height - 2, 1), 4))
+        return columns if count <= _MAX_ROWS_OF_GPUS and columns <= max(width // _ROW_WIDTH, 1) else 0
+
+    def _cards(self, stuck: dict[int, tuple[str, Look]], width: int, height: int, depth: int) -> list[Line]:
+        gpus, lines = self.scene.state.gpus, []
+        across = -(-len(gpus) // depth)
+        widths = [width * (at + 1) // across - width * at // across for at in range(across)]
+        for first in range(0, len(gpus), across):
+            cards = [self._card(gpu, stuck, room, height) for gpu, room in zip(gpus[first:], widths, strict=False)]
+            lines += [[piece for part in parts for piece in part] for parts in zip(*cards, strict=True)]
+        return lines
 
     def _absence(self, width: int) -> list[Line]:
         state = self.scene.state
@@ -108,17 +118,14 @@ class GpuPanel(Canvas):
     def _row(self, gpu: Gpu, stuck: dict[int, tuple[str, Look]], width: int) -> Line:
         look = stuck[gpu.index][1] if gpu.index in stuck else None
         label = [(f"{look.glyph if look else ' '}{gpu.index:>2} ", f"bold {look.style if look else ''}")]
-        if len({each.name for each in self.scene.state.gpus}) > 1:
+        if width >= 70 and len({each.name for each in self.scene.state.gpus}) > 1:
             label += fit([(clean(gpu.name, 14), "muted")], 15)
         if gpu.fault:
             return fit([*label, (clean(gpu.fault), "bold bad")], width)
-        right = [(f"{percent(gpu.busy_pct):>5}  ", "bold"), *fit(_memory(gpu, 26), 27), *fit(_sensors(gpu), 14)]
+        memory = fit(_memory(gpu, 26), 27) if width >= 70 else [(f"{_memory(gpu, 0)[1][0]:>11} ", "muted")]
+        right = [(f"{percent(gpu.busy_pct):>5} ", "bold"), *memory, *fit(_sensors(gpu), 12 * (width >= 50))]
         room = max(width - width_of(label + right), 0)
         return fit([*label, (sparkline(self._loads(gpu, room) if room else [], room), "teal/80"), *right], width)
-
-
-def _columns(width: int, count: int) -> int:
-    return max(min(width // _ROW_WIDTH, count), 1)
 
 
 def _load(gpu: Gpu) -> Line:
@@ -137,8 +144,8 @@ def _memory(gpu: Gpu, width: int) -> Line:
 
 
 def _sensors(gpu: Gpu) -> Line:
-    power = [] if gpu.power_w is None else [(f"{gpu.power_w:3.0f} W", "muted")]
-    return joined([power, [] if gpu.temperature_c is None else [(f"{gpu.temperature_c:.0f}°C", "muted")]])
+    power = [] if gpu.power_w is None else [(f"{gpu.power_w:4.0f} W", "muted")]
+    return joined([power, [] if gpu.temperature_c is None else [(f"{gpu.temperature_c:4.0f}°C", "muted")]], ("", ""))
 
 
 def _totals(gpus: Sequence[Gpu]) -> Line:
@@ -149,8 +156,10 @@ def _totals(gpus: Sequence[Gpu]) -> Line:
     return joined(parts)
 
 
-def _legend(gpus: Sequence[Gpu], stuck: dict[int, tuple[str, Look]], width: int) -> Line:
+def _legend(gpus: Sequence[Gpu], stuck: dict[int, tuple[str, Look]], width: int, has_bars: bool) -> Line:
     notes = [[(f"GPU {gpu.index}: {clean(gpu.fault, 30)}", "bad")] for gpu in gpus if gpu.fault]
     notes += [[(f"GPU {at}: {clean(name, 10)} {look.word}", look.style)] for at, (name, look) in sorted(stuck.items())]
     shared = [("load is the whole card's", "faint")] if any(gpu.shared_load for gpu in gpus) else []
-    return first_that_fits(width, joined([*notes[:3], shared]), joined([*notes[:1], shared]), joined(notes[:1]))
+    key = [("cells: load  ", "faint"), ("━ ", "violet"), ("VRAM", "faint")] if has_bars else []
+    choices = (joined([*notes[:3], key, shared]), joined([*notes[:1], shared]), joined(notes[:1]))
+    return first_that_fits(width, *choices)

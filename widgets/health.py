@@ -85,12 +85,12 @@ def _going(scene: Scene) -> Health:
     if not workers:
         return Health(FINE, "running", "accent", "No test worker is running.", _last_incident(state))
     counts = [f"{statuses.count(s)} {s}" for s in ("working", "waiting", "idle", "starting", "ending") if s in statuses]
-    summary = f"Nothing is stuck. {plural(len(workers), 'worker')}: {', '.join(counts)}."
+    summary = f"Nothing is stuck: {', '.join(counts)}."
     longest = max(workers, key=lambda worker: time_in_test_s(worker, state.now) or 0.0)
     age_s = time_in_test_s(longest, state.now)
     detail = _last_incident(state) or (f"Longest now: {test_of(longest)}, {duration(age_s)}" if age_s else "")
     if failed := failed_count(state):
-        return Health(FAILED, "no hang", "good", f"{summary} {plural(failed, 'test')} failed.", detail)
+        return Health(FAILED, "running", "good", f"{summary} {plural(failed, 'test')} failed.", detail)
     return Health(FINE, "healthy", "good", summary, detail)
 
 

@@ -109,4 +109,4 @@ def as_text(lines: Iterable[Line]) -> str:
 
 def key_hint(key: str, label: str, action: str = "") -> Line:
     click = f" @{action}" if action else ""
-    return [(f" {key} ", f"bold accent on:text/12{click}"), (f" {label}", f"text{click}")]
+    return [(f" {key} ", f"bold back on:accent{click}"), (f" {label}", f"text{click}")]

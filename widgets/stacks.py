@@ -48,10 +48,18 @@ def group_lines(groups: Sequence[StackGroup], state: RunState, width: int, colou
     for group in groups:
         count = [(plural(len(group.members), "thread"), "bold teal")] if len(group.members) > 1 else []
         wait = [(clean(group.wait, width // 2), "warn")] if group.wait else []
-        members = clean(", ".join(group.members[:8]), max(width - len(group.wait) - 15 * bool(count) - 2, width // 3))
+        members = clean(_members(group), max(width - len(group.wait) - 13 * bool(count) - 2, width // 3))
         lines += [joined([count, [(members, "teal" if count else "bold teal")], wait])]
         lines += [*frame_lines(group.frames, state, width, colour), []]
     return lines[:-1]
+
+
+def _members(group: StackGroup) -> str:
+    """Threads of one process name it once."""
+    parts = [member.partition(") ") for member in group.members]
+    if len(parts) == 1 or len({process for process, _, _ in parts}) > 1:
+        return ", ".join(group.members[:8])
+    return ", ".join(dict.fromkeys(thread for _, _, thread in parts[:20]))
 
 
 class StackPanel(Panel):

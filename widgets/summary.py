@@ -128,7 +128,7 @@ class Progress(Canvas):
 
 
 class Banner(Canvas):
-    """One or two lines of text; at a height of four, with half a line of colour above and below."""
+    """One or two lines of text; from a height of three, with half a line of colour above and below."""
 
     def __init__(self, scene: Scene, owns_run: bool) -> None:
         super().__init__()
@@ -154,11 +154,11 @@ class Banner(Canvas):
             first = [*lead, (" ", ""), *head]
             second = " ".join([*(row[1][0] for row in rest), clean(health.detail)]).strip()
         rows = [spread(first, keys, inner), fit([(second, "text" if health.worker else "muted")], inner)]
-        lines = [[(" ", ""), *under(f"on:{tint}", [("▌", health.style), *row, (" ", "")])] for row in rows]
-        if height < 4:
+        lines = [[(" ", ""), *under(f"on:{tint}", [(" ", ""), *row, (" ", "")])] for row in rows]
+        if height < 3:
             return lines
-        top, bottom = ([(" ", ""), (glyph * (width - 2), f"{tint}")] for glyph in "▄▀")
-        return [top, *lines, bottom]
+        top, bottom = ([(" ", ""), (glyph * (width - 2), tint)] for glyph in ("  " if self.app.no_color else "▄▀"))
+        return [top, *lines[: height - 2], bottom]
 
     def _keys(self, health: Health) -> Line:
         scene, worker = self.scene, self.scene.worker

@@ -122,7 +122,7 @@ class TimelinePanel(Panel):
         for lane in lanes[self._first : self._first + room]:
             self._lanes_by_line[len(lines)] = lane.worker
             is_chosen = chosen is not None and lane is chosen[0]
-            cursor = lane.spans[chosen[1]] if chosen and is_chosen and lane.spans and not self._compact else None
+            cursor = lane.spans[chosen[1]] if chosen and is_chosen and lane.spans and self.cursor_at else None
             name = clean(lane.worker, self._gutter - 2)
             style = "bold accent" if is_chosen else "faint" if lane.ended_at else "muted"
             lines.append([("▌" if is_chosen else " ", "accent"), *fit([(name, style)], self._gutter - 1)])
@@ -174,7 +174,7 @@ class TimelinePanel(Panel):
         timeline, gpus = self.scene.history.timeline, self.scene.state.gpus
         if not gpus or not timeline.loads or room < 1:
             return []
-        if len(gpus) <= min(_MAX_GPU_GRAPHS, max(room // 2, 1)):
+        if len(gpus) <= min(_MAX_GPU_GRAPHS, room):
             series = {f"GPU {g.index}": [(p.time, p.busy_pct.get(g.index)) for p in timeline.loads] for g in gpus}
         else:
             series = {"GPUs": [(point.time, point.mean_pct) for point in timeline.loads]}

@@ -46,12 +46,13 @@ class Slowest(Panel):
     def body(self, width: int, height: int) -> list[Line]:
         self.heading = [("Slowest tests", "bold")]
         slowest = self.scene.history.timeline.slowest[:height]
+        digits = max((len(duration(seconds)) for seconds, _, _ in slowest), default=0)
         return [
             [
-                (f"{duration(seconds):>10} ", "muted"),
+                (f"{duration(seconds):>{digits}} ", "muted"),
                 *bar(seconds / max(slowest[0][0], 1e-9), 10, outcome_look(outcome).style),
                 (f" {outcome_look(outcome).glyph} ", outcome_look(outcome).style),
-                *test_id(test, width - 24),
+                *test_id(test, width - digits - 14),
             ]
             for seconds, test, outcome in slowest
         ] or placeholder("No test has finished.", width, height)

@@ -132,14 +132,14 @@ def percent(value: float | None) -> str:
 
 
 def test_id(test: str, width: int, style: str = "") -> Line:
-    """The test's name stands out, and its file is the first to be cut."""
+    """The test's name stands out, and its folder, then its file, give way to it."""
     file, mark, name = clean(test).partition("::")
     room = width - len(name) - len(mark)
     if not name or not (file + name).isascii():
         return [(clean(test, width), style)]
-    if room < min(len(file), 8):
+    file = file if len(file) <= room else file.rpartition("/")[2]
+    if len(file) > room:
         return [(clean(name, width), style)]
-    file = file if len(file) <= room else "…" + file[len(file) - room + 1 :]
     return [(file + mark, "muted" if style else "faint"), (name, style)]
 
 

@@ -136,25 +136,25 @@ class WorkerTable(Panel):
         return 0
 
     def _columns(self, width: int, name_width: int) -> list[_Column]:
-        spark = 0 if width < 100 else 6 if width < 130 else 8 if width < 170 else 14
+        spark = 0 if width < 100 else 6 if width < 145 else 8 if width < 170 else 14
         has_gpus = bool(self.scene.state.gpus)
         columns = [
             _Column("state", 10, _state),
             _Column("worker", min(max(name_width, 6), 8 if width < 100 else 16), _name),
             _Column("test", 0, self._test),
-            _Column("time", 5 if width < 130 else 12, self._time, numeric=width < 130),
-            _Column("quiet", 10 if width < 130 else 14, _quiet),
-            _Column("cpu", 5 + spark, self._cpu, numeric=True),
+            _Column("time", 5 if width < 130 else 11, self._time, numeric=width < 130),
+            _Column("quiet", 10 if width < 145 else 14, _quiet),
+            _Column("cpu", 5 + spark, self._cpu, numeric=not spark),
             _Column("mem", 5, _memory, numeric=True),
         ]
         if has_gpus:
-            columns.append(_Column("gpu", 8 + spark + bool(spark), self._gpu, numeric=True))
+            columns.append(_Column("gpu", 8 + spark + bool(spark), self._gpu, numeric=not spark))
         if has_gpus and width >= 170:
             columns.append(_Column("vram", 5, _vram, numeric=True))
         if width >= 100 or (width >= 90 and not has_gpus):
             columns.append(_Column("wait", 9 if width < 170 else 15, _wait))
-        if width >= 130 or (width >= 110 and not has_gpus):
-            columns.append(_Column("top frame", 17 if width < 170 else 32, _top_frame))
+        if width >= 114 or (width >= 100 and not has_gpus):
+            columns.append(_Column("top frame", 12 if width < 140 else 17 if width < 170 else 32, _top_frame))
         # In a terminal too narrow even for these, the last columns give way to the test's name.
         while (spare := width - sum(column.width + 1 for column in columns) + 1) < 16 and len(columns) > 4:
             columns.pop()
@@ -165,7 +165,7 @@ class WorkerTable(Panel):
         title = column.name.upper()
         style = "bold accent" if column.name == self.sort != SORTS[0] else "faint"
         click = f" @sort('{column.name}')" if column.name in SORTS else ""
-        indent = " " * (column.name in ("quiet", "wait"))
+        indent = " " * (column.name in ("quiet", "wait", "gpu") or (column.name == "time" and not column.numeric))
         return fit([(title.rjust(column.width) if column.numeric else indent + title, style + click)], column.width)
 
     def _row(self, worker: Worker, second: bool, columns: list[_Column], width: int) -> Line:

@@ -129,7 +129,7 @@ class History:
         past, lines = self.workers[event.worker], []
         if past.last_test and past.last_test != past.printing_test:
             past.printing_test = past.last_test
-            lines = past.output.remark(f"── {one_line(past.last_test, 200)}")
+            lines = past.output.remark(f"── {one_line(past.last_test, 200).rpartition('::')[2]}")
         lines += past.output.write(event.text, event.skipped)
         label = f"{one_line(event.worker, 20):5}\0"
         self.workers_output.extend([label + line for line in lines])

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from gputop_tests.model.text import shorten, size
+import re
+
+from gputop_tests.model.text import size
 
 MAX_LINE_CHARS = 2000
 # What a string costs beyond its characters, so that a flood of empty lines is bounded too.
 _LINE_OVERHEAD = 60
+_CUT_HEAD, _CUT_TAIL = re.compile(r"\x1b\[?[0-9;]*$"), re.compile(r"^\[?[0-9;]*m")
 
 
 def as_last_drawn(line: str) -> str:
@@ -17,7 +20,12 @@ def as_last_drawn(line: str) -> str:
 def _bounded(line: str) -> str:
     if len(line) <= MAX_LINE_CHARS:
         return line
-    return shorten(as_last_drawn(line), MAX_LINE_CHARS - 1, " [...] ") + "\r" * line.endswith("\r")
+    drawn, end = as_last_drawn(line), "\r" * line.endswith("\r")
+    if len(drawn) < MAX_LINE_CHARS:
+        return drawn + end
+    head, tail = drawn[: MAX_LINE_CHARS // 4], drawn[-MAX_LINE_CHARS // 2 :]
+    # Half of a colour sequence would show as text.
+    return f"{_CUT_HEAD.sub('', head)} [...] {_CUT_TAIL.sub('', tail)}{end}"
 
 
 class Scrollback:

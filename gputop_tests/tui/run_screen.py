@@ -107,7 +107,8 @@ class RunScreen(BaseScreen):
                 workers = scene.state.workers.values()
                 return self._owns_run and scene.is_live and any(status_of(each) == "debugger" for each in workers)
             case "incident":
-                return bool(scene.history.timeline.marks if scene.playback else self._selection.needy())
+                others = [name for name in self._selection.needy() if name != scene.selected]
+                return bool(scene.history.timeline.marks if scene.playback else others)
             case "play" | "seek_by" | "seek_share":
                 return scene.playback is not None
             case "speed":
@@ -119,12 +120,12 @@ class RunScreen(BaseScreen):
     def action_redraw(self) -> None:
         if not self._keys.is_mounted:
             return
-        self._selection.settle()
+        self._selection.settle(follow=self._tabs.page == "overview")
         width, height = self.app.size
         troubled, is_overview = health_of(self.scene).rank < FAILED, self._tabs.page == "overview"
         heights = {
             self._progress: 2 if height >= 34 else 1,
-            self._banner: (4 if height >= 34 else 2 if troubled or height >= 28 else 1) if is_overview else 1,
+            self._banner: 1 + (is_overview and (troubled or height >= 28)) + 2 * (height >= 34),
             self._notices: self._notices.wanted_height(width, (3 if height >= 34 else 2) if is_overview else 1),
             self._scrubber: int(self.scene.playback is not None),
         }

@@ -34,11 +34,11 @@ class Selection:
             at = needy.index(self._scene.selected) + step if self._scene.selected in needy else 0
             self.choose(needy[at % len(needy)])
 
-    def settle(self) -> None:
-        """Follow a new worst incident, leave a worker that has gone, and tell the engine."""
+    def settle(self, follow: bool) -> None:
+        """Leave a worker that has gone, with ``follow`` go to a new worst incident, and tell the engine."""
         scene, worker = self._scene, self._scene.worker
         worst = next(iter(self.needy()), None)
-        is_free = time.monotonic() - self._chosen_at > _HOLD_S
+        is_free = follow and time.monotonic() - self._chosen_at > _HOLD_S
         untouched = self._chosen_at == float("-inf")
         if worst and (worker is None or (worst != self._worst and is_free)):
             scene.selected = worst
@@ -46,7 +46,7 @@ class Selection:
             workers = scene.state.workers
             ranks = {name: (each.ended, each.start.coordinator, natural(name)) for name, each in workers.items()}
             scene.selected = min(ranks, key=ranks.__getitem__, default=None)
-        self._worst = worst
+        self._worst = worst if follow else self._worst
         if scene.selected and scene.selected != self._focused and scene.is_live:
             self._focused = scene.selected
             self._run.feed.send(Command("focus", scene.selected))
