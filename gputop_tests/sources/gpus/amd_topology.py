@@ -74,6 +74,8 @@ def read_topology(sysfs: str) -> Topology:
 def _gpu_nodes(sysfs: str) -> tuple[list[_Node], int]:
     nodes: list[_Node] = []
     denied = 0
+    # A rootless container has no device cgroup, but ROCm also skips a node whose device file is not there.
+    needs_file = os.path.ismount(sysfs) and os.path.exists("/dev/kfd")
     for number in numbers_in(f"{sysfs}/{NODES}"):
         folder = f"{sysfs}/{NODES}/{number}"
         try:
@@ -81,8 +83,11 @@ def _gpu_nodes(sysfs: str) -> tuple[list[_Node], int]:
         except OSError as error:
             denied += isinstance(error, PermissionError)
             continue
-        if properties.get("simd_count"):
-            behind = os.path.realpath(f"{sysfs}/class/drm/renderD{properties.get('drm_render_minor')}/device")
+        render = f"renderD{properties.get('drm_render_minor')}"
+        if properties.get("simd_count") and needs_file and not os.path.exists(f"/dev/dri/{render}"):
+            denied += 1
+        elif properties.get("simd_count"):
+            behind = os.path.realpath(f"{sysfs}/class/drm/{render}/device")
             is_card = "PCI_SLOT_NAME" in _uevent(behind) or os.path.exists(f"{behind}/gpu_busy_percent")
             nodes.append(_Node(len(nodes), folder, properties, behind if is_card else ""))
     return nodes, denied
