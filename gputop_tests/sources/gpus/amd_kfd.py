@@ -11,6 +11,8 @@ from gputop_tests.sources.gpus.readings import Client
 
 # Every process has a vram file for every GPU. Those of GPUs that it was not using are read in turns.
 _SEARCH_FILES_PER_ROUND = 128
+# Between searches of a process that already has a GPU. A new queue is still seen at once.
+_SEARCH_EVERY_ROUNDS = 8
 
 
 class _Process:
@@ -20,12 +22,14 @@ class _Process:
         self.queues: dict[str, int | None] = {}
         self.gpu_ids: set[int] = set()
         self.searched_in = -1
+        self.has_occupancy = True
 
     def search(self) -> int:
         """Look at every GPU, and return the number of files read."""
         self.pasid = read_count(f"{self.folder}/pasid")
         listed = numbers_in(self.folder, "vram_")
         self.gpu_ids = {gpu_id for gpu_id in listed if read_count(f"{self.folder}/vram_{gpu_id}")}
+        self.has_occupancy = True
         # Queue numbers are used again.
         reread, self.queues = len(self.queues), {}
         return len(listed) + reread + 2
@@ -38,6 +42,7 @@ class _Process:
         }
         queued = set(filter(None, self.queues.values()))
         held = {gpu_id: read_count(f"{self.folder}/vram_{gpu_id}") for gpu_id in sorted(queued | self.gpu_ids)}
+        self.gpu_ids = {gpu_id for gpu_id, count in held.items() if count}
         return {gpu_id: count for gpu_id, count in held.items() if count or gpu_id in queued}
 
 
@@ -59,8 +64,9 @@ class KfdProcesses:
                 clients.append(listed)
             for gpu_id, count in held.items():
                 unit = self._units[gpu_id]
-                if is_busy(unit.device.key):
+                if process.has_occupancy and is_busy(unit.device.key):
                     waves = read_count(f"{process.folder}/stats_{gpu_id}/cu_occupancy")
+                    process.has_occupancy = waves is not None
                     occupancy.append((len(clients), unit, waves))
                 clients.append(Client(listed.pid, unit.device.key, count, None, listed.origin))
         # Some drivers always say 0, so a 0 counts only while the same card shows someone else's waves.
@@ -80,5 +86,6 @@ class KfdProcesses:
         for process in sorted(self._processes.values(), key=lambda process: process.searched_in):
             if budget <= 0 and process.searched_in >= 0:
                 break
-            budget -= process.search()
-            process.searched_in = self._round
+            if not process.gpu_ids or self._round - process.searched_in >= _SEARCH_EVERY_ROUNDS:
+                budget -= process.search()
+                process.searched_in = self._round

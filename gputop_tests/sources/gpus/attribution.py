@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from gputop_tests.model.gpus import IDLE_BELOW_PCT, Gpu, GpuUse
 from gputop_tests.model.text import one_line
-from gputop_tests.sources.gpus.device_files import DeviceFiles, identify
+from gputop_tests.sources.gpus.device_files import DeviceFiles, Files, identify
 from gputop_tests.sources.gpus.readings import AMD, APPLE, NVIDIA, Client, Device, Interest, Watched
 from gputop_tests.sources.gpus.roster import Roster, card_of, is_alive
 from gputop_tests.sources.gpus.visibility import Selection, select
@@ -17,19 +17,19 @@ from gputop_tests.sources.gpus.visibility import Selection, select
 MAX_NEIGHBOURS = 8
 # These open a driver as a whole, and name no one device.
 _CONTROL_NODES = {"kfd": AMD, "nvidiactl": NVIDIA, "nvidia-uvm": NVIDIA, "dxg": NVIDIA}
-_Files = tuple[tuple[int, str], ...] | None
 
 
 @dataclass(frozen=True, slots=True)
 class _Reach:
     """What a process's open files let it use."""
 
-    files: _Files
+    files: Files
     keys: frozenset[str]
     # Open nodes that belong to no GPU that we can read.
     unreadable: tuple[str, ...]
     # It only has them because it was forked from a process that opened them.
     inherited: bool
+    rocm: bool = False
 
 
 class Attribution:
@@ -98,13 +98,13 @@ class Attribution:
                     own[client.device].append(client)
             if reach:
                 unreadable.update(reach.unreadable)
-                reachable |= reach.keys
+                reachable.update(reach.keys if reach.files else ())
                 for key in self._candidate_keys(pid):
                     openers[key].append(pid)
         doubtful = self._claim_strangers(own, openers)
-        keys = own.keys() | doubtful | {key for key in openers if self._has_unexplained_load(key)}
+        keys = own.keys() | doubtful | {key for key, found in openers.items() if self._may_be_their_load(key, found)}
         if not keys:
-            keys = {key for key in openers if not self.roster.by_card.get(card_of(self._devices[key]))}
+            keys = {key for key, found in openers.items() if self._seen_open(found) and self._unlisted(key, found)}
             keys |= {key for key in reachable if self._gpus[key].fault}
         if pids:
             # macOS does not tell who has the GPU open.
@@ -124,7 +124,7 @@ class Attribution:
             self._contenders = None
         return reach
 
-    def _resolve(self, pid: int, files: _Files) -> _Reach:
+    def _resolve(self, pid: int, files: Files) -> _Reach:
         devices = self._devices.values()
         if files is None:
             return _Reach(None, frozenset(self._devices), (), inherited=False)
@@ -148,7 +148,7 @@ class Attribution:
         identity = identify(pid)
         parent = self._files.of(identity.parent) if identity and identity.forked else None
         inherited = bool(parent) and set(files) <= set(parent or ())
-        return _Reach(files, frozenset(device.key for device in found), tuple(unreadable), inherited)
+        return _Reach(files, frozenset(device.key for device in found), tuple(unreadable), inherited, "kfd" in nodes)
 
     def _candidate_keys(self, pid: int) -> frozenset[str]:
         """The devices that the process may be using although the driver does not list it under its pid."""
@@ -186,21 +186,31 @@ class Attribution:
             return set()
         if self._contenders is None:
             self._contenders = Counter(key for pid in self._reaches for key in self._candidate_keys(pid))
-        processes = {pid for pids in openers.values() for pid in pids}
+        processes = self._seen_open({pid for pids in openers.values() for pid in pids})
         one_each = len({client.pid for found in possible.values() for client in found}) <= len(processes)
         doubtful = set()
         for key, found in possible.items():
-            count = len(openers[key])
+            count = len(self._seen_open(openers[key]))
             if len(found) <= count and (key in own or (one_each and self._contenders[key] <= count)):
                 own[key] += found
             else:
                 doubtful.add(key)
         return doubtful
 
-    def _has_unexplained_load(self, key: str) -> bool:
-        gpu = self._gpus[key]
-        idle = gpu.busy_pct is not None and gpu.busy_pct < IDLE_BELOW_PCT
-        return not idle and not self.roster.by_card.get(card_of(self._devices[key]))
+    def _seen_open(self, pids: Collection[int]) -> list[int]:
+        """Without those whose files we may not look at."""
+        return [pid for pid in pids if self._reaches[pid].files]
+
+    def _may_be_their_load(self, key: str, pids: Collection[int]) -> bool:
+        busy_pct = self._gpus[key].busy_pct
+        return (busy_pct is None or busy_pct >= IDLE_BELOW_PCT) and self._unlisted(key, pids)
+
+    def _unlisted(self, key: str, pids: Collection[int]) -> bool:
+        """Whether the driver's list could be missing them: it names nobody, or is KFD's and they do not use ROCm."""
+        device = self._devices[key]
+        if not self.roster.by_card.get(card_of(device)):
+            return True
+        return device.vendor == AMD and not all(self._reaches[pid].rocm for pid in self._seen_open(pids))
 
     def _use(self, key: str, own: list[Client], doubtful: bool, pids: Collection[int]) -> GpuUse:
         # The driver's list and fdinfo describe the same memory.

@@ -67,6 +67,8 @@ class Channel:
             else:
                 topic, report = cast(tuple[str, Report], message)
                 self.reports[topic] = report, now
+                if report.devices and self.inventory:
+                    self._take_inventory(self.inventory._replace(devices=report.devices), now)
         if closed:
             self._stop()
             if self.inventory is None or self.inventory.topics:

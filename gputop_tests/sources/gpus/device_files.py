@@ -6,7 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from gputop_tests.sources.gpus.files import read_text
+from gputop_tests.sources import procfs
 
 MAX_DESCRIPTORS = 20_000
 # Not anchored at the start: a process in a chroot shows its root's path before /dev.
@@ -14,9 +14,12 @@ _DEVICE = re.compile(
     r"/dev/(?:dri/|accel/)?(kfd|dxg|(?:renderD|card|nvidia|accel|mali)\d+|nvidiactl|nvidia-uvm|nvhost-gpu|nvgpu|kgsl-3d0)"
     r"(?:/[\w/-]+)?(?: \(deleted\))?$"
 )
-_FORKED_WITHOUT_EXEC = 0x40
+_FLAGS, _FORKED_WITHOUT_EXEC = 7, 0x40
 # A link costs about 5 microseconds, so this keeps scanning near 0.2% of a core.
 _LINKS_PER_S = 400
+
+# As (descriptor, node), like (7, "renderD128"). None when we may not look.
+Files = tuple[tuple[int, str], ...] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,22 +27,18 @@ class Identity:
     name: str
     parent: int
     forked: bool
-    started: str
 
 
 def identify(pid: int) -> Identity | None:
     """None when there is no such process, or no /proc."""
-    head, _, tail = read_text(f"/proc/{pid}/stat").rpartition(")")
-    fields = tail.split()
-    if len(fields) < 20:
+    if not (fields := procfs.stat(f"/proc/{pid}")):
         return None
-    return Identity(head.partition("(")[2], int(fields[1]), bool(int(fields[6]) & _FORKED_WITHOUT_EXEC), fields[19])
+    return Identity(fields[procfs.NAME], int(fields[procfs.PARENT]), bool(int(fields[_FLAGS]) & _FORKED_WITHOUT_EXEC))
 
 
 @dataclass(slots=True)
 class OpenFiles:
-    # As (descriptor, node), like (7, "renderD128"). None when we may not look.
-    files: tuple[tuple[int, str], ...] | None
+    files: Files
     descriptors: int
     scanned_at: float
     asked_at: float
@@ -51,7 +50,7 @@ class DeviceFiles:
     def __init__(self, interval_s: float) -> None:
         self.known: dict[int, OpenFiles] = {}
         self._interval_s = interval_s
-        self._period_s = 2 * interval_s
+        self._period_s = 4 * interval_s
         self._now = 0.0
 
     def advance(self, now: float) -> None:
@@ -59,32 +58,34 @@ class DeviceFiles:
         forget_before = now - max(5 * self._interval_s, 3.0)
         self.known = {pid: found for pid, found in self.known.items() if found.asked_at >= forget_before}
         affordable_s = sum(found.descriptors for found in self.known.values()) / _LINKS_PER_S
-        self._period_s = min(max(2 * self._interval_s, affordable_s), 20 * self._interval_s)
+        self._period_s = min(max(4 * self._interval_s, affordable_s), 20 * self._interval_s)
 
-    def of(self, pid: int) -> tuple[tuple[int, str], ...] | None:
+    def of(self, pid: int) -> Files:
         found = self.known.get(pid)
         # The pid spreads the scans of processes that started together over several ticks.
         if found is None or self._now - found.scanned_at >= self._period_s * (1 - pid % 16 / 40):
-            found = self.known[pid] = self._scan(pid)
+            found = self.known[pid] = OpenFiles(*scan(pid), self._now, self._now)
         found.asked_at = self._now
         return found.files
 
-    def _scan(self, pid: int) -> OpenFiles:
-        folder = f"/proc/{pid}/fd"
-        files, names = [], []
-        try:
-            names = os.listdir(folder)[:MAX_DESCRIPTORS]
-            for name in names:
-                try:
-                    target = os.readlink(f"{folder}/{name}")
-                except FileNotFoundError:
-                    continue
-                if "/dev/" in target and (device := _DEVICE.search(target)):
-                    files.append((int(name), device[1]))
-        except PermissionError:
-            # A zombie's folder belongs to root, but holds nothing.
-            gone = read_text(f"/proc/{pid}/stat").rpartition(") ")[2][:1] in ("", "Z", "X")
-            return OpenFiles(() if gone else None, 1, self._now, self._now)
-        except OSError:
-            pass
-        return OpenFiles(tuple(files), len(names), self._now, self._now)
+
+def scan(pid: int) -> tuple[Files, int]:
+    """The process's GPU device files, and the number of descriptors looked at."""
+    folder = f"/proc/{pid}/fd"
+    files, names = [], []
+    try:
+        names = os.listdir(folder)[:MAX_DESCRIPTORS]
+        for name in names:
+            try:
+                target = os.readlink(f"{folder}/{name}")
+            except FileNotFoundError:
+                continue
+            if "/dev/" in target and (device := _DEVICE.search(target)):
+                files.append((int(name), device[1]))
+    except PermissionError:
+        # A zombie's folder belongs to root, but holds nothing.
+        gone = procfs.stat(f"/proc/{pid}")[procfs.STATE : procfs.STATE + 1] in ([], ["Z"], ["X"])
+        return (() if gone else None), 1
+    except OSError:
+        pass
+    return tuple(files), len(names)

@@ -37,6 +37,7 @@ class _Helper:
             threading.Thread(target=self._repeat, args=(topic, task), daemon=True).start()
 
     def _repeat(self, topic: str, task: Callable[[Interest], Report]) -> None:
+        previous = None
         while True:
             try:
                 report = task(self.interest)
@@ -44,7 +45,10 @@ class _Helper:
                 # The monitor takes the silence as "not responding".
                 pass
             else:
-                self._send((topic, report))
+                # Only readings go stale, and so need repeating.
+                if report.sensors or report.clients or report != previous:
+                    self._send((topic, report))
+                previous = report
             # All tasks wake together, so that their readings are of one moment.
             time.sleep(self._interval_s - time.monotonic() % self._interval_s)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import threading
 import time
 from typing import Any
 
@@ -30,6 +31,7 @@ _FAULTS = {10: NOT_RESPONDING, 15: LOST, 16: "in need of a reset"}
 # The driver samples each process about once a second.
 _SAMPLE_WINDOW_S = 3.0
 _AUTOSUSPEND_S = 30.0
+_IDENTIFY_S = 3.0
 _MEMORY_V2 = 0x02000028
 
 
@@ -51,7 +53,27 @@ def discover(sysfs: str) -> tuple[Inventory, Tasks]:
     except pynvml.NVMLError as error:
         return Inventory(problem=_start_problem(error, sysfs)), {}
     cards = [_Card(pynvml, index, sysfs) for index in range(count)]
+    _identify_all(cards)
     return Inventory(tuple(card.device for card in cards), _versions(pynvml)), {card.device.key: card for card in cards}
+
+
+def _identify_all(cards: list[_Card]) -> None:
+    """Wait for as long as cards keep answering. One that never does must not hide the rest."""
+    answers = threading.Semaphore(0)
+
+    def identify(card: _Card) -> None:
+        try:
+            # Its task meets the same fault, and reports it.
+            with contextlib.suppress(_Fault):
+                card.identify()
+        finally:
+            answers.release()
+
+    for card in cards:
+        threading.Thread(target=identify, args=(card,), daemon=True).start()
+    for _ in cards:
+        if not answers.acquire(timeout=_IDENTIFY_S):
+            break
 
 
 def _missing_library() -> Problem | None:
@@ -94,15 +116,20 @@ def _versions(nvml: Any) -> tuple[tuple[str, str], ...]:
 
 class _Card:
     def __init__(self, nvml: Any, index: int, sysfs: str) -> None:
-        self._nvml, self._index = nvml, index
+        self._nvml, self._index, self._sysfs = nvml, index, sysfs
+        self._guard = SleepGuard(os.devnull, _AUTOSUSPEND_S)
         self._latest = Report()
         self.device = Device(f"nvml{index}", "NVIDIA GPU", NVIDIA, ordinal=index)
-        # Its task meets the same fault, and reports it.
-        with contextlib.suppress(_Fault):
-            self._identify(self._handle())
-        self._guard = SleepGuard(f"{sysfs}/bus/pci/devices/{self.device.card}", _AUTOSUSPEND_S)
+        self._identified = False
 
     def __call__(self, interest: Interest) -> Report:
+        if self._identified:
+            return self._read(interest)
+        with contextlib.suppress(_Fault):
+            self.identify()
+        return self._read(interest)._replace(devices=(self.device,))
+
+    def _read(self, interest: Interest) -> Report:
         key = self.device.key
         if self._guard.asleep():
             return Report(sensors=((key, Sensors(busy_pct=0)),))
@@ -143,14 +170,17 @@ class _Card:
             raise _Fault(NOT_RESPONDING)
         return handle
 
-    def _identify(self, handle: Any) -> None:
+    def identify(self) -> None:
+        handle = self._handle()
         self.device = self.device._replace(name=self._ask("Name", handle) or self.device.name)
         if pci := self._ask("PciInfo", handle):
             self.device = self.device._replace(card=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0")
+            self._guard = SleepGuard(f"{self._sysfs}/bus/pci/devices/{self.device.card}", _AUTOSUSPEND_S)
         if (minor := self._ask("MinorNumber", handle)) is not None:
             self.device = self.device._replace(nodes=(f"nvidia{minor}",))
         uuids = (self._ask("UUID", each) for each in (handle, *self._mig_slices(handle)))
         self.device = self.device._replace(uuids=tuple(filter(None, uuids)))
+        self._identified = True
 
     def _mig_slices(self, handle: Any) -> list[Any]:
         mode = self._ask("MigMode", handle)

@@ -82,6 +82,8 @@ class Report(NamedTuple):
     clients: tuple[Client, ...] = ()
     # By pid, the variables that choose devices.
     variables: tuple[tuple[int, dict[str, str]], ...] = ()
+    # Devices that were too slow to describe themselves for the inventory.
+    devices: tuple[Device, ...] = ()
 
 
 class Watched(NamedTuple):

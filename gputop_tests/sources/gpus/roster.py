@@ -9,9 +9,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from gputop_tests.model.text import one_line
-from gputop_tests.sources.gpus.device_files import identify
+from gputop_tests.sources import procfs
+from gputop_tests.sources.gpus.device_files import identify, scan
 from gputop_tests.sources.gpus.files import numbers_in
 from gputop_tests.sources.gpus.readings import Client, Device
+
+# The kernel gives the first namespace a fixed number.
+_HOST_NAMESPACE = "pid:[4026531836]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,14 +25,14 @@ class User:
     label: str
     # False when no process here had that pid. One that takes the number later is somebody else.
     local: bool
-    # For one that is not local: the processes here that are old enough to be it.
+    # Where the pid may be the host's: the processes here that are old enough to be it.
     candidates: frozenset[int] = frozenset()
 
 
 class Roster:
     def __init__(self) -> None:
         self.by_pid: dict[int, list[Client]] = {}
-        # By device key: the clients that are not local.
+        # By device key: the clients whose pid may be the host's.
         self.strangers: dict[str, list[Client]] = {}
         # By card, busiest first.
         self.by_card: dict[str, list[Client]] = {}
@@ -45,18 +49,29 @@ class Roster:
             identity = client.pid, client.origin == "driver"
             user = self._users.get(identity) or known.get(identity)
             if user is None:
-                if (name := _name(client.pid)) is not None:
-                    user = User(f"pid {client.pid} ({one_line(name, 40)})", local=True)
-                else:
-                    present = present or frozenset(numbers_in("/proc"))
-                    user = User(f"pid {client.pid} (not visible from here)", local=False, candidates=present)
+                present = present or frozenset(numbers_in("/proc"))
+                user = _meet(client, present)
             self._users[identity] = user
             if user.local:
                 self.by_pid[client.pid].append(client)
-            else:
+            if user.candidates:
                 self.strangers[client.device].append(client)
             if device := devices.get(client.device):
                 self.by_card[card_of(device)].append(client)
+
+
+def _meet(client: Client, present: frozenset[int]) -> User:
+    # The list leaves out threads, whose ids also have folders in /proc.
+    name = _name(client.pid) if client.pid in present or not present else None
+    if name is None:
+        return User(f"pid {client.pid} (not visible from here)", local=False, candidates=present)
+    # In a container, a process that has no GPU open may just happen to have the same number.
+    coincidence = client.origin == "driver" and in_pid_namespace() and not scan(client.pid)[0]
+    return User(f"pid {client.pid} ({one_line(name, 40)})", True, present if coincidence else frozenset())
+
+
+def in_pid_namespace() -> bool:
+    return procfs.link("/proc/self/ns/pid") not in ("", _HOST_NAMESPACE)
 
 
 def card_of(device: Device) -> str:

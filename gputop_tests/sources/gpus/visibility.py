@@ -9,6 +9,7 @@ from gputop_tests.sources.gpus.files import to_count
 from gputop_tests.sources.gpus.readings import AMD, NVIDIA, Device, Interest, Report
 
 ROCR, HIP, CUDA, ORDER = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
+_NAMES = (ROCR, HIP, CUDA, ORDER)
 MAX_ENVIRONMENT_BYTES = 2 * 1024 * 1024
 MAX_VALUE_CHARACTERS = 8192
 
@@ -68,9 +69,6 @@ def _named(devices: Sequence[Device], entry: str) -> Device | None:
 def parse_variables(environment: bytes) -> dict[str, str]:
     entries = (entry.decode("utf-8", "replace").partition("=") for entry in environment.split(b"\0"))
     return {name: value[:MAX_VALUE_CHARACTERS] for name, found, value in entries if found and name in _NAMES}
-
-
-_NAMES = (ROCR, HIP, CUDA, ORDER)
 
 
 class VariableReader:

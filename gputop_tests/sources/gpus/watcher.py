@@ -7,6 +7,8 @@ import selectors
 import sys
 import time
 from collections.abc import Collection, Iterator
+from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 
 from gputop_tests.model.events import Notice
@@ -45,7 +47,7 @@ class GpuWatcher:
         self._channels: dict[str, Channel] = {}
         if names_in(f"{self._sysfs}/class/drm") or os.path.isdir(f"{self._sysfs}/class/kfd"):
             self._open("amd")
-        elif self._sysfs == "/sys" and os.path.isdir("/dev/dri"):
+        elif self._sysfs == "/sys" and os.path.isdir("/dev/dri") and self._has_library:
             # Some sandboxes pass the devices through and hide sysfs.
             self._open(_LIBRARY)
         if sys.platform == "linux":
@@ -114,6 +116,10 @@ class GpuWatcher:
         for channel in self._channels.values():
             channel.close()
 
+    @cached_property
+    def _has_library(self) -> bool:
+        return find_spec("pyamdgpuinfo") is not None
+
     def _open(self, backend: str) -> None:
         self._channels[backend] = Channel(backend, self._sysfs, self._interval_s, self._now)
 
@@ -156,7 +162,7 @@ class GpuWatcher:
             overdue = self._now - channel.listed_at > self._patience_s
             for device in channel.inventory.devices:
                 found = sensors.get(device.key) or (Sensors(fault=NOT_RESPONDING) if overdue else _UNREAD)
-                if device.wants_library and _LIBRARY not in self._channels and os.path.isdir("/dev/dri"):
+                if device.wants_library and _LIBRARY not in self._channels and self._has_library:
                     self._open(_LIBRARY)
                 if device.wants_library and (extra := extras.get(device.card)):
                     device = device._replace(name=extra.name or device.name)

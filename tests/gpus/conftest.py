@@ -1,0 +1,3 @@
+from gpu_support import bench
+
+__all__ = ["bench"]
