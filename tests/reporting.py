@@ -111,9 +111,11 @@ class Warnings(list):
 class Receiver(http.server.ThreadingHTTPServer):
     """Answers with ``replies``, each (status, headers, body), and after those with 200."""
 
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}/hook/s3cret"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}/hook/s3cret"
         self.requests, self.replies = [], []
         self.answering = threading.Event()
         self.answering.set()
@@ -145,8 +147,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def receiving():
-    with Receiver() as receiver:
+def receiving(tls=None):
+    with Receiver(tls) as receiver:
         threading.Thread(target=receiver.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield receiver

@@ -2,6 +2,7 @@ import base64
 import email.header
 import json
 import socket
+import ssl
 import time
 import urllib.request
 
@@ -186,6 +187,20 @@ def test_a_receiver_that_never_answers_holds_up_neither_events_nor_the_exit(star
     receiver.wait(1)
     run.emit(kill(), ev.RunEnd(exit_code=1)).close()
     assert len(warnings) == 1 and "had not answered" in warnings[0]
+
+
+def test_https_needs_a_trusted_certificate(project, start, warnings, monkeypatch):
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes", "-keyout", "key.pem"]
+    project.call([program("openssl"), "req", "-x509", *subject, *key, "-out", "cert.pem"]).check_returncode()
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(project.folder / "cert.pem", project.folder / "key.pem")
+    with receiving(tls) as receiver:
+        start(receiver.url).emit(hang()).close()
+        assert receiver.requests == [] and "certificate is not trusted" in warnings.pop()
+        monkeypatch.setenv("SSL_CERT_FILE", str(project.folder / "cert.pem"))
+        start(receiver.url).emit(hang()).close()
+    assert len(receiver.requests) == 1 and warnings == []
 
 
 def test_an_open_alert_is_sent_again_with_the_same_labels(monkeypatch):

@@ -26,6 +26,11 @@ class Address:
     # From user:password@ in the URL.
     authorization: str | None = field(repr=False)
 
+    @property
+    def is_loopback(self) -> bool:
+        """Then no proxy can reach it."""
+        return bool(re.fullmatch(r"localhost|::1|127(\.\d+){3}", self.host))
+
 
 def parse(text: str, name: str) -> Address:
     def refusal(why: str) -> UserError:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import socket
 import threading
 import time
 from typing import Protocol
@@ -10,7 +12,7 @@ from gputop_tests.model import events as ev
 from gputop_tests.model.state import RunState
 from gputop_tests.reporters import Warn
 from gputop_tests.reporters.webhooks.address import Address
-from gputop_tests.reporters.webhooks.request import Failure, Request
+from gputop_tests.reporters.webhooks.request import TIMEOUT_S, Failure, Request
 
 RETRY_DELAYS_S = (0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 60.0, 60.0, 60.0)
 WARN_AFTER_FAILURES = 4
@@ -75,12 +77,12 @@ class Webhook:
             return self._give_up_at
 
     def _work(self) -> None:
-        # Here, since importing ssl and urllib would slow the run's start.
-        from gputop_tests.reporters.webhooks import transport
-
-        if not self._had_news and (failure := transport.knock(self._address)):
+        if not self._had_news and (failure := _knock(self._address)):
             self._complain(failure)
         while request := self._next():
+            # Only now, since ssl and urllib would cost a healthy run several megabytes.
+            from gputop_tests.reporters.webhooks import transport
+
             for failures, delay_s in enumerate((*RETRY_DELAYS_S, None), 1):
                 self._failure = failure = transport.post(self._address, request)
                 if failure is None:
@@ -118,3 +120,15 @@ class Webhook:
                 f"{self._address.name} ({self._address.kind}) is not taking alerts: {failure.why}. "
                 "Check its URL and the receiver. The run is not affected.",
             )
+
+
+def _knock(address: Address) -> Failure | None:
+    """Connect and send nothing, to learn of a dead receiver before an alert depends on it."""
+    proxy = f"{address.url.partition(':')[0]}_proxy"
+    if (os.environ.get(proxy) or os.environ.get(proxy.upper())) and not address.is_loopback:
+        return None
+    try:
+        socket.create_connection((address.host, address.port), TIMEOUT_S).close()
+    except OSError as error:
+        return Failure.of(error)
+    return None

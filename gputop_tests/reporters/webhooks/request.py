@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+TIMEOUT_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -18,3 +22,14 @@ class Failure:
     # Another attempt may succeed.
     passing: bool = True
     retry_after_s: float | None = None
+
+    @staticmethod
+    def of(error: object) -> Failure:
+        """In our own words, since a library's may quote the URL."""
+        if isinstance(error, socket.gaierror):
+            return Failure("its host name does not resolve")
+        if isinstance(error, TimeoutError):
+            return Failure("it did not answer in time")
+        if isinstance(error, OSError) and error.errno:
+            return Failure(os.strerror(error.errno).lower())
+        return Failure("it gave no HTTP answer")
