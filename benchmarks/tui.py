@@ -4,7 +4,7 @@
 
 keys    the time from a key to its answer, with 192 workers, 64 GPUs and 50,000 lines of output a second
 cpu     the TUI's CPU with 192 workers and 64 GPUs, beside htop's on 192 processes
-replay  the time from starting ``replay`` on a six-hour recording of 16 workers to its full first screen
+replay  the time from starting ``replay`` on a six-hour recording of 16 workers to its incident on screen
 """
 
 from __future__ import annotations
@@ -168,13 +168,16 @@ def replay(options: argparse.Namespace) -> bool:
             state.apply(event)
             recorder.handle(event, state)
         recorder.close()
-        times = []
+        times, complete = [], []
         for _ in range(3):
             began = time.monotonic()
             with session(sys.executable, "-m", "gputop_tests", "replay", folder) as tui:
                 tui.wait_for("likely hang: ")
                 times.append(time.monotonic() - began)
+                tui.wait_for("■ replay")
+                complete.append(time.monotonic() - began)
     print(f"replay: {statistics.median(times):.2f} s to open {state.finished_tests} tests (target 2)")
+    print(f"        {statistics.median(complete):.2f} s until its samples and output are in too")
     return statistics.median(times) <= REPLAY_TARGET_S
 
 

@@ -3,9 +3,18 @@
 import asyncio
 import contextlib
 import functools
+import os
+import time
+from unittest import mock
+
+from harness import PATIENCE_S
+from textual import events
+from textual.keys import _character_to_key
 
 from gputop_tests.tui.app import MonitorApp
-from gputop_tests.widgets.canvas import Canvas
+
+# All of the environment that the app sees as it starts, so that the developer's own makes no difference.
+ENVIRONMENT = {}
 
 
 class ListFeed:
@@ -35,20 +44,31 @@ class Viewer:
         """Take in every event, and draw."""
         self.app.look_for_feeds()
         self.app.tick()
-        while any(watch.backlog for watch in self.app.watches):
+        while any(watch.is_behind for watch in self.app.watches):
             self.app.tick()
         for _ in range(2):
             await self.pilot.pause(0)
-            if not self.app.is_running:
+            if self.closed:
                 return
             getattr(self.app.screen, "action_redraw", lambda: None)()
-        while any(not canvas.size for canvas in self.app.screen.query(Canvas) if _is_shown(canvas)):
-            await self.pilot.pause(0.01)
         await self.pilot.pause(0)
 
+    async def until(self, condition):
+        give_up_at = time.monotonic() + PATIENCE_S
+        while not condition():
+            assert time.monotonic() < give_up_at, self.text
+            await self.pilot.pause(0.02)
+
+    @property
+    def closed(self):
+        return self.app._exit
+
     async def press(self, *keys):
-        await self.pilot.press(*keys)
-        await self.settle()
+        """Pilot.press guesses at idleness from CPU use, which is slow and, on a busy machine, wrong."""
+        for key in keys:
+            name = _character_to_key(key) if len(key) == 1 else key
+            self.app.post_message(events.Key(name, key if len(key) == 1 else None))
+            await self.settle()
 
     async def click(self, text):
         y, line = next((y, line) for y, line in enumerate(self.text.splitlines()) if text in line)
@@ -71,13 +91,10 @@ class Viewer:
         return next(segment.style for strip in self.strips for segment in strip if text in segment.text)
 
 
-def _is_shown(widget):
-    return all(node.display for node in widget.ancestors_with_self)
-
-
 @contextlib.asynccontextmanager
 async def viewing(*feeds, size=(120, 36), listed=None, **options):
-    app = MonitorApp(lambda: feeds if listed is None else listed, **options)
+    with mock.patch.dict(os.environ, ENVIRONMENT, clear=True):
+        app = MonitorApp(lambda: feeds if listed is None else listed, **options)
     async with app.run_test(size=size, notifications=True) as pilot:
         viewer = Viewer(app, pilot)
         await viewer.settle()

@@ -94,7 +94,7 @@ def story(workers=4, gpus=2, seconds=170, hung=False, every_s=1, test_s=9.0, **s
         name = names[int(now) // every_s % workers]
         events.append(ev.Stack(time=now, worker=name, test=running[name][0], frames=OWN_FRAMES[int(now) % 7 == 0 :]))
     if hung:
-        events.append(ev.Output(time=now, worker="gw1", text="compiling \x1b[36mflux.vmfb\x1b[0m\r\nstep 3/4\r\n"))
+        events.append(ev.Output(time=now - 1, worker="gw1", text="compiling \x1b[36mflux.vmfb\x1b[0m\r\nstep 3/4\r\n"))
         events.append(ev.Stack(time=now, worker="gw1", test=HUNG_TEST, frames=OWN_FRAMES))
         events.append(hang(now, gpus=gpus_at(gpus, lambda n: 0)[:1]))
     return sorted(events, key=lambda event: event.time)

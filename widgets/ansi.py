@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -15,6 +16,7 @@ from gputop_tests.widgets.lines import Line, Piece
 
 # The sixteen basic colours follow the theme, so that they can be read on its background.
 _BASIC = ("faint", "bad", "good", "warn", "accent", "violet", "teal", "text")
+_COLOUR = re.compile(r"(\x1b\[[0-9;]*m)")
 # How far back to look for a colour that an earlier line left switched on.
 LOOK_BACK = 30
 
@@ -40,23 +42,25 @@ def visible_text(raw: str) -> str:
 
 
 @lru_cache(1024)
-def _decode(raw: str, before: Style) -> tuple[tuple[Piece, ...], Style]:
-    text = colours_only(as_last_drawn(raw)).expandtabs()
-    if "\x1b" not in text:
-        return ((text, _words(before)),), before
+def _decode(raw: str, style: Style) -> tuple[tuple[Piece, ...], Style]:
+    first, *rest = _COLOUR.split(colours_only(as_last_drawn(raw)))
+    pieces = [(first, _words(style))]
+    for sequence, text in zip(rest[::2], rest[1::2], strict=True):
+        style = _after(sequence, style)
+        pieces.append((text, _words(style)))
+    return tuple((text.expandtabs(), words) for text, words in pieces if text), style
+
+
+@lru_cache(1024)
+def _after(sequence: str, before: Style) -> Style:
     decoder = AnsiDecoder()
     decoder.style = before
-    decoded = decoder.decode_line(text)
-    pieces, done = [], 0
-    for start, end, style in decoded.spans:
-        pieces += [(decoded.plain[done:start], ""), (decoded.plain[start:end], _words(style))]
-        done = end
-    return (*pieces, (decoded.plain[done:], "")), decoder.style
+    decoder.decode_line(sequence.replace("[m", "[0m"))
+    return decoder.style
 
 
-def _words(style: Style | str) -> str:
-    if not isinstance(style, Style):
-        return ""
+@lru_cache(1024)
+def _words(style: Style) -> str:
     words = [name for name in ("bold", "italic", "underline", "reverse") if getattr(style, name)]
     words += ["faint"] if style.dim else []
     words += [_colour(style.color)] if style.color and not style.color.is_default else []

@@ -49,7 +49,8 @@ def health_of(scene: Scene) -> Health:
         summary = f"No news for {duration(scene.stale_s)}. {state.link.detail}"
         return Health(SUSPECT if verdicts else STALE, "stale", "warn", summary, f"{last}What you see is out of date.")
     if state.start is None and not state.workers:
-        return Health(OVER, "waiting", "accent", (state.link and state.link.detail) or "No run has been seen yet.")
+        nothing = "The recording holds no run." if scene.playback else "No run has been seen yet."
+        return Health(OVER, "waiting", "accent", (state.link and state.link.detail) or nothing)
     return _trouble(state) or _going(scene)
 
 
@@ -76,7 +77,7 @@ def _going(scene: Scene) -> Health:
     state = scene.state
     workers = [worker for worker in state.workers.values() if not (worker.ended or worker.start.coordinator)]
     statuses = [status_of(worker) for worker in workers]
-    if scene.playback and scene.playback.at_end and not scene.playback.growing:
+    if scene.playback and scene.playback.at_end and not (scene.playback.growing or scene.playback.loading):
         busy = ", ".join(test for worker in workers if (test := test_of(worker)))
         summary = "The recording stops before the end of the run."
         return Health(STALE, "cut short", "warn", summary, f"Still running then: {busy}" if busy else "")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from rich.cells import cell_len, set_cell_size
+from rich import cells
 
 from gputop_tests.model.text import one_line, shorten
 
@@ -13,9 +13,11 @@ from gputop_tests.model.text import one_line, shorten
 Piece = tuple[str, str]
 Line = list[Piece]
 
+cell_len = lru_cache(2048)(cells.cell_len)
+
 
 def width_of(line: Iterable[Piece]) -> int:
-    return sum([cell_len(text) for text, _ in line])
+    return sum([len(text) if text.isascii() else cell_len(text) for text, _ in line])
 
 
 def clean(text: str, width: int = 1000) -> str:
@@ -41,7 +43,7 @@ def fit(line: Sequence[Piece], width: int, fill: str = "") -> Line:
     room = width - 1
     for text, style in line if width > 0 else ():
         if cell_len(text) > room:
-            return [*fitted, (set_cell_size(text, room) + "…", style)]
+            return [*fitted, (cells.set_cell_size(text, room) + "…", style)]
         fitted.append((text, style))
         room -= cell_len(text)
     return fitted

@@ -55,7 +55,7 @@ class Palette:
         variables = theme.to_color_system().generate()
         names = {"text": "foreground", "back": "background", "accent": "primary", "violet": "secondary"}
         names |= {"teal": "accent", "good": "success", "warn": "warning", "bad": "error"}
-        self._roles = {role: Color.parse(variables[name]).with_alpha(1) for role, name in names.items()}
+        self._roles = {role: Color.parse(getattr(theme, name) or variables[name]) for role, name in names.items()}
         for role, strength in (("muted", 0.72), ("faint", 0.52), ("line", 0.22)):
             self._roles[role] = self._roles["back"].blend(self._roles["text"], strength)
         self.style = lru_cache(4096)(self._style)

@@ -17,6 +17,8 @@ class Playback:
     at_end: bool = True
     # The recording has been written to lately.
     growing: bool = False
+    # Samples and output are still being read.
+    loading: bool = False
     damage: str = ""
 
 

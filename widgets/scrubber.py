@@ -33,6 +33,7 @@ class Scrubber(Canvas):
             return []
         start, length = timeline.start, max(timeline.end - timeline.start, 1e-3)
         label = f"▶ {playback.speed:g}x" if playback.speed else "● live" if playback.growing and playback.at_end else ""
+        label = "… loading" if playback.loading else label
         total = clock(length)
         figures: Line = [(f"  {clock(self.scene.elapsed_s):>{len(total)}}", "bold"), (f" / {total} ", "faint")]
         track = self._track = max(width - _LABEL_WIDTH - width_of(figures), 2)

@@ -20,12 +20,12 @@ def main(arguments: Sequence[str]) -> int:
         "gputop-tests replay .gputop/20260114-093012-4121\ngputop-tests replay ci-artifact/",
     )
     parser.add_argument("folder", metavar="DIR", type=Path, help="the recording")
-    recording = Recording(parser.parse_args(arguments).folder)
+    folder = Recording(parser.parse_args(arguments).folder).folder
     if not sys.stdout.isatty():
         raise UserError("replay needs a terminal. For a summary as text, use: gputop-tests report DIR")
     from gputop_tests.tui.replay import RecordingFeed
 
-    feed = RecordingFeed(recording)
+    feed = RecordingFeed(folder)
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: tui.close())
     tui.show(lambda: [feed])

@@ -114,7 +114,7 @@ class History:
         past.finished_tests += 1
         if event.outcome in FAILING:
             self.failures.append(replace(event, detail=event.detail and shorten(event.detail, MAX_FAILURE_CHARS)))
-        was_killed = any(kill.test == event.test for kill in self.kills)
+        was_killed = self.kills and any(kill.test == event.test for kill in self.kills)
         if worker and worker.running and not was_killed:
             # With thousands of quick tests, the runner's own time between them is most of the run.
             between_s = worker.running.time - (past.last_test_ended_at or worker.running.time)

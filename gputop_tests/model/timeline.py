@@ -95,7 +95,7 @@ class Timeline:
     def apply(self, event: ev.Event) -> None:
         if isinstance(event, ev.Link):
             return
-        if self.start is None:
+        if self.start is None or event.time < self.start:
             self.start = event.time
         self.end = max(self.end, event.time)
         match event:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Sequence
 
 from gputop_tests.model.ports import Feed
@@ -17,13 +18,17 @@ def show(feeds: Callable[[], Sequence[Feed]], *, owns_run: bool = False, waiting
     With ``owns_run`` the TUI closes when the run ends, and quitting asks whether to stop the run.
     """
     global _closing
-    from gputop_tests.tui.app import MonitorApp
-    from gputop_tests.tui.terminal import run_in_terminal
-
+    thresholds = gc.get_threshold()
+    # Drawing makes many short-lived objects, and each full collection that they set off delays a key by 60 ms.
+    gc.set_threshold(50_000, 20, 50)
     try:
+        from gputop_tests.tui.app import MonitorApp
+        from gputop_tests.tui.terminal import run_in_terminal
+
         run_in_terminal(MonitorApp(feeds, owns_run=owns_run, waiting=waiting), lambda: _closing)
     finally:
         _closing = False
+        gc.set_threshold(*thresholds)
 
 
 def close() -> None:

@@ -25,8 +25,6 @@ from gputop_tests.tui.watch import Watch
 from gputop_tests.widgets.palette import DARK, LIGHT
 
 _POLL_S = 0.2
-# Samples come once a second and are drawn at once; output and test boundaries between them wait this long.
-_REDRAW_S = 0.5
 
 
 class MonitorApp(App[None]):
@@ -44,7 +42,7 @@ class MonitorApp(App[None]):
         self._feeds = feeds
         self._waiting = waiting
         self._listed_at = self._drawn_at = float("-inf")
-        self._undrawn = False
+        self._undrawn = self._hurrying = self._had_runs = False
         self._line_filters: list[LineFilter] = [Colourless()] if self.no_color else []
         self._line_filters += [AsciiOnly()] if lacks_unicode() else []
         self.animation_level = "none"
@@ -78,7 +76,6 @@ class MonitorApp(App[None]):
             self.exit()
             return
         now = time.monotonic()
-        was_empty = not self.watches
         if now - self._listed_at >= 1:
             self._listed_at = now
             self.look_for_feeds()
@@ -92,15 +89,19 @@ class MonitorApp(App[None]):
             self._ring(news.notable)
             if isinstance(shown, RunScreen) and is_shown:
                 shown.tell(news.notable)
+        is_first_run, self._had_runs = len(self.watches) == 1 and not self._had_runs, bool(self.watches)
         if self.owns_run and self.watches and all(watch.scene.state.end for watch in self.watches):
             self.exit()
-        elif was_empty and len(self.watches) == 1:
+        elif is_first_run:
             self.open(self.watches[0])
-        elif shown and (pressing or (self._undrawn and now - self._drawn_at >= _REDRAW_S)):
+        elif shown and (pressing or (self._undrawn and now - self._drawn_at >= shown.redraw_every_s)):
             self._undrawn, self._drawn_at = False, now
             shown.action_redraw()
-        if any(watch.backlog for watch in self.watches):
-            self.set_timer(0.005, self.tick)
+        # A screen that is still being built comes first.
+        is_built = (isinstance(shown, RunScreen) and bool(shown.page.size)) or len(self.watches) > 1
+        if is_built and not self._hurrying and any(watch.is_behind for watch in self.watches):
+            self._hurrying = True
+            self.set_timer(0.002, self._hurry)
 
     def open(self, watch: Watch) -> None:
         while len(self.screen_stack) > 1:
@@ -116,6 +117,10 @@ class MonitorApp(App[None]):
 
     def action_toggle_theme(self) -> None:
         self.theme = (LIGHT if self.current_theme.dark else DARK).name
+
+    def _hurry(self) -> None:
+        self._hurrying = False
+        self.tick()
 
     def _quit_with(self, answer: str | None, live: list[Watch]) -> None:
         if answer == "stop":

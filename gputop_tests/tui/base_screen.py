@@ -22,6 +22,11 @@ class BaseScreen(Screen[None], inherit_bindings=False):
         key("T", "app.toggle_theme", command="Switch between light and dark"),
     ]
 
+    @property
+    def redraw_every_s(self) -> float:
+        """Samples and incidents are drawn at once; output and test boundaries may wait this long."""
+        return 1.0
+
     def action_redraw(self) -> None:
         raise NotImplementedError
 

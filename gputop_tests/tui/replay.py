@@ -5,30 +5,35 @@ from __future__ import annotations
 import time
 from bisect import bisect_right
 from collections.abc import Sequence
+from operator import attrgetter
+from pathlib import Path
 
 from gputop_tests.model import events as ev
 from gputop_tests.model.history import History
 from gputop_tests.model.ports import Command
 from gputop_tests.model.text import plural
 from gputop_tests.model.timeline import Timeline
-from gputop_tests.recording.reader import Recording
-from gputop_tests.tui.watch import News, Watch
+from gputop_tests.recording import layout
+from gputop_tests.recording.reader import ALL_FILES, Recording
+from gputop_tests.tui.watch import SLICE_S, News, Watch
 from gputop_tests.widgets.scene import Playback
 
 SPEEDS = (1.0, 4.0, 15.0, 60.0, 240.0)
 # A recording gets a sample at least every ten seconds while its monitor lives.
 _GROWING_S = 30.0
+_TIME = attrgetter("time")
 
 
 class RecordingFeed:
     can_act = False
 
-    def __init__(self, recording: Recording) -> None:
-        self.recording = recording
-        self.label = recording.folder.absolute().name
+    def __init__(self, folder: Path) -> None:
+        self.story = Recording(folder, [layout.EVENTS])
+        self.bulk = Recording(folder, [name for name in ALL_FILES if name != layout.EVENTS])
+        self.label = self.story.folder.resolve().name
 
     def poll(self) -> Sequence[ev.Event]:
-        return list(self.recording.read())
+        return sorted([*self.story.read(), *self.bulk.read()], key=_TIME)
 
     def send(self, command: Command) -> None:
         """A recording takes no commands."""
@@ -38,20 +43,31 @@ class RecordingFeed:
 
 
 class Replay(Watch):
-    """It opens at the end, and stays there while the recording grows, until someone seeks."""
+    """It opens at the end, and stays there while the recording grows, until someone seeks.
+
+    Tests and incidents are shown first. Samples and output, which are most of a recording, load behind them.
+    """
 
     def __init__(self, feed: RecordingFeed) -> None:
         super().__init__(feed)
-        self._recording = feed.recording
+        self._files = (feed.story, feed.bulk)
+        self._unread_bulk = feed.bulk.read()
+        self._bulk: list[ev.Event] = []
         self._events: list[ev.Event] = []
         # The latest time up to each event: unlike the events' own times, these never step back.
         self._times: list[float] = []
         self._applied = 0
+        self._has_end = False
         self._timeline = Timeline()
         self._pumped_at = time.monotonic()
         self._read_at = float("-inf")
-        self.playback = self.scene.playback = Playback()
+        self.playback = self.scene.playback = Playback(loading=True)
         self.scene.history = History(self._timeline)
+        self._add(list(feed.story.read()))
+
+    @property
+    def is_behind(self) -> bool:
+        return self.playback.loading
 
     @property
     def length_s(self) -> float:
@@ -59,9 +75,11 @@ class Replay(Watch):
 
     def pump(self) -> News:
         news, now = News(), time.monotonic()
-        if now - self._read_at >= 1:
+        if self.playback.loading:
+            news.changed = news.pressing = self._load_bulk()
+        elif now - self._read_at >= 1:
             self._read_at, before = now, (len(self._events), self.playback.growing, self.playback.damage)
-            self._read()
+            self._add(self.feed.poll())
             news.changed = news.pressing = before != (len(self._events), self.playback.growing, self.playback.damage)
         if self.playback.speed:
             self.seek(self.scene.state.now + (now - self._pumped_at) * self.playback.speed)
@@ -96,7 +114,7 @@ class Replay(Watch):
         ]
         if not stops:
             return None
-        places = {id(event): number for number, event in enumerate(self._events) if not isinstance(event, _BULK)}
+        places = {id(event): number for number, event in enumerate(self._events)}
         ends = [(self._after_its_stacks(places[id(event)]), event) for event in stops][::step]
         end, event = next((each for each in ends if (each[0] - self._applied) * step > 0), ends[0])
         self._apply(end)
@@ -133,16 +151,32 @@ class Replay(Watch):
         self.scene.history.catch_up(self._events[self._applied : count])
         self._applied = count
 
-    def _read(self) -> None:
-        for event in self.feed.poll():
+    def _load_bulk(self) -> bool:
+        """A slice of it. True once it is all in."""
+        give_up_at = time.monotonic() + SLICE_S
+        for event in self._unread_bulk:
+            self._bulk.append(event)
+            self._timeline.apply(event)
+            if time.monotonic() > give_up_at:
+                return False
+        self._events, self._bulk, position = sorted(self._events + self._bulk, key=_TIME), [], self.scene.state.now
+        self._times = list(map(_TIME, self._events))
+        self.scene.history, self._applied = History(self._timeline), 0
+        self.playback.loading = False
+        self._add([])
+        if not self.playback.at_end:
+            self.seek(position)
+        return True
+
+    def _add(self, events: Sequence[ev.Event]) -> None:
+        for event in events:
             self._timeline.apply(event)
             self._events.append(event)
             self._times.append(self._timeline.end)
-        recording, playback = self._recording, self.playback
-        playback.growing = not self.scene.state.end and abs(time.time() - self._timeline.end) < _GROWING_S
-        flaws = [f"{plural(recording.damaged_lines, 'line')} could not be read"] if recording.damaged_lines else []
-        flaws += ["it stops in the middle of a line"] if recording.torn and not playback.growing else []
+        playback, damaged = self.playback, sum(each.damaged_lines for each in self._files)
+        torn = any(each.torn for each in self._files)
+        self._has_end |= any(isinstance(event, ev.RunEnd) for event in events[-1000:])
+        playback.growing = not self._has_end and abs(time.time() - self._timeline.end) < _GROWING_S
+        flaws = [f"{plural(damaged, 'line')} could not be read"] if damaged else []
+        flaws += ["it stops in the middle of a line"] if torn and not playback.growing else []
         playback.damage = f"This recording is damaged: {' and '.join(flaws)}. The rest is shown." if flaws else ""
-
-
-_BULK = (ev.TestStart, ev.TestEnd, ev.Sample, ev.Stack, ev.Output)

@@ -87,6 +87,13 @@ class RunScreen(BaseScreen):
     def page(self) -> Page:
         return self._pages[self._tabs.page]
 
+    @property
+    def redraw_every_s(self) -> float:
+        if self._tabs.page == "output":
+            return 0.15
+        # A large table is left to the next sample.
+        return 0.5 if len(self.scene.state.workers) <= 8 else 1.3
+
     def compose(self) -> ComposeResult:
         yield from (self._tabs, self._progress, self._banner, self._notices, *self._pages.values())
         yield from (self._scrubber, self.prompt, self._keys)
@@ -114,7 +121,7 @@ class RunScreen(BaseScreen):
             case "speed":
                 return bool(scene.playback and scene.playback.speed)
             case "back":
-                return self._tabs.page != "overview" or self.page.is_narrowed or len(self._watches()) > 1
+                return self._tabs.page != "overview" or self.page.is_narrowed or list(self._watches()) != [self.run]
         return True
 
     def action_redraw(self) -> None:

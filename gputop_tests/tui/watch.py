@@ -12,7 +12,7 @@ from gputop_tests.model.ports import Feed
 from gputop_tests.widgets.scene import Scene
 
 # A backlog, such as the first hours of a run, is taken in by slices, so that keys are answered meanwhile.
-_SLICE_S = 0.03
+SLICE_S = 0.03
 _ROUTINE = (ev.Output, ev.Stack, ev.TestStart, ev.TestEnd)
 
 
@@ -29,19 +29,23 @@ class Watch:
     def __init__(self, feed: Feed) -> None:
         self.feed = feed
         self.scene = Scene(feed.label)
-        self.backlog: deque[ev.Event] = deque()
+        self._backlog: deque[ev.Event] = deque()
         self._caught_up = False
         self._lost_at: float | None = None
 
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._backlog)
+
     def pump(self) -> News:
         scene, news = self.scene, News()
-        self.backlog.extend(self.feed.poll())
-        give_up_at = time.monotonic() + _SLICE_S
-        while self.backlog and time.monotonic() < give_up_at:
-            self._take(self.backlog.popleft(), news)
+        self._backlog.extend(self.feed.poll())
+        give_up_at = time.monotonic() + SLICE_S
+        while self._backlog and time.monotonic() < give_up_at:
+            self._take(self._backlog.popleft(), news)
         # Of what happened before we looked, only the verdicts that still hold are news.
         if not self._caught_up:
-            self._caught_up = scene.state.start is not None and not self.backlog
+            self._caught_up = scene.state.start is not None and not self._backlog
             news.notable = [incident.event for incident in scene.state.open_incidents] if self._caught_up else []
         scene.label, scene.can_act = self.feed.label, self.feed.can_act
         scene.stale_s = None if self._lost_at is None else time.monotonic() - self._lost_at
