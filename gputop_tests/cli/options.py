@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import math
 import os
 import re
 import sys
@@ -12,20 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from gputop_tests.model.durations import seconds
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.settings import Settings
-
-_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
-_DURATION = re.compile(rf"(?:{_NUMBER}\s*h)?\s*(?:{_NUMBER}\s*m(?:in)?)?\s*(?:{_NUMBER}\s*s?)?")
-
-
-def seconds(text: str) -> float:
-    found = _DURATION.fullmatch(text.strip().lower())
-    parts = zip(found.groups(), (3600, 60, 1), strict=True) if found else ()
-    total = sum(float(count or 0) * scale for count, scale in parts)
-    if not 0 < total < math.inf:
-        raise ValueError(f"'{text}' is not a time above zero. Write seconds, or use units: 90, 90s, 5m, 1h30m.")
-    return total
 
 
 def count(text: str) -> int:
@@ -35,7 +23,7 @@ def count(text: str) -> int:
 
 
 def _factor(text: str) -> float:
-    if not re.fullmatch(_NUMBER, text.strip()) or float(text) <= 1:
+    if not re.fullmatch(r"\d+(\.\d*)?", text.strip()) or float(text) <= 1:
         raise ValueError(f"'{text}' is not a number above 1.")
     return float(text)
 
@@ -129,6 +117,26 @@ class Parser(argparse.ArgumentParser):
             elif name in table:
                 values[key] = _parse(option, table[name], f"{name} in {file}")
         return Settings(**values)
+
+
+def check_watching(settings: Settings) -> None:
+    """Find what is wrong with the settings before anything has been started."""
+    enders = {
+        "--on-hang kill": settings.on_hang == "kill",
+        "--test-timeout": settings.test_timeout,
+        "--deadline": settings.deadline,
+        "--slow-factor": settings.slow_factor,
+    }
+    if settings.readonly and (ender := next((name for name, value in enders.items() if value), None)):
+        raise UserError(f"--readonly never signals a process, so it cannot go with {ender}. Leave one of them out.")
+    if settings.hang_hook:
+        from gputop_tests.reporters.hook import check_hook
+
+        check_hook(settings.hang_hook)
+    if settings.webhook:
+        from gputop_tests.reporters.webhooks import webhook_sinks
+
+        webhook_sinks(settings.webhook, lambda _kind, _summary: None)
 
 
 def project_folder() -> Path:

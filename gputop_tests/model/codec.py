@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import math
 import types
 import typing
 from collections.abc import Callable
@@ -15,6 +14,8 @@ from gputop_tests.model.events import EVENT_TYPES, Event
 
 FORMAT_VERSION = 1
 MAX_LINE_BYTES = 4 * 1024 * 1024
+
+_HUGE = 2**63
 
 _T = TypeVar("_T")
 _Reader = Callable[[Any], Any]
@@ -70,8 +71,8 @@ def _reader(hint: Any) -> _Reader:
         return lambda value: {key: item(each) for key, each in _checked(dict, value).items()}
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return _dataclass_reader(hint)
-    if hint is float:
-        return _number
+    if hint in (float, int):
+        return _number if hint is float else _integer
     return lambda value: value if type(value) is hint else _checked(hint, value)
 
 
@@ -84,9 +85,15 @@ def _dataclass_reader(kind: Any) -> _Reader:
 
 
 def _number(value: Any) -> float:
-    if type(value) not in (int, float) or not math.isfinite(value):
-        raise TypeError("expected a finite number")
+    if type(value) not in (int, float) or not -_HUGE < value < _HUGE:
+        raise TypeError("expected a number of a sensible size")
     return float(value)
+
+
+def _integer(value: Any) -> int:
+    if type(value) is not int or not -_HUGE < value < _HUGE:
+        raise TypeError("expected a whole number of a sensible size")
+    return value
 
 
 def _checked(kind: type, value: Any) -> Any:

@@ -26,6 +26,13 @@ class ThreadStack:
     owns_gil: bool = False
     # Its own code holds a call that releases other threads, such as Event.set or Queue.put.
     may_wake: bool = False
+    # Its own code makes this wait inside a loop that does other things too, so the wait only paces a retry.
+    retries: bool = False
+    # The first line of the loop around that wait.
+    loop: str = ""
+    running: bool = False
+    # The process's rank in a distributed job.
+    rank: int | None = None
 
     @property
     def own_frame(self) -> Frame | None:

@@ -30,7 +30,7 @@ def open_private(path: Path, flags: int = os.O_APPEND) -> int:
 class Recorder:
     """A sink. ``folder`` is None when nothing can be written."""
 
-    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path | None, warn: Callable[[str], None]) -> None:
         self._warn = warn
         self._warned = False
         self._files: dict[str, int] = {}
@@ -41,7 +41,9 @@ class Recorder:
         self._sampled_at = 0.0
         self._statuses: list[str] = []
         self._stacked_at: dict[str, float] = {}
-        self.folder: Path | None = folder.absolute()
+        self.folder = folder and folder.absolute()
+        if self.folder is None:
+            return
         try:
             _prepare(self.folder)
             self._files[layout.EVENTS] = open_private(self.folder / layout.EVENTS)

@@ -37,6 +37,8 @@ class Job:
     on_kill: str
     # It hands out tests and runs none, so it is judged only while no other worker has anything to do.
     coordinator: bool = False
+    # It stands for a whole command, until a runner finds a real worker in it.
+    stand_in: bool = False
     test: str | None = None
     # collection, setup, call, teardown or exit.
     phase: str = "collection"
@@ -48,8 +50,6 @@ class Job:
     steps: int = 0
     # The thread that runs the tests; None for the main thread.
     tid: int | None = None
-    # When the current test began, in Unix seconds; None outside a test.
-    test_started: float | None = None
     # Set by a marker on the current test.
     timeout_s: float | None = None
     hang_after_s: float | None = None
@@ -60,6 +60,11 @@ class Job:
     finished: bool = False
     # A signal that makes it print its stacks; sent before TERM.
     stack_signal: int | None = None
+    # The file to which that signal writes, in faulthandler's format. It serves when py-spy cannot.
+    stack_file: str | None = None
+    # Descriptors of ours for the files that hold its output. The engine closes them, and looks at its
+    # standard output and error when there are none.
+    output_files: tuple[int, ...] = ()
     # Where the runner will write its JUnit file.
     junit_path: str | None = None
 
@@ -124,6 +129,12 @@ class Runner:
 
     def before_kill(self, job: Job, report: str) -> None:
         """Pass the evidence on to whatever will report the failure."""
+
+    def abandon(self, job: Job) -> None:
+        """The worker survived SIGKILL: stop whatever waits for it, if that is possible."""
+
+    def forget(self, job: Job) -> None:
+        """The engine is done with this worker: it has ended, or another runner has taken it over."""
 
     def close(self) -> None:
         """Release files and folders."""

@@ -1,0 +1,87 @@
+"""``gputop-tests run``: everything up to the command's start, which should come as early as it can."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+
+from gputop_tests.cli import exit_codes
+from gputop_tests.cli.options import WATCHING, Parser, check_watching
+from gputop_tests.engine.injection import ProbeFolder
+from gputop_tests.engine.launch import Launched, LaunchError, initial_environment
+from gputop_tests.model.errors import UserError
+from gputop_tests.model.settings import Settings
+from gputop_tests.model.text import one_line
+from gputop_tests.probe import protocol
+
+CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+PASSED_ON = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser(
+        "run",
+        "Start a command and watch it. T is seconds, or has units: 90s, 5m, 1h30m.\n"
+        "An option can also come from GPUTOP_<NAME> or [tool.gputop-tests] in pyproject.toml.",
+        "gputop-tests run -- pytest -n4\n"
+        "gputop-tests run --headless --on-hang kill --test-timeout 20m --deadline 5h30m -- make test",
+        (*WATCHING, "preflight", "require-gpus"),
+    )
+    parser.usage = "%(prog)s [OPTIONS] -- CMD..."
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="CMD", help="the command and its arguments")
+    flags = parser.parse_args(arguments)
+    command = flags.command[1:] if flags.command[:1] == ["--"] else flags.command
+    if not command or not command[0]:
+        raise UserError("There is no command to run. Give it after --, as in: gputop-tests run -- pytest -n4")
+    return run(command, parser.settings(flags))
+
+
+def run(command: list[str], settings: Settings) -> int:
+    check_watching(settings)
+    if settings.preflight or settings.require_gpus is not None:
+        from gputop_tests.doctor import preflight
+
+        if not preflight(settings):
+            raise UserError("A check failed, so the command was not started.")
+    _open_standard_streams()
+    with_tui = not settings.headless and os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
+    environment = initial_environment() | {protocol.MONITOR_VARIABLE: str(os.getpid())}
+    # A URL is a secret, and tests print their environment.
+    environment.pop("GPUTOP_WEBHOOK", None)
+    budgets = (settings.on_hang == "kill", settings.test_timeout, settings.slow_factor)
+    probe, problem = None, ""
+    try:
+        probe = ProbeFolder(may_kill=not settings.readonly and (with_tui or any(budgets)))
+        probe.inject(environment, command)
+    except OSError as error:
+        problem = f"Cannot set up the pytest probe in the temporary folder: {error}. Watching from outside instead."
+
+    early: list[int] = []
+    for number in (*CANCELLING, *PASSED_ON):
+        # One that is ignored, as under nohup, stays ignored for the command too.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _frame: early.append(number))
+    try:
+        target = Launched(command, environment, with_tui, probe.path if probe else None)
+    except LaunchError as error:
+        print(f"gputop-tests: {one_line(str(error))}", file=sys.stderr)
+        return exit_codes.NOT_FOUND if error.not_found else exit_codes.CANNOT_RUN
+
+    # The engine loads while the command starts.
+    from gputop_tests.cli.launched import watch
+
+    try:
+        return watch(target, settings, probe, with_tui, early, problem)
+    finally:
+        target.close()
+        if probe and target.exit_code is not None:
+            probe.remove()
+
+
+def _open_standard_streams() -> None:
+    """If one were closed, the next file that we open would take its place."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)

@@ -1,0 +1,40 @@
+"""Puts together the engine and the reporters for one run. ``run`` and ``attach`` both start here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+from gputop_tests import reporters
+from gputop_tests.cli.options import project_folder
+from gputop_tests.engine.journal import Journal
+from gputop_tests.engine.monitor import Monitor
+from gputop_tests.engine.target import Target
+from gputop_tests.model.events import Event
+from gputop_tests.model.settings import Settings
+from gputop_tests.recording.writer import default_folder
+from gputop_tests.sources.runners import outside_runners
+from gputop_tests.sources.runners.base import Runner
+
+
+def new_journal(settings: Settings) -> Journal:
+    return Journal(settings.out or default_folder(project_folder()))
+
+
+def new_monitor(target: Target, settings: Settings, journal: Journal, first_runners: Iterable[Runner] = ()) -> Monitor:
+    """Add the console to the journal before this, so that it closes last."""
+    journal.sinks += reporters.build(settings, journal.warn)
+    hook = None
+    if settings.hang_hook:
+        from gputop_tests.reporters.hook import run_hook
+
+        hook = partial(run_hook, settings.hang_hook, warn=journal.warn)
+    runners = [*first_runners, *outside_runners()]
+    return Monitor(target, settings, journal, runners, hook=hook, write_junit=_write_junit)
+
+
+def _write_junit(path: Path, events: Iterable[Event], reason: str) -> None:
+    from gputop_tests.reporters.junit import write_partial
+
+    write_partial(path, events, reason)

@@ -1,0 +1,170 @@
+"""Words for threads and their waits."""
+
+from __future__ import annotations
+
+from gputop_tests.diagnosis.case import Case
+from gputop_tests.diagnosis.waits import Chain, Step, WaitGraph
+from gputop_tests.model.processes import Awaited, Call, Thing, Thread
+from gputop_tests.model.text import duration, location, plural, shorten
+
+_STATES = {
+    Call.RUNNING: "is running",
+    Call.STOPPED: "is stopped by a signal",
+    Call.SUSPENDED: "is suspended",
+    Call.DEBUGGER: "is held by a debugger",
+    Call.FIFO_OPEN: "is blocked opening a FIFO whose other end nobody has opened",
+    Call.SIGNAL: "is idle, waiting for a signal",
+    Call.CONNECT: "is connecting",
+    Call.UNKNOWN: "is in a wait that cannot be made out",
+}
+_UNANSWERED = {
+    Thing.REMOTE: "waits for {name}, on another machine",
+    Thing.LISTENER: "waits for a connection to {name}",
+    Thing.TERMINAL: "waits on the terminal {name}",
+    Thing.FILE_LOCK: "waits for the lock on {name}, whose holder cannot be seen",
+    Thing.ALARM: "waits for a signal, perhaps an alarm that it has set",
+}
+_LABELS = {
+    Thing.MUTEX: "mutex",
+    Thing.THREAD: "join",
+    Thing.PIPE_DATA: "pipe",
+    Thing.PIPE_ROOM: "pipe",
+    Thing.SOCKET: "socket",
+    Thing.FILE_LOCK: "file lock",
+    Thing.CHILD: "child",
+}
+
+
+class Phrases:
+    def __init__(self, case: Case, graph: WaitGraph) -> None:
+        self._case = case
+        self._graph = graph
+
+    def subject(self, lead: Thread) -> str:
+        case = self._case
+        name = shorten(case.test.partition("::")[2] or case.test, 200) if case.test else None
+        if case.phase == "collection":
+            subject = f"Collecting {name}" if name else f"{case.worker}, before its first test,"
+        elif case.phase == "exit":
+            subject = f"{case.worker}, while exiting,"
+        elif name is None:
+            subject = f"{case.worker} ({case.scene.processes[case.pid].name})"
+        else:
+            subject = name if case.phase == "call" else f"The {case.phase} of {name}"
+        return subject.removesuffix(",") + self._at(lead) + "," * subject.endswith(",")
+
+    def who(self, thread: Thread, brief: bool = False) -> str:
+        case, stack = self._case, self._graph.stack(thread)
+        process = case.scene.processes[thread.pid]
+        if thread is self._graph.lead:
+            return "this test" if case.test and case.phase != "collection" else case.worker
+        if thread.pid in case.colleagues:
+            name = f"worker {case.colleagues[thread.pid]}"
+        elif stack and stack.rank is not None:
+            name = f"rank {stack.rank} (pid {thread.pid})"
+        elif thread.pid in case.family:
+            name = f"{'child' if process.parent in case.family else 'orphan'} {thread.pid} ({process.name})"
+        else:
+            name = f"pid {thread.pid} ({process.name}) outside this worker"
+        if thread.tid != thread.pid or thread.pid == case.pid:
+            own = f"thread '{stack.name if stack and stack.name else thread.name}'"
+            name = own if thread.pid == case.pid else f"{own} of {name}"
+        return name if brief else name + self._at(thread)
+
+    def step(self, step: Step, brief: bool = False) -> str:
+        awaited, target = step.awaited, self.who(step.target, brief)
+        if step.for_gil:
+            return f"waits for the GIL, held by {target}"
+        if awaited is None:
+            return f"{self.state(step.waiter)}, perhaps for {target}"
+        others = len({pid for each in step.waiter.wait.awaited for pid in each.pids} - {step.waiter.pid}) - 1
+        if others > 0:
+            return f"waits for {plural(others + 1, 'process')}, among them {target}"
+        only = "only " if len(awaited.pids) == 1 else ""
+        match awaited.thing:
+            case Thing.MUTEX:
+                holder = "that it holds itself" if step.target is step.waiter else f"held by {target}"
+                return f"waits for a mutex {holder}{self._with_gil(step.waiter)}"
+            case Thing.PIPE_DATA:
+                return f"waits on {awaited.name or 'a pipe'} that {only}{target} could write to"
+            case Thing.PIPE_ROOM:
+                return f"is blocked writing to {awaited.name or 'a pipe'} that {only}{target} could read"
+            case Thing.SOCKET:
+                return f"waits on a socket{f' ({awaited.name})' if awaited.name else ''} for {target}"
+            case Thing.FILE_LOCK:
+                return f"waits for the lock on {awaited.name}, held by {target}"
+            case Thing.SHARED_MEMORY:
+                return f"waits on memory that it shares with {target}"
+        return f"waits{', uninterruptibly,' * step.waiter.uninterruptible} for {target}"
+
+    def state(self, thread: Thread, polling: bool = False) -> str:
+        wait = thread.wait
+        if polling:
+            stack = self._graph.stack(thread)
+            loop = f" ({stack.loop})" if stack and stack.loop and thread.pid in self._case.family else ""
+            if wait.call in (Call.SLEEP, Call.RUNNING):
+                return f"sleeps and retries in a loop{loop}"
+            return f"keeps waking from its {wait.call.value} with almost nothing to do{loop}"
+        if unanswered := next(filter(None, map(_unanswered, wait.awaited)), None):
+            return unanswered
+        if wait.call in _STATES:
+            return _STATES[wait.call]
+        if wait.call is Call.SLEEP:
+            return f"is asleep{self._time_left(thread, ' for up to {} more')}"
+        kernel = f" ({wait.kernel})" if wait.kernel and wait.call in (Call.GPU, Call.DISK) else ""
+        name = "an event loop with nothing to do" if wait.call is Call.EVENT_LOOP else _a(wait.call.value)
+        return f"is in {name}{kernel}{self._timeout(thread)}{self._inside(thread)}{self._with_gil(thread)}"
+
+    def spin(self, thread: Thread) -> str:
+        spin, stack = self._case.spin, self._graph.stack(thread)
+        assert spin
+        seen = f" with the same stack in {spin.samples} samples" if stack else " while its memory and I/O stand still"
+        return f"burns {spin.cpu_pct:.0f}% of a core{seen}, which may be a spin wait or one long computation"
+
+    def label(self, chain: Chain) -> str:
+        awaited = chain.steps[0].awaited if chain.steps else None
+        if awaited and awaited.thing in _LABELS:
+            return f"{_LABELS[awaited.thing]} wait"
+        return "GIL wait" if chain.steps and chain.steps[0].for_gil else chain.awaited[0].wait.call.value
+
+    def _at(self, thread: Thread) -> str:
+        """Another program's files are not ours to put in a public log."""
+        stack = self._graph.stack(thread)
+        known = stack and thread.pid in self._case.family and self._graph.in_own_code(thread)
+        return f" at {location(stack.own_frame)}" if known and stack and stack.own_frame else ""
+
+    def _inside(self, thread: Thread) -> str:
+        """The library call that the user's code made."""
+        stack = self._graph.stack(thread)
+        frames = stack.frames if stack and thread.pid in self._case.family else ()
+        depth = next((index for index, frame in enumerate(frames) if frame.own), 0)
+        return f", inside {frames[depth - 1].function} ({frames[depth - 1].file})" if depth else ""
+
+    def _with_gil(self, thread: Thread) -> str:
+        stack = self._graph.stack(thread)
+        return ", while holding the GIL" if stack and stack.owns_gil else ""
+
+    def _timeout(self, thread: Thread) -> str:
+        if thread.wait.timed and self._case.history.trails[thread.tid].looping:
+            return " that keeps timing out and being made again"
+        if thread.wait.timed is False and thread.wait.call in (Call.FUTEX, Call.POLL):
+            return " with no timeout"
+        return self._time_left(thread, " that times out within {}")
+
+    def _time_left(self, thread: Thread, form: str) -> str:
+        expires_s = self._case.history.trails[thread.tid].expires_s
+        return "" if expires_s is None else form.format(duration(max(0.0, expires_s - self._case.scene.at_s)))
+
+
+def _unanswered(awaited: Awaited) -> str | None:
+    if awaited.dead:
+        return f"waits for a mutex whose owner, thread {awaited.name}, does not exist in its process"
+    if awaited.thing in _UNANSWERED:
+        return _UNANSWERED[awaited.thing].format(name=awaited.name or "a socket")
+    if awaited.hidden and awaited.thing is not Thing.OTHER:
+        return f"waits on {awaited.name or _a(_LABELS.get(awaited.thing, 'file'))}, whose other end cannot be seen"
+    return f"waits on {awaited.name}" if awaited.hidden and awaited.name else None
+
+
+def _a(noun: str) -> str:
+    return f"{'an' if noun[0] in 'aeiou' else 'a'} {noun}"

@@ -1,0 +1,45 @@
+"""Whether counters show real work. Wake-ups and log lines do not: hung runs have heartbeats and watchdogs."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from gputop_tests.model.processes import Usage
+
+CPU_SHARE = 0.05
+# Data in blocks counts from a trickle up; data in pieces the size of log lines only in bulk.
+BLOCK_BYTES, BLOCK_BYTES_PER_S, BULK_BYTES_PER_S = 512, 2048, 65536
+MAX_WINDOW_S = 5.0
+
+
+class Meter:
+    """Rates are taken over a window, so that one short burst from a timer is not work."""
+
+    def __init__(self, now_s: float) -> None:
+        self.computed_at = now_s
+        self.moved_data_at = now_s
+        self._cpu: deque[tuple[float, float]] = deque()
+        self._data: deque[tuple[float, Usage]] = deque()
+
+    @property
+    def worked_at(self) -> float:
+        return max(self.computed_at, self.moved_data_at)
+
+    def add(self, now_s: float, usage: Usage, printed_bytes: int, hang_after_s: float) -> None:
+        window_s = min(hang_after_s / 2, MAX_WINDOW_S)
+        if usage.cpu_s > 0:
+            self._cpu.append((now_s, usage.cpu_s))
+            while self._cpu[0][0] < now_s - window_s:
+                self._cpu.popleft()
+            if sum(cpu_s for _, cpu_s in self._cpu) >= CPU_SHARE * window_s:
+                self.computed_at = now_s
+                self._cpu.clear()
+        if usage.io_bytes or usage.disk_read_bytes or printed_bytes:
+            self._data.append((now_s, Usage(0, usage.io_bytes - printed_bytes, usage.io_calls, usage.disk_read_bytes)))
+            while self._data[0][0] < now_s - window_s:
+                self._data.popleft()
+            moved = sum(each.io_bytes + each.disk_read_bytes for _, each in self._data)
+            in_blocks = moved >= BLOCK_BYTES * sum(each.io_calls for _, each in self._data)
+            if moved >= (BLOCK_BYTES_PER_S if in_blocks else BULK_BYTES_PER_S) * window_s:
+                self.moved_data_at = now_s
+                self._data.clear()

@@ -1,0 +1,61 @@
+"""Work that can block, kept off the engine's thread."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TypeVar
+
+from gputop_tests.engine.journal import Journal
+
+_T = TypeVar("_T")
+
+
+class Lane:
+    """Runs a few jobs at a time. One that outlasts ``patience_s`` stops counting: it may be stuck in the kernel."""
+
+    def __init__(self, name: str, journal: Journal, width: int, patience_s: float, give_up_s: float) -> None:
+        self._name = name
+        self._journal = journal
+        self._width = width
+        self._patience_s = patience_s
+        self._give_up_s = give_up_s
+        self._waiting: deque[Callable[[], None]] = deque()
+        self._running: dict[object, float] = {}
+
+    def submit(self, work: Callable[[], _T], done: Callable[[_T | None], None], urgent: bool = False) -> None:
+        """``done`` is called once, on the engine's thread: with None if the work raised or was given up on."""
+        finished = False
+
+        def start() -> None:
+            threading.Thread(target=run, name=self._name, daemon=True).start()
+            self._journal.call_later(self._give_up_s, lambda: finish(None))
+
+        def run() -> None:
+            result = None
+            with self._journal.guard(self._name):
+                result = work()
+            self._journal.call(lambda: finish(result))
+
+        def finish(result: _T | None) -> None:
+            nonlocal finished
+            if not finished:
+                finished = True
+                del self._running[start]
+                self.pump()
+                done(result)
+
+        (self._waiting.appendleft if urgent else self._waiting.append)(start)
+        self.pump()
+
+    def pump(self) -> None:
+        now = time.monotonic()
+        while self._waiting and sum(now - at < self._patience_s for at in self._running.values()) < self._width:
+            try:
+                self._waiting[0]()
+            except RuntimeError:
+                # The run may have used up the limit on processes; try again on the next pass.
+                return
+            self._running[self._waiting.popleft()] = now

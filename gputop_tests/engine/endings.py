@@ -1,0 +1,163 @@
+"""Ends workers and runs, and accounts for the workers that end by themselves."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import psutil
+
+from gputop_tests.diagnosis import crashes, stacks
+from gputop_tests.diagnosis.case import Finding, Level
+from gputop_tests.engine import actions
+from gputop_tests.engine import evidence as evidences
+from gputop_tests.engine.roster import Roster
+from gputop_tests.engine.run import Run
+from gputop_tests.engine.watch import Watch
+from gputop_tests.model import events as ev
+from gputop_tests.sources.runners.base import Runner
+from gputop_tests.sources.stacks.faulthandler import parse_stacks
+
+_Processes = list[psutil.Process]
+# Long enough for a worker that waited for the killed one to show that it has moved on.
+_AFTERMATH_S = 1.0
+
+
+class Endings:
+    def __init__(self, run: Run, runners: list[Runner]) -> None:
+        self._run = run
+        self.roster = Roster(run, runners, self._on_death)
+        self._under_way: list[tuple[Watch | None, Iterator[_Processes], _Processes]] = []
+        self._ended_at: dict[int, float] = {}
+        self.ended_a_test = False
+        # The root survived SIGKILL, so its exit is not to be waited for.
+        self.gave_up = False
+        # The whole run is going down, so no death is news.
+        self.closing = False
+
+    @property
+    def under_way(self) -> bool:
+        return bool(self._under_way)
+
+    def end(self, watch: Watch, reason: str, cause: ev.Verdict | ev.Dump, report: str, title: str = "") -> None:
+        run, job = self._run, watch.job
+        if watch.ending or job.pid not in run.table.parents:
+            return
+        if watch.handle and not actions.send(watch.handle, 0):
+            summary = f"Cannot end {watch.name} (pid {job.pid}): it belongs to another user. Run as that user or root."
+            run.journal.warn_once("kill-refused", summary, job.pid, watch.name)
+            return
+        self.roster.update_families()
+        # With no test named, the runner does not carry on after it.
+        watch.runner.before_kill(replace(job, test=None) if watch.cancelled else job, report)
+        self.announce(watch, reason, cause, report, title)
+        whole_run = job.coordinator or job.stand_in
+        self._start(watch, self._family(job.pid, whole_run), None if job.stack_file else job.stack_signal)
+
+    def announce(self, watch: Watch, reason: str, cause: ev.Verdict | ev.Dump, report: str, title: str) -> None:
+        watch.ending = True
+        self._ended_at[watch.job.pid] = time.monotonic()
+        # xdist itself ends a worker that lingers at exit, and calls the run a success.
+        self.ended_a_test |= watch.job.phase != "exit"
+        summary = f"{title[0].upper()}{title[1:]}. {cause.summary}" if title else cause.summary
+        kill = ev.Kill(worker=watch.name, test=watch.job.test, pids=tuple(sorted(watch.family)), reason=reason)
+        kill.summary, kill.evidence, kill.place = summary, cause.evidence, cause.place
+        self._run.journal.emit(kill)
+        self.roster.finish_test(watch, "failed", report)
+
+    def end_run(self) -> None:
+        """The root goes first, so that a script starts nothing more and xdist replaces nobody."""
+        table = self._run.table
+        self.closing = True
+        root = table.tracked.get(table.root)
+        everyone = lambda: [table.tracked[pid].handle for pid in table.parents]  # noqa: E731
+        self._under_way.append((None, actions.end_family(root.handle if root else None, everyone, patient=False), []))
+        self.step()
+
+    def frees(self, watch: Watch) -> bool:
+        """Whether it waits for a worker that has just been ended."""
+        return any(
+            time.monotonic() - self._ended_at.get(pid, -60.0) < _AFTERMATH_S for pid in watch.dependencies
+        ) or any(other.ending for pid in watch.dependencies if (other := self._run.watches.get(pid)))
+
+    def step(self) -> None:
+        for entry in list(self._under_way):
+            watch, steps, alive = entry
+            try:
+                alive[:] = next(steps)
+            except StopIteration:
+                self._under_way.remove(entry)
+                self._report_survivors(watch, alive)
+
+    def _start(self, watch: Watch, family: Callable[[], _Processes], stack_signal: int | None) -> None:
+        self._under_way.append((watch, actions.end_family(watch.handle, family, stack_signal), []))
+        self.step()
+
+    def _family(self, head: int, with_workers: bool) -> Callable[[], _Processes]:
+        run = self._run
+
+        def members() -> _Processes:
+            heads = {head} if with_workers else {head, *run.watches}
+            return [run.table.tracked[pid].handle for pid in run.table.families(heads)[head]]
+
+        if with_workers:
+            for pid in run.table.families({head})[head]:
+                if other := run.watches.get(pid):
+                    other.ending = True
+        return members
+
+    def _report_survivors(self, watch: Watch | None, survivors: _Processes) -> None:
+        if not survivors:
+            return
+        pids = [process.pid for process in survivors]
+        self._run.journal.warn(
+            "survivor",
+            f"Still there after SIGKILL, and not waited for: pid {', '.join(map(str, pids))}. A process that is stuck "
+            "in the kernel, as in a GPU driver, may need a GPU reset or a reboot.",
+            watch.name if watch else None,
+        )
+        self.gave_up |= self._run.target.pid in pids
+        if watch and watch.job.pid in pids:
+            watch.runner.abandon(watch.job)
+            self.roster.remove(watch)
+
+    def _on_death(self, watch: Watch) -> None:
+        run, job = self._run, watch.job
+        if watch.ending or self.closing:
+            return
+        self.roster.read_output(watch, time.monotonic())
+        output = watch.last_output if watch.capture else watch.last_output or run.last_output
+        code = run.target.exit_code if job.pid == run.target.pid else None
+        number = (watch.death and watch.death[0]) or (-code if code and code < 0 else None) or crashes.signal_in(output)
+        # Seen only from outside, a worker that is gone may simply have finished.
+        if run.journal.state.cancel or (number is None and (job.finished or not watch.running or not job.stack_file)):
+            if not run.journal.state.cancel:
+                self.roster.finish_test(watch, "unknown")
+            return
+        self._crashed(watch, number, output)
+        if watch.death is None and watch.family - {job.pid} and run.settings.on_hang == "kill":
+            # Its parent has not noticed, because a forked child still holds their pipe.
+            self._start(watch, self._family(job.pid, with_workers=False), None)
+
+    def _crashed(self, watch: Watch, number: int | None, output: str) -> None:
+        run, job, state = self._run, watch.job, self._run.journal.state
+        # faulthandler writes past pytest's capture, into the run's own output.
+        fatal = run.last_output[run.last_output.rfind("Fatal Python error") :] if number else ""
+        number = number or crashes.signal_in(run.last_output[-2048:])
+        kernel = [each for each in state.kernel if each.pid == job.pid]
+        subject = f"{watch.name}, in {job.test}," if job.test else watch.name
+        warnings = [*watch.warnings, *run.warnings]
+        summary = crashes.summary(subject, number, output, watch.file_limit, warnings, kernel)
+        facts = tuple(each.summary for each in state.notices if each.kind in warnings)
+        current = [stack for stack in parse_stacks(job.pid, fatal) if stack.running]
+        groups = stacks.group(current, {job.pid: watch.name}, {}, None)
+        text = evidences.render(
+            run, watch, "crash", evidences.Evidence(Finding(Level.HANG, "crash", summary=summary, facts=facts), groups)
+        )
+        path = run.journal.recorder.save(run.journal.recorder.evidence_name(watch.name, "crash"), text)
+        crash = ev.Crash(worker=watch.name, pid=job.pid, test=job.test, signal=number, summary=summary, phase=job.phase)
+        crash.output, crash.evidence = "\n".join(evidences.last_lines(output)), path
+        crash.place = current[0].own_frame if current else None
+        run.journal.emit(crash)
+        self.roster.finish_test(watch, "failed", text)

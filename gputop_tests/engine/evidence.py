@@ -1,0 +1,166 @@
+"""Gathers the stacks of a whole family, and writes what is known about a worker as one text.
+
+It ends up in public CI logs, so it holds no locals, no arguments, and no environment but a few GPU variables.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import psutil
+
+from gputop_tests.diagnosis import stacks
+from gputop_tests.diagnosis.case import Finding
+from gputop_tests.engine import actions
+from gputop_tests.engine.run import Run
+from gputop_tests.engine.watch import Watch
+from gputop_tests.model.processes import Call, Process, Scene
+from gputop_tests.model.render import stack_text
+from gputop_tests.model.stacks import StackGroup, ThreadStack
+from gputop_tests.model.text import duration, one_line, plain, size
+from gputop_tests.sources.gpus import GPU_VARIABLES
+from gputop_tests.sources.stacks import native, pyspy
+from gputop_tests.sources.stacks.tools import StackError
+
+NATIVE_BUDGET_S, TOOL_TIMEOUT_S = 15.0, 8.0
+OUTPUT_LINES = 30
+# A tool would block on these, or fight another for them.
+_UNPAUSABLE = (Call.STOPPED, Call.SUSPENDED, Call.DEBUGGER)
+
+
+@dataclass
+class Evidence:
+    finding: Finding
+    groups: tuple[StackGroup, ...] = ()
+    # What could not be read, and why.
+    notes: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)
+    changes: tuple[str, ...] = ()
+    hook_output: str = ""
+
+
+def quick(watch: Watch, scene: Scene, finding: Finding) -> Evidence:
+    """From what has been read already."""
+    found = {pid: process.stacks for pid, process in scene.processes.items() if pid in watch.family}
+    evidence = Evidence(finding)
+    if not found.get(watch.job.pid) and watch.stacks and watch.stacks_test is watch.running:
+        found[watch.job.pid] = watch.stacks
+        evidence.notes.append(f"The stack is from {duration(time.monotonic() - watch.stacks_at)} earlier.")
+    evidence.groups = _group(watch, scene, found)
+    return evidence
+
+
+def thorough(
+    run: Run, watch: Watch, scene: Scene, finding: Finding, handles: Mapping[int, psutil.Process], doomed: bool
+) -> Evidence:
+    """With native frames, which takes a pause. Unless the family is ``doomed``, that must not be able to hurt it."""
+    evidence, found = Evidence(finding), {}
+    give_up_at = time.monotonic() + NATIVE_BUDGET_S
+    for pid in sorted(handles.keys() & scene.processes.keys(), key=lambda pid: pid != watch.job.pid):
+        process = scene.processes[pid]
+        found[pid] = process.stacks
+        if reason := _why_not_pause(run, process, doomed, give_up_at):
+            evidence.notes.append(f"No native frames for pid {pid}: {reason}.")
+        else:
+            with actions.pausing(handles[pid]):
+                found[pid] = watch.observer.with_rank(pid, _native_stacks(process, evidence.notes))
+    if not found.get(watch.job.pid):
+        found[watch.job.pid] = watch.observer.ask_probe(again=True)
+    if not any(found.values()):
+        earlier = quick(watch, scene, finding)
+        evidence.notes += earlier.notes
+        evidence.groups = earlier.groups
+    else:
+        evidence.groups = _group(watch, scene, found)
+    with contextlib.suppress(psutil.Error, OSError, KeyError):
+        variables = handles[watch.job.pid].environ()
+        evidence.variables = {name: variables[name] for name in GPU_VARIABLES if name in variables}
+    return evidence
+
+
+def render(run: Run, watch: Watch, title: str, evidence: Evidence) -> str:
+    job, finding, running = watch.job, evidence.finding, watch.running
+    about = [f"worker  {watch.name} (pid {job.pid})", f"phase   {job.phase}"]
+    if test := job.test or (running and running.test):
+        about.append(f"test    {test}")
+    if running:
+        usual = "" if running.usual_s is None else f", usually {duration(running.usual_s)}"
+        about.append(f"time    {duration(time.monotonic() - watch.test_began_at)} in this test{usual}")
+    earlier = [f"{each.outcome:8}{duration(each.duration_s):>8}  {each.test}" for each in watch.earlier_tests]
+    output = watch.last_output if watch.capture or watch.last_output else run.last_output
+    sections = {
+        "Who waits for whom": finding.chain,
+        "Facts": finding.facts,
+        "Changed since this test last passed": evidence.changes,
+        "Stacks, innermost first": [*stack_text(evidence.groups).splitlines(), *dict.fromkeys(evidence.notes)],
+        "Last output": last_lines(output),
+        f"Tests that this worker ran before (the last {len(earlier)} of {watch.tests_finished})": earlier,
+        "GPU history, oldest first": _gpu_history(run, watch),
+        "Kernel log": [message.summary for message in run.journal.state.kernel][-10:],
+        "GPU variables": [f"{name}={value}" for name, value in evidence.variables.items()],
+        "Hook output": evidence.hook_output.splitlines(),
+    }
+    opening = [f"gputop-tests: {title}", "", finding.summary, *filter(None, [finding.remedy]), "", *about]
+    parts = ["\n".join(one_line(line, 2000) for line in opening)]
+    for heading, lines in sections.items():
+        if lines:
+            parts.append("\n".join([heading, *(f"  {one_line(line, 500)}".rstrip() for line in lines)]))
+    return "\n\n".join(parts) + "\n"
+
+
+def last_lines(output: str) -> list[str]:
+    return plain(output.replace("\r\n", "\n").replace("\r", "\n")).strip("\n").splitlines()[-OUTPUT_LINES:]
+
+
+def _why_not_pause(run: Run, process: Process, doomed: bool, give_up_at: float) -> str | None:
+    if run.settings.readonly:
+        return "--readonly forbids the pause that they need"
+    if any(thread.uninterruptible or thread.wait.call in _UNPAUSABLE for thread in process.threads):
+        return "it cannot be paused in this state"
+    if not doomed and any(thread.wait.fragile for thread in process.threads):
+        return "a pause could interrupt one of its system calls, and it may be healthy"
+    return "the family is too large to read them all in time" if time.monotonic() > give_up_at else None
+
+
+def _native_stacks(process: Process, notes: list[str]) -> tuple[ThreadStack, ...]:
+    python = process.stacks
+    if python or pyspy.is_python(process.pid, process.name):
+        try:
+            python = pyspy.read_stacks(process.pid, native=True, timeout_s=TOOL_TIMEOUT_S)
+        except StackError as error:
+            notes.append(f"No native frames for pid {process.pid}: {error}.")
+    mixed = {stack.tid for stack in python if any(frame.native for frame in stack.frames)}
+    if len(mixed) >= len(process.threads):
+        return python
+    try:
+        rest = [stack for stack in native.read_stacks(process.pid, TOOL_TIMEOUT_S) if stack.tid not in mixed]
+    except StackError as error:
+        notes.append(f"No native-only threads for pid {process.pid}: {error}.")
+        return python
+    return (*python, *rest)
+
+
+def _group(watch: Watch, scene: Scene, found: Mapping[int, Sequence[ThreadStack]]) -> tuple[StackGroup, ...]:
+    processes = [process for pid, process in scene.processes.items() if pid in found]
+    owners = {process.pid: process.name for process in processes} | {watch.job.pid: watch.name}
+    waits = {thread.tid: thread.wait.call.value for process in processes for thread in process.threads}
+    every = [stack for each in found.values() for stack in each]
+    # A process whose stack cannot be read still shows, with its wait.
+    every += [ThreadStack(each.pid, each.pid, "", ()) for each in processes if not found[each.pid]]
+    return stacks.group(every, owners, waits, watch.lead_tid)
+
+
+def _gpu_history(run: Run, watch: Watch) -> list[str]:
+    lines = []
+    history = list(run.gpu_history)
+    for use in watch.gpus[:8]:
+        readings = [gpu for _, gpus in history for gpu in gpus if gpu.index == use.gpu.index] or [use.gpu]
+        span = duration(history[-1][0] - history[0][0]) if history else "0 s"
+        memory = "" if use.gpu.vram_used is None else f", {size(use.gpu.vram_used)} in use"
+        lines.append(f"GPU {use.gpu.index} ({use.gpu.name}){memory}, over the last {span}:")
+        for label, values in (("load %", [g.busy_pct for g in readings]), ("watts ", [g.power_w for g in readings])):
+            lines.append(f"  {label} {' '.join('?' if value is None else f'{value:.0f}' for value in values)}")
+    return lines

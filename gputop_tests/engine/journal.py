@@ -1,0 +1,95 @@
+"""The single stream of events: into the state, the recording and every sink."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import itertools
+import os
+import queue
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from gputop_tests.model import events as ev
+from gputop_tests.model.ports import Sink
+from gputop_tests.model.state import RunState
+from gputop_tests.recording.writer import Recorder
+
+
+class Journal:
+    """Other threads and signal handlers may use only ``call``, ``post``, ``guard`` and the warnings."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.state = RunState()
+        self.sinks: list[Sink] = []
+        # The sinks behind which a person is looking, which makes frequent samples worth their cost.
+        self.viewers: list[Sink] = []
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = itertools.count()
+        self._warned: set[object] = set()
+        self.recorder = Recorder(folder, lambda summary: self.warn("recording", summary))
+
+    def emit(self, event: ev.Event) -> None:
+        self.state.apply(event)
+        for sink in (self.recorder, *self.sinks, *self.viewers):
+            try:
+                sink.handle(event, self.state)
+            except Exception as error:
+                self.report_bug(type(sink).__name__, error)
+
+    def call(self, action: Callable[[], None]) -> None:
+        self._inbox.put(action)
+
+    def post(self, event: ev.Event) -> None:
+        self.call(lambda: self.emit(event))
+
+    def warn(self, kind: str, summary: str, worker: str | None = None) -> None:
+        self.post(ev.Notice(kind=kind, summary=summary, worker=worker))
+
+    def call_later(self, delay_s: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._timers, (time.monotonic() + delay_s, next(self._order), action))
+
+    def warn_once(self, kind: str, summary: str, key: object = None, worker: str | None = None) -> None:
+        if (kind, key) not in self._warned:
+            self._warned.add((kind, key))
+            self.warn(kind, summary, worker)
+
+    def serve(self, wait_s: float) -> None:
+        """Do what other threads have asked for, waiting this long for a first request."""
+        self.recorder.flush()
+        while self._timers and self._timers[0][0] <= time.monotonic():
+            self.call(heapq.heappop(self._timers)[2])
+        if self._timers:
+            wait_s = min(wait_s, self._timers[0][0] - time.monotonic())
+        with contextlib.suppress(queue.Empty):
+            action = self._inbox.get(timeout=wait_s) if wait_s > 0 else self._inbox.get_nowait()
+            while True:
+                with self.guard("a request"):
+                    action()
+                action = self._inbox.get_nowait()
+
+    @contextlib.contextmanager
+    def guard(self, part: str) -> Iterator[None]:
+        """A bug of ours must not end the tests."""
+        try:
+            yield
+        except Exception as error:
+            self.report_bug(part, error)
+
+    def report_bug(self, part: str, error: BaseException) -> None:
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{os.path.basename(last.filename)}:{last.lineno}"
+        summary = f"gputop-tests hit a bug of its own in {part} ({error!r} at {where}). The run is not affected."
+        self.warn_once("internal-error", summary, part)
+
+    def close(self) -> None:
+        """Sinks close last to first, so that the first hears what the others have to say as they go."""
+        while self.sinks or self.viewers:
+            sink = (self.viewers or self.sinks).pop()
+            with self.guard(type(sink).__name__):
+                sink.close()
+            self.serve(0)
+        self.recorder.close()

@@ -1,0 +1,140 @@
+"""Starts the command, under its keeper, as nearly as it would have started without us."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import marshal
+import os
+import socket
+import sys
+import termios
+import threading
+from collections.abc import Callable
+
+from gputop_tests.engine import keeper
+from gputop_tests.engine.relay import CHUNK_BYTES, Relay, Tail
+from gputop_tests.engine.target import Printout, Target
+
+_OUTPUT_FLAGS = 1
+
+
+class LaunchError(Exception):
+    def __init__(self, program: str, number: int) -> None:
+        self.not_found = number == errno.ENOENT
+        reason = "command not found" if self.not_found and not os.path.exists(program) else os.strerror(number)
+        super().__init__(f"Cannot run '{program}': {reason}.")
+
+
+class Launched(Target):
+    """With ``own_terminal`` the command gets a terminal to itself, and its output goes nowhere until redirected."""
+
+    mode = "run"
+
+    def __init__(self, command: list[str], environment: dict[str, str], own_terminal: bool, folder: str | None) -> None:
+        streams = [(*_terminal(raw=False), [0, 1, 2])] if own_terminal else _streams()
+        self._control, theirs = socket.socketpair()
+        passed = [theirs.detach(), *(fd for reader, writer, _ in streams for fd in (reader, writer))]
+        for fd in passed:
+            os.set_inheritable(fd, True)
+        arguments = [sys.executable, "-I", "-S", keeper.__file__, str(passed[0])]
+        self.keeper = os.posix_spawn(sys.executable, arguments, os.environ)
+        os.close(passed[0])
+        for reader, writer, _ in streams:
+            os.set_inheritable(reader, False)
+            os.close(writer)
+        self._control.sendall(marshal.dumps((command, environment, streams, own_terminal, folder)))
+        self._replies = self._control.makefile("rb")
+        pid, error = map(int, self._replies.readline().split() or (0, errno.EAGAIN))
+        if error:
+            self.close()
+            raise LaunchError(command[0], error)
+        super().__init__(pid, tuple(command), os.getcwd())
+        self._terminal = streams[0][0] if own_terminal else None
+        self._tail = Tail()
+        # What the terminal would have shown while the TUI had it.
+        self.unseen = Tail()
+        tails = [self._tail, self.unseen] if own_terminal else [self._tail]
+        self.relays = [
+            Relay(reader, None if own_terminal else targets[0], list(tails)) for reader, _, targets in streams
+        ]
+        self._terminals = [reader for reader, _, _ in streams if os.isatty(reader)]
+        self._keeper_lost = False
+        self.on_exit: Callable[[], None] = lambda: None
+        threading.Thread(target=self._wait, name="exit", daemon=True).start()
+
+    def has_ended(self, root_is_alive: bool) -> bool:
+        return self.exit_code is not None or (self._keeper_lost and not root_is_alive)
+
+    def take_output(self, limit_bytes: int) -> Printout:
+        return self._tail.take(limit_bytes)
+
+    def mid_line(self) -> bool:
+        return self.relays[-1].mid_line
+
+    def drain(self) -> None:
+        for relay in self.relays:
+            relay.drain()
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            self._control.send(bytes([number]))
+
+    def type(self, text: str) -> None:
+        if self._terminal is not None:
+            with contextlib.suppress(OSError):
+                os.write(self._terminal, text.encode()[:1024])
+
+    def resize(self) -> None:
+        for terminal in self._terminals:
+            _copy_size(terminal)
+
+    def close(self) -> None:
+        self.signal(keeper.DONE)
+
+    def _wait(self) -> None:
+        try:
+            self.exit_code = int(self._replies.readline())
+        except (OSError, ValueError):
+            self._keeper_lost = True
+        self.on_exit()
+
+
+def initial_environment() -> dict[str, str]:
+    """Under the C locale, Python adds LC_CTYPE to its own environment."""
+    environment = dict(os.environ)
+    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as initial:
+        if b"\0LC_CTYPE=" not in b"\0" + initial.read():
+            environment.pop("LC_CTYPE", None)
+    return environment
+
+
+def _streams() -> list[tuple[int, int, list[int]]]:
+    """One stream for both when they go to the same place, since two would lose their order."""
+    groups = [[1, 2]] if os.path.samestat(os.fstat(1), os.fstat(2)) else [[1], [2]]
+    return [(*(_terminal(raw=True) if os.isatty(targets[0]) else _pipe()), targets) for targets in groups]
+
+
+def _pipe() -> tuple[int, int]:
+    reader, writer = os.pipe()
+    with contextlib.suppress(OSError, AttributeError):
+        fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, CHUNK_BYTES)
+    return reader, writer
+
+
+def _terminal(raw: bool) -> tuple[int, int]:
+    ours, theirs = os.openpty()
+    _copy_size(ours)
+    if raw:
+        # The real terminal will turn line feeds into CRLF itself.
+        modes = termios.tcgetattr(theirs)
+        modes[_OUTPUT_FLAGS] &= ~termios.OPOST
+        termios.tcsetattr(theirs, termios.TCSANOW, modes)
+    return ours, theirs
+
+
+def _copy_size(terminal: int) -> None:
+    with contextlib.suppress(OSError):
+        size = fcntl.ioctl(1 if os.isatty(1) else 2, termios.TIOCGWINSZ, bytes(8))
+        fcntl.ioctl(terminal, termios.TIOCSWINSZ, size)

@@ -1,0 +1,37 @@
+"""The engine's events for a TUI in the same process."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from gputop_tests.model.events import Event, Output, Sample, Stack
+from gputop_tests.model.ports import Command
+from gputop_tests.model.state import RunState
+
+# If the TUI falls this far behind, it misses samples and output, but nothing that counts.
+_BACKLOG = 2000
+
+
+class LocalFeed:
+    """A sink for the journal and a feed for the TUI."""
+
+    can_act = True
+
+    def __init__(self, label: str, send: Callable[[Command], None]) -> None:
+        self.label = label
+        self._send = send
+        self._events: deque[Event] = deque()
+
+    def handle(self, event: Event, state: RunState) -> None:
+        if len(self._events) < _BACKLOG or not isinstance(event, Sample | Stack | Output):
+            self._events.append(event)
+
+    def poll(self) -> Sequence[Event]:
+        return [self._events.popleft() for _ in range(len(self._events))]
+
+    def send(self, command: Command) -> None:
+        self._send(command)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,210 @@
+"""The loop that watches one run from start to end."""
+
+from __future__ import annotations
+
+import contextlib
+import resource
+import signal
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from gputop_tests import __version__
+from gputop_tests.diagnosis import policy
+from gputop_tests.engine.endings import Endings
+from gputop_tests.engine.incidents import Hook, Incidents
+from gputop_tests.engine.journal import Journal
+from gputop_tests.engine.run import Hindsight, Run
+from gputop_tests.engine.sampler import Sampler
+from gputop_tests.engine.shutdown import JunitWriter, Shutdown
+from gputop_tests.engine.target import Target
+from gputop_tests.engine.watch import LAST_OUTPUT_CHARACTERS
+from gputop_tests.model import events as ev
+from gputop_tests.model.ports import Command
+from gputop_tests.model.settings import Settings
+from gputop_tests.model.text import duration
+from gputop_tests.sources.process_table import ProcessTable
+from gputop_tests.sources.runners.base import Runner
+
+_POLL_S, _VIEWED_POLL_S, _ENDING_POLL_S = 0.25, 0.1, 0.03
+_OUTPUT_BYTES, _VIEWED_OUTPUT_BYTES = 32 * 1024, 256 * 1024
+# A tick this late means that we were stopped, or the machine slept. The run then stood still as well.
+_LATE_S = 3.0
+_FIRST_GPU_READING_S = 1.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # The command's own, negative for a signal; None if it is not known.
+    exit_code: int | None
+    ended_a_test: bool
+    deadline_passed: bool
+
+
+class Monitor:
+    """``run`` takes over its thread. The other methods are for other threads, and for signal handlers."""
+
+    def __init__(
+        self,
+        target: Target,
+        settings: Settings,
+        journal: Journal,
+        runners: list[Runner],
+        *,
+        hindsight: Hindsight | None = None,
+        hook: Hook | None = None,
+        write_junit: JunitWriter | None = None,
+        timer_horizon_s: float | None = None,
+    ) -> None:
+        _allow_many_files()
+        self._interval_s = min(1.0, max(0.25, settings.hang_after / 8))
+        self._runners = runners
+        table = ProcessTable(target.pid, target.keeper)
+        self._run = run = Run(target, settings, journal, table, hindsight or Hindsight())
+        self._endings = Endings(run, runners)
+        self._roster = self._endings.roster
+        self._incidents = Incidents(run, self._roster, self._endings, hook, timer_horizon_s)
+        self._sampler = Sampler(run, self._roster, self._interval_s)
+        self._shutdown = Shutdown(run, self._incidents, self._endings, write_junit)
+        self._ticked_at = time.monotonic()
+        self._leaving = False
+
+    def run(self, exit_code: Callable[[Outcome], int | None] = lambda outcome: outcome.exit_code) -> int | None:
+        """``exit_code`` turns the outcome into the code that is recorded and returned."""
+        run, journal = self._run, self._run.journal
+        self._begin()
+        while not self._leaving and not self._shutdown.is_over():
+            with journal.guard("the engine"):
+                self._step()
+            poll_s = _VIEWED_POLL_S if journal.viewers else _POLL_S
+            until_tick_s = self._ticked_at + self._interval_s - time.monotonic()
+            journal.serve(_ENDING_POLL_S if self._endings.under_way else max(0.01, min(poll_s, until_tick_s)))
+        code = None
+        if not self._leaving:
+            with journal.guard("the end of the run"):
+                self._finish()
+            code = exit_code(Outcome(run.target.exit_code, self._endings.ended_a_test, self._shutdown.deadline_passed))
+            journal.serve(0)
+            journal.emit(ev.RunEnd(exit_code=code))
+        for close in (self._sampler.close, *(runner.close for runner in self._runners)):
+            with journal.guard("a source"):
+                close()
+        return code
+
+    def send(self, command: Command) -> None:
+        self._run.journal.call(partial(self._obey, command))
+
+    def cancel(self, number: int) -> None:
+        """The monitor received this signal in the run's place."""
+        self._run.journal.call(partial(self._shutdown.cancel, number))
+
+    def leave(self) -> None:
+        """Stop watching, and leave the run as it is."""
+        self._leaving = True
+        self.wake()
+
+    def wake(self) -> None:
+        self._run.journal.call(lambda: None)
+
+    def _begin(self) -> None:
+        run, target, journal = self._run, self._run.target, self._run.journal
+        start = ev.RunStart(command=target.command, pid=target.pid, host=socket.gethostname(), cwd=target.cwd)
+        start.mode, start.version, start.out = target.mode, __version__, str(journal.recorder.folder or "")
+        start.hang_after_s, start.on_hang = run.settings.hang_after, run.settings.on_hang
+        start.readonly = run.settings.readonly
+        with journal.guard("the GPU source"):
+            start.gpus = self._sampler.gpus.first(_FIRST_GPU_READING_S)
+        journal.emit(start)
+        if start.gpus:
+            with journal.guard("the GPU source"):
+                journal.emit(ev.Environment(facts={"drivers": self._sampler.gpus.versions()}))
+
+    def _step(self) -> None:
+        run, now = self._run, time.monotonic()
+        elapsed_s = now - self._ticked_at
+        is_tick = elapsed_s >= self._interval_s - 0.005
+        if is_tick:
+            run.table.refresh({pid for each in run.watches.values() for pid in (*each.dependencies, *each.bystanders)})
+        elif self._endings.under_way:
+            run.table.prune()
+        self._poll_runners(now)
+        self._endings.step()
+        self._shutdown.step(now)
+        if not is_tick:
+            return
+        self._ticked_at = now
+        if elapsed_s > self._interval_s + _LATE_S:
+            for watch in run.watches.values():
+                watch.skip(elapsed_s - self._interval_s, now)
+        self._roster.update_families()
+        self._sampler.read(now, elapsed_s)
+        self._roster.bury(now)
+        self._incidents.tick(now)
+        self._enforce_budgets(now)
+        run.journal.emit(self._sampler.sample(now))
+
+    def _poll_runners(self, now: float) -> None:
+        run = self._run
+        printout = run.target.take_output(_VIEWED_OUTPUT_BYTES if run.journal.viewers else _OUTPUT_BYTES)
+        if printout.total_bytes:
+            self._sampler.printed_bytes += printout.total_bytes
+            run.last_output = (run.last_output + printout.text)[-2 * LAST_OUTPUT_CHARACTERS :]
+            run.journal.emit(ev.Output(worker=None, text=printout.text, skipped=printout.skipped_bytes))
+            if len(run.watches) == 1 and not (only := next(iter(run.watches.values()))).capture:
+                only.printed(printout.text, now)
+        self._roster.poll(printout.text)
+
+    def _enforce_budgets(self, now: float) -> None:
+        settings = self._run.settings
+        for watch in list(self._run.watches.values()):
+            job, running = watch.job, watch.running
+            if running is None or job.test is None or watch.gone_at is not None or watch.excuse == "debugger":
+                continue
+            budget_s = policy.budget_s(settings, job.timeout_s, job.exempt, running.usual_s)
+            if budget_s and now - watch.test_began_at > budget_s and not settings.readonly:
+                self._incidents.kill(watch, "test-timeout", f"the test ran past its budget of {duration(budget_s)}")
+
+    def _obey(self, command: Command) -> None:
+        run = self._run
+        self._roster.poll()
+        watch = run.find(command.worker)
+
+        def refuse(why: str) -> None:
+            run.journal.warn("refused", f"Nothing was done to {command.worker or 'the run'}: {why}.", command.worker)
+
+        if command.action == "focus":
+            self._incidents.judge.focus = command.worker
+        elif command.action != "dump" and run.settings.readonly and run.target.mode != "run":
+            refuse("this monitor is read-only")
+        elif command.action == "interrupt":
+            self._shutdown.cancel(signal.SIGINT)
+        elif command.action == "input":
+            run.target.type(command.text)
+        elif watch is None or watch.gone_at is not None:
+            refuse("it has ended")
+        elif command.action == "dump":
+            self._incidents.dump(watch, "user", "a dump that was asked for")
+        elif command.action != "kill" or run.settings.readonly:
+            refuse("this monitor is read-only" if command.action == "kill" else "the request is unknown")
+        elif command.test != watch.job.test:
+            refuse("it has moved on to another test")
+        else:
+            self._incidents.kill(watch, "user", "it was ended by hand")
+
+    def _finish(self) -> None:
+        run, now = self._run, time.monotonic()
+        run.target.drain()
+        run.table.refresh()
+        self._poll_runners(now)
+        self._sampler.read_kernel_log()
+        self._roster.bury(now, final=True)
+        self._shutdown.finish()
+
+
+def _allow_many_files() -> None:
+    """Two capture files a worker add up. The command has started by now, and keeps its own limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 8192 if hard < 0 else min(hard, 8192)), hard))

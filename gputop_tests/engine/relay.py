@@ -1,0 +1,100 @@
+"""Copies one of the command's output streams to where it belongs, and keeps its newest bytes for the engine."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import select
+import threading
+import time
+from collections import deque
+
+from gputop_tests.engine.target import Printout
+
+CHUNK_BYTES = 1 << 20
+_DAEMON_SILENCE_S, _DAEMON_PATIENCE_S = 0.2, 1.0
+
+
+class Tail:
+    """The last bytes of a stream, in the chunks in which they came, so that a flood is never copied twice."""
+
+    def __init__(self) -> None:
+        self._chunks: deque[bytes] = deque()
+        self._kept = self._total = 0
+        self._lock = threading.Lock()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def add(self, chunk: bytes) -> None:
+        with self._lock:
+            self._chunks.append(chunk)
+            self._kept += len(chunk)
+            self._total += len(chunk)
+            while self._kept - len(self._chunks[0]) >= CHUNK_BYTES:
+                self._kept -= len(self._chunks.popleft())
+
+    def peek(self) -> bytes:
+        with self._lock:
+            return b"".join(self._chunks)
+
+    def take(self, limit_bytes: int) -> Printout:
+        with self._lock:
+            chunks, total = self._chunks, self._total
+            self._chunks, self._kept, self._total = deque(), 0, 0
+        data = b""
+        if chunks:
+            data = (chunks[-1] if len(chunks[-1]) >= limit_bytes else b"".join(chunks))[-limit_bytes:]
+        return Printout(self._decoder.decode(data), total - len(data), total)
+
+
+class Relay:
+    def __init__(self, source: int, destination: int | None, tails: list[Tail]) -> None:
+        self._source = source
+        # None discards.
+        self.destination = destination
+        self.tails = tails
+        self.mid_line = False
+        # Why the destination was given up.
+        self.failure: OSError | None = None
+        # Held while a chunk is on its way, so that the destination can be changed between chunks.
+        self.lock = threading.Lock()
+        self._copied_bytes = 0
+        self._thread = threading.Thread(target=self._copy, name="relay", daemon=True)
+        self._thread.start()
+
+    def drain(self) -> None:
+        """Wait for the end of the stream, unless a daemon keeps it open. A slow reader is waited for."""
+        enough_bytes = self._copied_bytes + 2 * CHUNK_BYTES
+        give_up_at = time.monotonic() + _DAEMON_PATIENCE_S
+        while self._thread.is_alive() and self._copied_bytes < enough_bytes:
+            copied = self._copied_bytes
+            self._thread.join(_DAEMON_SILENCE_S)
+            with self.lock:
+                unread = select.select([self._source], [], [], 0)[0]
+            if not unread and (copied == self._copied_bytes or time.monotonic() > give_up_at):
+                break
+
+    def _copy(self) -> None:
+        while chunk := self._read():
+            with self.lock:
+                for tail in self.tails:
+                    tail.add(chunk)
+                self._write(memoryview(chunk))
+                self.mid_line = not chunk.endswith(b"\n")
+                self._copied_bytes += len(chunk)
+
+    def _read(self) -> bytes:
+        """A terminal's end shows as an error."""
+        try:
+            return os.read(self._source, CHUNK_BYTES)
+        except OSError:
+            return b""
+
+    def _write(self, data: memoryview) -> None:
+        while data and self.destination is not None:
+            try:
+                data = data[os.write(self.destination, data) :]
+            except BlockingIOError:
+                select.select([], [self.destination], [])
+            except OSError as error:
+                # Reading on keeps the run from blocking, or dying of SIGPIPE.
+                self.failure, self.destination = error, None

@@ -1,0 +1,178 @@
+"""Keeps the list of workers in step with what the runners say and with the processes that exist."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Sequence
+
+import psutil
+
+from gputop_tests.engine.observer import Observer
+from gputop_tests.engine.run import Run
+from gputop_tests.engine.watch import Watch
+from gputop_tests.model import events as ev
+from gputop_tests.sources.capture import Capture
+from gputop_tests.sources.runners import base
+from gputop_tests.sources.runners.base import Job, Runner
+from gputop_tests.sources.stacks.tools import StackError, advice
+
+# How long a dead worker's parent has to say how it died.
+_WAIT_FOR_CAUSE_S = 1.5
+
+
+class Roster:
+    """``on_death`` hears of each worker whose process has ended, before it is removed."""
+
+    def __init__(self, run: Run, runners: Sequence[Runner], on_death: Callable[[Watch], None]) -> None:
+        self._run = run
+        self._runners = runners
+        self._on_death = on_death
+        self._claimed: dict[int, Job] = {}
+        self._families_as_of: object = None
+        self.junit_paths: set[str] = set()
+
+    def poll(self, output: str = "") -> None:
+        for runner in self._runners:
+            with self._run.journal.guard(type(runner).__name__):
+                for update in runner.poll(self._run.table, self._claimed, output):
+                    self._apply(runner, update)
+
+    def update_families(self) -> None:
+        table, watches = self._run.table, self._run.watches
+        if self._families_as_of != table.version:
+            self._families_as_of = table.version
+            for pid, members in table.families(watches).items():
+                watches[pid].family = frozenset(members)
+
+    def bury(self, now: float, final: bool = False) -> None:
+        """Take leave of the workers whose processes are gone."""
+        for pid, watch in list(self._run.watches.items()):
+            if pid in self._run.table.parents:
+                continue
+            if watch.gone_at is None:
+                watch.gone_at = now
+                # Its last words may have come after the last poll.
+                self.poll()
+            job = watch.job
+            if self._run.watches.get(pid) is not watch:
+                continue
+            unexplained = not job.finished and not watch.ending and watch.death is None
+            if unexplained and not final and not job.stand_in and now - watch.gone_at < _WAIT_FOR_CAUSE_S:
+                continue
+            self._on_death(watch)
+            self.remove(watch)
+
+    def read_output(self, watch: Watch, now: float) -> int:
+        """Returns how many bytes its test has printed since the last call."""
+        files, watch.job.output_files = watch.job.output_files, ()
+        for fd in files:
+            watch.capture.adopt(fd)
+        if not watch.capture and not watch.job.stand_in:
+            watch.capture.look()
+        text, count = watch.capture.read()
+        if text:
+            self._printed(watch, text, now)
+        return count
+
+    def finish_test(self, watch: Watch, outcome: str, detail: str | None = None) -> None:
+        """For a test whose end its runner will not report."""
+        if watch.running:
+            spent_s = round(time.monotonic() - watch.test_began_at, 3)
+            ended = ev.TestEnd(worker=watch.name, test=watch.running.test, outcome=outcome, duration_s=spent_s)
+            ended.detail = detail
+            self._test_ended(watch, ended)
+
+    def remove(self, watch: Watch) -> None:
+        job = watch.job
+        if self._run.watches.get(job.pid) is not watch:
+            return
+        del self._run.watches[job.pid]
+        self._claimed.pop(job.pid, None)
+        self._families_as_of = None
+        if job.junit_path:
+            self.junit_paths.add(job.junit_path)
+        for fd in job.output_files:
+            os.close(fd)
+        job.output_files = ()
+        watch.capture.close()
+        watch.runner.forget(job)
+        self._run.journal.emit(ev.WorkerEnd(worker=watch.name))
+
+    def new_observer(self, job: Job, handle: psutil.Process | None, shallow: bool = False) -> Observer:
+        run = self._run
+
+        def on_error(pid: int, error: StackError) -> None:
+            # A process that is starting or ending often cannot be read, and the next sample will do.
+            if pid == job.pid and error.lasting and job.phase != "exit" and handle and handle.is_running():
+                kind = "no-ptrace" if error.refused else "no-stacks"
+                run.journal.warn_once(
+                    kind,
+                    f"Cannot read the stack of {job.name} (pid {pid}): {advice(error, job.stack_file is not None)}",
+                )
+
+        return Observer(job, handle, run.holders, run.settings.readonly, on_error, shallow)
+
+    def _apply(self, runner: Runner, update: base.Update) -> None:
+        if isinstance(update, ev.Event):
+            return self._run.journal.emit(update)
+        if isinstance(update, Job):
+            return self._add(runner, update)
+        watch = self._run.watches.get(update.job.pid)
+        if watch is None or watch.job is not update.job:
+            return None
+        if isinstance(update, base.TestBegan):
+            self.finish_test(watch, "unknown")
+            usual_s = self._run.hindsight.usual_s(update.test)
+            watch.running = ev.TestStart(time=update.time, worker=watch.name, test=update.test, usual_s=usual_s)
+            watch.test_began_at, watch.last_output = time.monotonic(), ""
+            self._run.journal.emit(watch.running)
+        elif isinstance(update, base.TestFinished) and not watch.ending:
+            fields = {name: getattr(update, name) for name in ("time", "test", "outcome", "duration_s", "detail")}
+            self._test_ended(watch, ev.TestEnd(worker=watch.name, **fields))
+        elif isinstance(update, base.Printed):
+            self._printed(watch, update.text, time.monotonic())
+        elif isinstance(update, base.Died):
+            watch.death = (update.signal,)
+        elif isinstance(update, base.Retired) and not watch.ending:
+            self.finish_test(watch, "unknown")
+            self.remove(watch)
+        return None
+
+    def _add(self, runner: Runner, job: Job) -> None:
+        run = self._run
+        rival = run.watches.get(job.pid)
+        if rival and self._runners.index(rival.runner) < self._runners.index(runner):
+            return
+        for watch in [each for each in run.watches.values() if each is rival or each.job.stand_in]:
+            self.finish_test(watch, "unknown")
+            self.remove(watch)
+        # A worker that has come and gone between two polls still has its tests recorded.
+        handle = run.table.tracked[job.pid].handle if run.table.adopt(job.pid) else None
+        for watch in [each for each in run.watches.values() if each.name == job.name]:
+            if watch.ending or not watch.handle or not watch.handle.is_running():
+                self._on_death(watch)
+                self.remove(watch)
+        taken = {watch.name for watch in run.watches.values()}
+        names = itertools.chain([job.name], (f"{job.name}-{number}" for number in itertools.count(2)))
+        name = next(each for each in names if each not in taken)
+        observer = self.new_observer(job, handle)
+        watch = Watch(name, job, runner, handle, observer, Capture(job.pid), time.monotonic(), frozenset([job.pid]))
+        run.watches[job.pid] = watch
+        if not job.stand_in:
+            self._claimed[job.pid] = job
+        self._families_as_of = None
+        start = ev.WorkerStart(worker=name, pid=job.pid, runner=job.runner, on_kill=job.on_kill)
+        start.coordinator = job.coordinator
+        run.journal.emit(start)
+
+    def _test_ended(self, watch: Watch, ended: ev.TestEnd) -> None:
+        watch.running = None
+        watch.tests_finished += 1
+        watch.earlier_tests.append(ended)
+        self._run.journal.emit(ended)
+
+    def _printed(self, watch: Watch, text: str, now: float) -> None:
+        watch.printed(text, now)
+        self._run.journal.emit(ev.Output(worker=watch.name, text=text))

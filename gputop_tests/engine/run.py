@@ -1,0 +1,46 @@
+"""What the parts of the engine share."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from gputop_tests.engine.journal import Journal
+from gputop_tests.engine.target import Target
+from gputop_tests.engine.watch import Watch
+from gputop_tests.model.gpus import Gpu
+from gputop_tests.model.settings import Settings
+from gputop_tests.model.state import RunState
+from gputop_tests.sources.process_table import ProcessTable
+from gputop_tests.sources.waits.holders import Holders
+
+
+class Hindsight:
+    """What earlier runs can tell. This one knows of none."""
+
+    def usual_s(self, test: str) -> float | None:
+        return None
+
+    def changes(self, test: str, state: RunState) -> tuple[str, ...]:
+        """What differs from the last run in which the test passed, a line each. It may block briefly."""
+        return ()
+
+
+@dataclass
+class Run:
+    target: Target
+    settings: Settings
+    journal: Journal
+    table: ProcessTable
+    hindsight: Hindsight
+    holders: Holders = field(default_factory=Holders)
+    # By pid.
+    watches: dict[int, Watch] = field(default_factory=dict)
+    gpu_history: deque[tuple[float, tuple[Gpu, ...]]] = field(default_factory=lambda: deque(maxlen=30))
+    # The end of the run's own output.
+    last_output: str = ""
+    # The kinds of limit that the run has come near.
+    warnings: set[str] = field(default_factory=set)
+
+    def find(self, name: str) -> Watch | None:
+        return next((watch for watch in self.watches.values() if watch.name == name), None)

@@ -1,0 +1,134 @@
+"""How a run comes to its end: by itself, cancelled, or past its deadline."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+from gputop_tests.engine.endings import Endings
+from gputop_tests.engine.incidents import Incidents
+from gputop_tests.engine.run import Run
+from gputop_tests.engine.watch import Watch
+from gputop_tests.model import events as ev
+from gputop_tests.model.text import duration
+from gputop_tests.recording import layout
+from gputop_tests.recording.reader import Recording
+
+JunitWriter = Callable[[Path, Iterable[ev.Event], str], None]
+
+# A cancelled CI job has about five seconds. The signal is held back at most this long, for the stacks' sake.
+_CANCEL_DUMP_S, _DEADLINE_DUMP_S = 1.5, 4.0
+_SIGNAL_GRACE_S, _ORPHAN_GRACE_S = 1.0, 2.0
+
+
+class Shutdown:
+    def __init__(self, run: Run, incidents: Incidents, endings: Endings, write_junit: JunitWriter | None) -> None:
+        self._run = run
+        self._incidents = incidents
+        self._endings = endings
+        self._write_junit = write_junit
+        self._began_at, self._began = time.monotonic(), time.time()
+        self._cancelled_at: float | None = None
+        # What to do once the dumps are in.
+        self._then: list[Callable[[], None]] = []
+        self._ours: dict[str, float] = {}
+        self.deadline_passed = False
+
+    def cancel(self, number: int) -> None:
+        run = self._run
+        self._endings.roster.poll()
+        # At a debugger's prompt Ctrl-C only clears the line.
+        if self._cancelled_at is not None or any(watch.excuse == "debugger" for watch in run.watches.values()):
+            self._then.append(partial(run.target.signal, number))
+            return
+        self._cancelled_at = time.monotonic()
+        run.journal.emit(ev.Cancel(signal=number))
+        for watch in self._busy():
+            self._incidents.dump(watch, "cancel", "the run was cancelled", patience_s=_CANCEL_DUMP_S)
+        self._then += [partial(self._junit, "The run was cancelled."), partial(run.target.signal, number)]
+        if not run.settings.readonly:
+            marked = [(watch, watch.job.steps) for watch in self._busy()]
+            run.journal.call_later(_CANCEL_DUMP_S + _SIGNAL_GRACE_S, partial(self._mark_unmoved, marked))
+
+    def _mark_unmoved(self, marked: list[tuple[Watch, int]]) -> None:
+        """Native code ignores Ctrl-C. If such a worker turns out to be hung, it is ended, as the user wanted."""
+        for watch, steps in marked:
+            watch.cancelled = watch.job.steps == steps and watch.progress_at <= (self._cancelled_at or 0.0)
+
+    def step(self, now: float) -> None:
+        run, deadline = self._run, self._run.settings.deadline
+        if deadline and now - self._began_at > deadline and not self.deadline_passed and not self._root_has_ended():
+            self.deadline_passed = True
+            title = f"the run passed its deadline of {duration(deadline)}"
+            run.journal.emit(
+                ev.Notice(kind="deadline", summary=f"Ending the run: it passed its deadline of {duration(deadline)}.")
+            )
+            for watch in self._busy():
+                self._incidents.dump(watch, "deadline", title, partial(self._doom, watch, title), _DEADLINE_DUMP_S)
+            self._then.append(self._endings.end_run)
+        while self._then and not self._incidents.pending_dumps:
+            self._then.pop(0)()
+        cancelled_s = -1.0 if self._cancelled_at is None else now - self._cancelled_at
+        if cancelled_s > _ORPHAN_GRACE_S and self._has_orphaned_workers() and not self._endings.closing:
+            self._endings.end_run()
+
+    def is_over(self) -> bool:
+        if self._then or self._endings.under_way or not (self._root_has_ended() or self._endings.gave_up):
+            return False
+        return self._endings.closing or not self._has_orphaned_workers()
+
+    def finish(self) -> None:
+        if self.deadline_passed:
+            self._junit("The run passed its deadline.")
+        elif self._cancelled_at is not None:
+            self._junit("The run was cancelled.")
+        elif self._run.journal.state.incidents and not all(map(self._is_pytests_own, self._junit_paths())):
+            self._junit("The run ended before this test did.")
+
+    def _doom(self, watch: Watch, title: str, dump: ev.Dump, report: str) -> None:
+        if dump.test == watch.job.test and not watch.ending:
+            self._endings.announce(watch, "deadline", dump, report, title)
+
+    def _busy(self) -> list[Watch]:
+        watches = [each for each in self._run.watches.values() if not each.ending]
+        busy = [each for each in watches if each.running or not (each.job.idle or each.job.coordinator)]
+        return busy or [each for each in watches if each.job.coordinator]
+
+    def _root_has_ended(self) -> bool:
+        return self._run.target.has_ended(self._run.target.pid in self._run.table.parents)
+
+    def _has_orphaned_workers(self) -> bool:
+        """A cancelled run's stuck workers would outlive it, and keep their GPUs."""
+        run = self._run
+        if self._cancelled_at is None or run.settings.readonly or not self._root_has_ended():
+            return False
+        return any(pid in run.table.parents for pid in run.watches)
+
+    def _junit_paths(self) -> set[str]:
+        live = (watch.job.junit_path for watch in self._run.watches.values())
+        return self._endings.roster.junit_paths | set(filter(None, live))
+
+    def _is_pytests_own(self, path: str) -> bool:
+        """pytest writes its file only when it finishes, and then that one is the better."""
+        try:
+            changed = os.stat(path).st_mtime
+        except OSError:
+            return False
+        return changed >= self._began and changed != self._ours.get(path)
+
+    def _junit(self, reason: str) -> None:
+        journal, folder = self._run.journal, self._run.journal.recorder.folder
+        if folder is None or self._write_junit is None:
+            return
+        journal.recorder.flush()
+        for path in sorted({str(folder / layout.JUNIT), *self._junit_paths()}):
+            try:
+                if not self._is_pytests_own(path):
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                    self._write_junit(Path(path), Recording(folder, [layout.EVENTS]).read(), reason)
+                    self._ours[path] = os.stat(path).st_mtime
+            except OSError as error:
+                journal.warn_once("junit", f"Cannot write the results so far to {path}: {error.strerror}.", path)

@@ -1,0 +1,45 @@
+"""The run that is being watched."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Printout:
+    """What the run printed since it was last asked: the newest part as text, and the size of it all."""
+
+    text: str = ""
+    skipped_bytes: int = 0
+    total_bytes: int = 0
+
+
+class Target:
+    """As it stands, a run that someone else started: it has ended when its root process has."""
+
+    mode = "attach"
+    # The subreaper that adopts the run's orphans.
+    keeper: int | None = None
+    # Negative for a signal. Only a parent learns it.
+    exit_code: int | None = None
+
+    def __init__(self, pid: int, command: tuple[str, ...], cwd: str) -> None:
+        self.pid = pid
+        self.command = command
+        self.cwd = cwd
+
+    def has_ended(self, root_is_alive: bool) -> bool:
+        return not root_is_alive
+
+    def take_output(self, limit_bytes: int) -> Printout:
+        """It must not block."""
+        return Printout()
+
+    def drain(self) -> None:
+        """The run has ended: wait, briefly, for the last of its output."""
+
+    def signal(self, number: int) -> None:
+        """Pass on a signal that the monitor received in the run's place."""
+
+    def type(self, text: str) -> None:
+        """Type into the run's terminal."""

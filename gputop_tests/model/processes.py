@@ -1,0 +1,134 @@
+"""What can be seen of processes from outside: their counters, and what each thread waits for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+from gputop_tests.model.stacks import ThreadStack
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What some processes did between two ticks."""
+
+    cpu_s: float = 0.0
+    io_bytes: int = 0
+    io_calls: int = 0
+    disk_read_bytes: int = 0
+
+
+class Call(Enum):
+    """What a thread is doing. The values are shown to users."""
+
+    RUNNING = "running"
+    FUTEX = "futex wait"
+    SLEEP = "sleep"
+    POLL = "poll"
+    EVENT_LOOP = "epoll wait"
+    READ = "read"
+    WRITE = "write"
+    ACCEPT = "accept"
+    CONNECT = "connect"
+    CHILD = "child wait"
+    FILE_LOCK = "file lock wait"
+    FIFO_OPEN = "FIFO open"
+    SIGNAL = "signal wait"
+    GPU = "GPU driver wait"
+    DISK = "uninterruptible wait"
+    STOPPED = "stopped"
+    SUSPENDED = "suspended"
+    DEBUGGER = "held by a debugger"
+    UNKNOWN = "unknown wait"
+
+
+class Thing(Enum):
+    """What a wait is on."""
+
+    MUTEX = "mutex"
+    THREAD = "thread"
+    CHILD = "child"
+    PIPE_DATA = "pipe data"
+    PIPE_ROOM = "pipe room"
+    SOCKET = "socket"
+    LISTENER = "listener"
+    REMOTE = "remote"
+    FILE_LOCK = "file lock"
+    SHARED_MEMORY = "shared memory"
+    TERMINAL = "terminal"
+    ALARM = "alarm"
+    OTHER = "other"
+
+
+@dataclass(frozen=True, slots=True)
+class Awaited:
+    """One thing that can end a wait, and who is at its other end."""
+
+    thing: Thing
+    # A path or an address.
+    name: str = ""
+    pids: tuple[int, ...] = ()
+    tid: int | None = None
+    # The other end is proven to be gone.
+    dead: bool = False
+    # There is another end, but it cannot be seen.
+    hidden: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    call: Call
+    # Where in the program the call was made.
+    site: tuple[int, ...] = ()
+    # None when the call's arguments cannot be read.
+    timed: bool | None = False
+    # On the monotonic clock. Unless it is exact, it is the latest possible time.
+    expires_s: float | None = None
+    exact: bool = False
+    awaited: tuple[Awaited, ...] = ()
+    # The kernel function, such as futex_wait_queue.
+    kernel: str = ""
+    # Pausing the thread would make this call fail with EINTR.
+    fragile: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Thread:
+    pid: int
+    tid: int
+    name: str
+    wait: Wait
+    uninterruptible: bool = False
+    # How often it has been given a CPU; None where the kernel does not count.
+    runs: int | None = None
+    # Time on a CPU or in line for one.
+    demand_s: float = 0.0
+    read_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    pid: int
+    parent: int
+    name: str
+    threads: tuple[Thread, ...]
+    # Empty when it is not Python, is not ours or could not be read.
+    stacks: tuple[ThreadStack, ...] = ()
+    # Sent and received over all its TCP connections.
+    tcp_bytes: int = 0
+    # It was paused or signalled by the monitor since it was last seen, so its threads' wake-ups mean nothing.
+    disturbed: bool = False
+
+    def stack_of(self, tid: int) -> ThreadStack | None:
+        return next((stack for stack in self.stacks if stack.tid == tid), None)
+
+
+@dataclass(frozen=True, slots=True)
+class Scene:
+    """A quiet family and all that it waits for, at one moment of the monotonic clock."""
+
+    at_s: float
+    processes: Mapping[int, Process] = field(default_factory=dict)
+    # Lock files that a polling test may be waiting for, with their holders.
+    lock_files: tuple[Awaited, ...] = ()

@@ -1,0 +1,58 @@
+"""Lets the monitor see into this process: its stacks and what its test has printed."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import signal
+import socket
+import sys
+from array import array
+
+import pytest
+
+from . import protocol
+from .channel import Channel
+
+_PR_SET_PTRACER = 0x59616D61
+
+
+def prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        with contextlib.suppress(ImportError, OSError, AttributeError):
+            import ctypes
+
+            ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def allow_tracing(monitor: int) -> None:
+    """Yama lets only ancestors trace, and py-spy is the monitor's child, not our ancestor."""
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/yama/ptrace_scope") as scope:
+        if scope.read().strip() == "1":
+            prctl(_PR_SET_PTRACER, monitor)
+            os.register_at_fork(after_in_child=lambda: prctl(_PR_SET_PTRACER, monitor))
+
+
+def offer_stacks(channel: Channel) -> int | None:
+    """Returns the signal that makes this process write its Python stacks, which needs neither ptrace nor the GIL."""
+    # Tests use SIGUSR1 and SIGUSR2 themselves.
+    number = int(signal.SIGRTMIN + 7 if sys.platform == "linux" else getattr(signal, "SIGINFO", signal.SIGURG))
+    try:
+        fd = os.open(channel.path(f"{protocol.STACKS}{channel.pid}"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        faulthandler.register(number, fd, all_threads=True)
+    except (OSError, RuntimeError, ValueError):
+        return None
+    return number
+
+
+def share_capture(channel: Channel, config: pytest.Config) -> None:
+    # There are no files under -s or --capture=sys, and a conftest may have forbidden sockets.
+    with contextlib.suppress(Exception):
+        capture = config.pluginmanager.getplugin("capturemanager")._global_capturing
+        files = array("i", [capture.out.tmpfile.fileno(), capture.err.tmpfile.fileno()])
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.setblocking(False)
+            connection.connect(channel.path(protocol.CAPTURE_SOCKET))
+            connection.sendmsg([b"%d" % channel.pid], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, files)])
+        channel.send("captured")

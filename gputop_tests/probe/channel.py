@@ -1,0 +1,58 @@
+"""The probe's end of the monitor's folder."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from typing import Any
+
+from . import protocol
+
+
+class Channel:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        with open(self.path(protocol.SETTINGS)) as file:
+            self.settings: dict[str, Any] = json.load(file)
+        # Tests patch modules and freeze clocks; they do not reach into instances.
+        self._write, self._unlink, self._now = os.write, os.unlink, time.time
+        self._encode = json.JSONEncoder(default=str, check_circular=False).encode
+        self._path = self.path(protocol.CHANNEL)
+        self._fd = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+        self.pid = os.getpid()
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
+    def send(self, kind: str, *values: object) -> None:
+        self.send_encoded(kind, "".join(["," + self._encode(value) for value in values]))
+
+    def send_encoded(self, kind: str, values: str = "") -> None:
+        # The first line feed keeps this line whole whatever a stray writer has left before it.
+        line = f'\n[{self.pid},"{kind}",{self._now():.4f}{values}]\n'.encode()
+        try:
+            whole = self._write(self._fd, line) == len(line)
+        except OSError:
+            whole = False
+        if not whole:
+            self._fd = -1
+            with contextlib.suppress(OSError):
+                self._unlink(self._path)
+
+    def ended(self, pid: int | str) -> dict[str, Any] | None:
+        """The monitor's note on why it killed that process, if it did."""
+        try:
+            with open(self.path(f"{protocol.ENDED}{pid}")) as file:
+                return dict(json.load(file))
+        except (OSError, ValueError):
+            return None
+
+    def ended_in(self, session: int) -> list[dict[str, Any]]:
+        try:
+            names = os.listdir(self.folder)
+        except OSError:
+            return []
+        notes = (self.ended(name[len(protocol.ENDED) :]) for name in names if name.startswith(protocol.ENDED))
+        return [note for note in notes if note and note["session"] == session]

@@ -1,0 +1,116 @@
+"""Without xdist: journals each report, so that the pytest started after a kill gives one summary and JUnit file."""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import os
+from collections import defaultdict, deque
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from .hooks import first, outermost
+
+
+class Resume:
+    def __init__(self, journal: str, killed: dict[str, Any] | None, replayed: set[pytest.Item]) -> None:
+        self._journal = journal
+        self._killed = killed if killed and killed["phase"] != "collection" else None
+        self._replayed = replayed
+        self._write, self._unlink = os.write, os.unlink
+        self._fd = os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._earlier = _read(journal)
+        self._reports: list[pytest.TestReport] = []
+        self._plan: dict[pytest.Item, list[dict[str, Any]] | None] = {}
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        self._config = config
+
+    @outermost
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
+        result = yield
+        for item in items:
+            if self._earlier.get(item.nodeid):
+                self._plan[item] = self._earlier[item.nodeid].popleft()
+            elif self._killed and self._killed["test"] == item.nodeid and None not in self._plan.values():
+                self._plan[item] = None
+        if self._plan:
+            # Fixtures are torn down by looking at the next test, so those that really run must be together,
+            # even if a plugin has shuffled them anew.
+            items.sort(key=lambda item: (item not in self._plan, self._plan.get(item, ()) is None))
+            self._replayed.update(self._plan)
+        return result
+
+    @first
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
+        if self._reports:
+            self._save()
+        if item not in self._plan:
+            return None
+        earlier = self._plan[item]
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        for report in self._failure(item) if earlier is None else map(self._restore, earlier):
+            item.ihook.pytest_runtest_logreport(report=report)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        if earlier is not None:
+            self._reports.clear()
+        return True
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._reports.append(report)
+
+    def _failure(self, item: pytest.Item) -> list[pytest.TestReport]:
+        assert self._killed
+        about: tuple[str, Any, Any] = (item.nodeid, item.location, dict.fromkeys(item.keywords, 1))
+        return [
+            pytest.TestReport(*about, "passed", None, "setup"),
+            pytest.TestReport(*about, "failed", self._killed["report"], "call", duration=self._killed["seconds"]),
+            pytest.TestReport(*about, "passed", None, "teardown"),
+        ]
+
+    def _save(self) -> None:
+        reports, self._reports = self._reports, []
+        try:
+            fields = [self._fields(report) for report in reports]
+            try:
+                entry = marshal.dumps(fields)
+            except ValueError:
+                entry = marshal.dumps(_plain(fields))
+            if self._write(self._fd, entry) == len(entry):
+                return
+        except Exception:
+            pass
+        # With a gap in the journal, a test would run twice. Without the journal, nothing is resumed.
+        with contextlib.suppress(OSError):
+            self._unlink(self._journal)
+
+    def _fields(self, report: pytest.TestReport) -> dict[str, Any]:
+        if report.longrepr is not None or type(report) is not pytest.TestReport:
+            return dict(self._config.hook.pytest_report_to_serializable(config=self._config, report=report))
+        # The same as the hook gives, at a fraction of its cost.
+        fields = {**vars(report), "nodeid": report.nodeid, "$report_type": "TestReport"}
+        fields.pop("_id", None)
+        return fields
+
+    def _restore(self, fields: dict[str, Any]) -> Any:
+        return self._config.hook.pytest_report_from_serializable(config=self._config, data=fields)
+
+
+def _read(journal: str) -> dict[str, deque[list[dict[str, Any]]]]:
+    entries: dict[str, deque[list[dict[str, Any]]]] = defaultdict(deque)
+    with open(journal, "rb") as file, contextlib.suppress(EOFError):
+        while True:
+            entry = marshal.load(file)
+            entries[entry[0]["nodeid"]].append(entry)
+    return entries
+
+
+def _plain(value: Any) -> Any:
+    """Plugins and ``record_property`` put any object on a report."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    return value if value is None or type(value) in (str, bytes, int, float, bool) else str(value)

@@ -1,0 +1,135 @@
+"""Tells the monitor which test and phase this process is in."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Generator
+from json.encoder import encode_basestring_ascii as quoted
+from typing import Any
+
+import pytest
+
+from . import access
+from .channel import Channel
+from .hooks import first, outermost
+
+MAX_DETAIL_CHARACTERS = 16_000
+
+
+class Tracker:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._send = channel.send_encoded
+        self._file: str | None = None
+        self._outcome = ""
+        self._failure: pytest.TestReport | None = None
+        # Tests that ran before a kill, and are only reported again.
+        self.replayed: set[pytest.Item] = set()
+
+    @first
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
+        access.share_capture(self._channel, early_config)
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        junit = getattr(config.option, "xmlpath", None)
+        try:
+            watchdog_s = float(config.getini("faulthandler_timeout") or 0)
+        except (ValueError, TypeError):
+            watchdog_s = 0
+        facts = {
+            "junit": junit and os.path.abspath(os.path.expanduser(os.path.expandvars(junit))),
+            "watchdog_s": watchdog_s,
+            "executable": sys.executable,
+            "python": sys.version.split()[0],
+            "path": sys.path,
+            "cwd": str(config.invocation_params.dir),
+            "rootdir": str(config.rootpath),
+            "args": config.invocation_params.args,
+            "targets": config.args,
+        }
+        self._channel.send("configured", facts)
+
+    @first
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        file = next((node for node in reversed(collector.listchain()) if isinstance(node, pytest.File)), None)
+        self._collecting(None if file is None else file.nodeid)
+
+    @first
+    def pytest_collection_modifyitems(self) -> None:
+        self._collecting(None)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._channel.send("collected", len(session.items), threading.get_native_id())
+
+    @outermost
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        if item in self.replayed:
+            return (yield)
+        self._outcome, self._failure = "unknown", None
+        marker = item.get_closest_marker("gputop")
+        if marker is None:
+            self._send("start", "," + quoted(item.nodeid))
+        else:
+            self._channel.send("start", item.nodeid, dict(marker.kwargs, **({"args": 1} if marker.args else {})))
+        try:
+            return (yield)
+        finally:
+            if self._failure is not None:
+                self._channel.send("end", self._outcome, _detail(self._failure))
+            elif self._outcome != "unknown":
+                # Otherwise it was interrupted, and a cancelled job should still name it.
+                self._send("end", "," + quoted(self._outcome))
+
+    # These hooks mark the phases, not the reports: pytest-rerunfailures holds reports back until the test is over.
+    @first
+    def pytest_runtest_setup(self) -> None:
+        if self._outcome == "rerun":
+            self._send("setup")
+
+    @first
+    def pytest_runtest_call(self) -> None:
+        self._send("call")
+
+    @first
+    def pytest_runtest_teardown(self) -> None:
+        self._send("teardown")
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        outcome: str = report.outcome
+        if outcome == "passed" and report.when != "call":
+            return
+        if self._outcome in ("failed", "error") or not self._outcome:
+            return
+        if outcome == "failed":
+            self._outcome, self._failure = "failed" if report.when == "call" else "error", report
+        elif hasattr(report, "wasxfail"):
+            self._outcome = "xpassed" if outcome == "passed" else "xfailed"
+        else:
+            self._outcome = outcome
+
+    def pytest_enter_pdb(self) -> None:
+        self._channel.send("debugger", True)
+
+    def pytest_leave_pdb(self) -> None:
+        self._channel.send("debugger", False)
+
+    @outermost
+    def pytest_sessionfinish(self) -> Generator[None, Any, Any]:
+        self._send("exit")
+        return (yield)
+
+    def _collecting(self, file: str | None) -> None:
+        if file != self._file:
+            self._file = file
+            self._channel.send("collecting", file)
+
+
+def _detail(report: pytest.TestReport) -> str:
+    try:
+        return report.longreprtext[-MAX_DETAIL_CHARACTERS:]
+    except Exception:
+        # Another plugin's report that cannot render itself is not ours to fail on.
+        return ""

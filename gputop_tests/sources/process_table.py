@@ -1,0 +1,223 @@
+"""The processes of a run and their counters, kept cheaply enough to refresh on every tick."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+import psutil
+
+from gputop_tests.model.processes import Usage
+from gputop_tests.probe import protocol
+from gputop_tests.sources import procfs
+from gputop_tests.sources.counters import Counters, read_counters
+
+_IDLE = Usage()
+
+
+@dataclass(slots=True)
+class Tracked:
+    # psutil checks the process's identity before each signal, so a reused pid is safe.
+    handle: psutil.Process
+    counters: Counters
+    first_seen_s: float
+    # The process that it came from, which may be gone by now.
+    origin: Tracked | None = None
+    in_run: bool = False
+    usage: Usage = _IDLE
+    command: tuple[str, ...] | None = None
+    # Totals of children that died since the last tick. Reaping moves them into this process's own.
+    bequeathed: Usage = _IDLE
+
+
+class ProcessTable:
+    """``keeper`` is the subreaper to which the run's orphans fall, if there is one."""
+
+    def __init__(self, root: int, keeper: int | None = None) -> None:
+        self._root = root
+        self._keeper = keeper
+        self._machine: dict[int, int] = {}
+        self._last_pid = ""
+        self.tracked: dict[int, Tracked] = {}
+        self._parents: dict[int, int] = {}
+        # Changes whenever a process joins or leaves the run.
+        self.version = 0
+        if first := self._track(root):
+            self._join(first, None)
+        self.discover()
+
+    @property
+    def root(self) -> int:
+        return self._root
+
+    @property
+    def parents(self) -> Mapping[int, int]:
+        return self._parents
+
+    def command(self, pid: int) -> tuple[str, ...]:
+        process = self.tracked.get(pid)
+        if process is None:
+            return ()
+        if process.command is None:
+            try:
+                process.command = tuple(process.handle.cmdline())
+            except (psutil.Error, OSError):
+                process.command = ()
+        return process.command
+
+    def age_s(self, pid: int) -> float:
+        try:
+            return max(0.0, time.time() - self.tracked[pid].handle.create_time())
+        except (KeyError, psutil.Error):
+            return 0.0
+
+    def discover(self) -> None:
+        """Take in the run's new processes."""
+        last_pid = procfs.read("/proc/loadavg").rpartition(" ")[2]
+        if last_pid.strip("0\n") and last_pid == self._last_pid:
+            return
+        self._last_pid = last_pid
+        known, self._machine = self._machine, {}
+        born = []
+        for pid in psutil.pids():
+            if pid in known:
+                self._machine[pid] = known[pid]
+            elif (parent := _parent_of(pid)) is not None and pid != os.getpid():
+                self._machine[pid] = parent
+                born.append(pid)
+        # A child may be listed before its parent.
+        while joining := [pid for pid in born if self._machine[pid] in self._parents or self._is_orphan(pid)]:
+            born = [pid for pid in born if pid not in joining]
+            for pid in joining:
+                if pid not in self._parents and (process := self._track(pid, counts_from_birth=bool(known))):
+                    self._join(process, self.tracked.get(self._machine[pid]) or self._worker_of_orphan(process))
+
+    def adopt(self, pid: int) -> bool:
+        """Count a process as part of the run, on its own word. False if it is gone."""
+        if pid not in self._parents:
+            self._last_pid = ""
+            self.discover()
+        if pid not in self._parents and (process := self._track(pid)):
+            self._join(process, self.tracked.get(process.counters.parent))
+        return pid in self._parents
+
+    def refresh(self, outsiders: Collection[int] = ()) -> None:
+        """Read every counter. ``outsiders`` are the processes beyond the run that matter just now."""
+        for pid in [pid for pid, process in self.tracked.items() if not process.in_run and pid not in outsiders]:
+            del self.tracked[pid]
+        readings = {pid: read_counters(each.handle, each.counters) for pid, each in self.tracked.items()}
+        for pid in [pid for pid, reading in readings.items() if reading is None]:
+            self._drop(pid)
+        for pid, process in self.tracked.items():
+            reading = readings[pid]
+            if reading is process.counters or reading is None:
+                process.usage = _IDLE
+                continue
+            process.usage = reading.since(process.counters, process.bequeathed)
+            if reading.name != process.counters.name or time.monotonic() - process.first_seen_s < 3:
+                # It may have called exec.
+                process.command = None
+            if reading.reaped_cpu_s != process.counters.reaped_cpu_s:
+                process.bequeathed = _IDLE
+            process.counters = reading
+            if process.in_run:
+                self._parents[pid] = reading.parent
+        self.discover()
+        for pid in outsiders:
+            self._track(pid)
+
+    def prune(self) -> None:
+        """Between ticks: who has come and gone, with the counters left for the next tick."""
+        for pid in [pid for pid, each in self.tracked.items() if read_counters(each.handle, each.counters) is None]:
+            self._drop(pid)
+        self.discover()
+
+    def usage(self, pids: Iterable[int]) -> Usage:
+        busy = [p.usage for pid in pids if (p := self.tracked.get(pid)) and p.usage is not _IDLE]
+        if len(busy) < 2:
+            return busy[0] if busy else _IDLE
+        return Usage(
+            sum(each.cpu_s for each in busy),
+            sum(each.io_bytes for each in busy),
+            sum(each.io_calls for each in busy),
+            sum(each.disk_read_bytes for each in busy),
+        )
+
+    def families(self, heads: Collection[int]) -> dict[int, list[int]]:
+        """Each head with the processes that descend from it and from no nearer head. A head need not be alive."""
+        families: dict[int, list[int]] = {head: [] for head in heads}
+        for pid in self._parents:
+            ancestor: Tracked | None = self.tracked[pid]
+            while ancestor and ancestor.handle.pid not in families:
+                ancestor = ancestor.origin
+            head = ancestor.handle.pid if ancestor else self._root
+            if head in families:
+                families[head].append(pid)
+        return families
+
+    def with_descendants(self, pids: Iterable[int], stop_at: Collection[int]) -> set[int]:
+        """Across the whole machine, without passing through ``stop_at``."""
+        found = fresh = set(pids)
+        while fresh := {c for c, parent in self._machine.items() if parent in fresh and c not in stop_at} - found:
+            found = found | fresh
+        return found
+
+    def _is_orphan(self, pid: int) -> bool:
+        return self._machine[pid] == self._keeper
+
+    def _worker_of_orphan(self, orphan: Tracked) -> Tracked | None:
+        """Its parent died before it was seen. After an exec its environment tells, and before, an inherited file."""
+        pid = orphan.handle.pid
+        for target in procfs.open_files(pid).values():
+            name = os.path.basename(target)
+            if name.startswith(protocol.STACKS) and name[len(protocol.STACKS) :].isdecimal():
+                return self.tracked.get(int(name[len(protocol.STACKS) :]))
+        with contextlib.suppress(psutil.Error, OSError, KeyError, ValueError):
+            return self.tracked.get(int(orphan.handle.environ()[protocol.WORKER_VARIABLE]))
+        return None
+
+    def _track(self, pid: int, counts_from_birth: bool = False) -> Tracked | None:
+        if pid not in self.tracked:
+            try:
+                handle = psutil.Process(pid)
+            except (psutil.Error, ValueError, OverflowError):
+                return None
+            counters = read_counters(handle, None)
+            if counters is None:
+                return None
+            usage = counters.totals if counts_from_birth else _IDLE
+            self.tracked[pid] = Tracked(handle, counters, time.monotonic(), usage=usage)
+        return self.tracked[pid]
+
+    def _join(self, process: Tracked, origin: Tracked | None) -> None:
+        process.in_run, process.origin = True, origin
+        self._parents[process.handle.pid] = process.counters.parent
+        self.version += 1
+
+    def _drop(self, pid: int) -> None:
+        process = self.tracked.pop(pid)
+        self._machine.pop(pid, None)
+        if parent := self.tracked.get(process.counters.parent):
+            left, before = process.counters.totals, parent.bequeathed
+            parent.bequeathed = Usage(
+                before.cpu_s + left.cpu_s,
+                before.io_bytes + left.io_bytes,
+                before.io_calls + left.io_calls,
+                before.disk_read_bytes + left.disk_read_bytes,
+            )
+        if self._parents.pop(pid, None) is not None:
+            self.version += 1
+
+
+def _parent_of(pid: int) -> int | None:
+    if sys.platform == "linux":
+        fields = procfs.stat(f"/proc/{pid}")
+        return int(fields[procfs.PARENT]) if fields else None
+    try:
+        return psutil.Process(pid).ppid()
+    except psutil.Error:
+        return None

@@ -1,0 +1,99 @@
+"""Small readers for /proc. A file that is gone or forbidden reads as empty."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+
+# Positions in what ``stat`` returns.
+NAME, STATE, PARENT, GROUP, REAPED_USER, REAPED_SYSTEM, THREADS, STARTED, RSS_PAGES = 0, 1, 2, 3, 14, 15, 18, 20, 22
+EXIT_CODE = 50
+
+
+def read(path: str) -> str:
+    """A file that fits in one read."""
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except OSError:
+        return ""
+    try:
+        return os.read(fd, 8192).decode(errors="replace")
+    except OSError:
+        return ""
+    finally:
+        os.close(fd)
+
+
+def read_all(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def listing(path: str) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(path) if name.isdecimal()]
+    except OSError:
+        return []
+
+
+def link(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return ""
+
+
+def stat(folder: str) -> list[str]:
+    """The name, which may hold spaces and brackets, then the other fields."""
+    head, _, rest = read(f"{folder}/stat").rpartition(") ")
+    return [head.partition("(")[2], *rest.split()] if rest else []
+
+
+def field(text: str, name: str) -> str:
+    """The value on the "name: value" line of a status or fdinfo file."""
+    found = re.search(rf"^{name}:\s*(.*)$", text, re.MULTILINE)
+    return found[1] if found else ""
+
+
+def open_files(pid: int) -> dict[int, str]:
+    return {fd: link(f"/proc/{pid}/fd/{fd}") for fd in listing(f"/proc/{pid}/fd")}
+
+
+def children(pid: int) -> list[int]:
+    tasks = [f"/proc/{pid}/task/{tid}/children" for tid in listing(f"/proc/{pid}/task")]
+    if tasks and os.path.exists(tasks[0]):
+        return [int(child) for task in tasks for child in read_all(task).split()]
+    return [other for other in listing("/proc") if stat(f"/proc/{other}")[PARENT : PARENT + 1] == [str(pid)]]
+
+
+def catches(pid: int, signal: int) -> bool:
+    return bool(int(field(read(f"/proc/{pid}/status"), "SigCgt") or "0", 16) >> (signal - 1) & 1)
+
+
+def inner_id(task: int) -> int:
+    """The id that a process or thread has in its own PID namespace."""
+    ids = field(read(f"/proc/{task}/status"), "NSpid").split()
+    return int(ids[-1]) if ids else task
+
+
+def thread_ids(pid: int) -> dict[int, int]:
+    """From each thread's id as the process knows it to its id here."""
+    contained = inner_id(pid) != pid
+    return {inner_id(tid) if contained else tid: tid for tid in listing(f"/proc/{pid}/task")}
+
+
+def memory(pid: int, address: int, size: int) -> bytes:
+    """Empty unless all of it can be read. This needs ptrace permission, but does not pause the process."""
+    with contextlib.suppress(OSError, OverflowError):
+        fd = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
+        try:
+            data = os.pread(fd, size, address)
+        finally:
+            os.close(fd)
+        if len(data) == size:
+            return data
+    return b""

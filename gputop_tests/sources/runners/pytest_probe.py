@@ -1,0 +1,242 @@
+"""pytest, as its probe reports it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gputop_tests.model import events as ev
+from gputop_tests.model.durations import seconds
+from gputop_tests.probe import protocol
+from gputop_tests.sources.runners.base import Died, Job, ProcessTree, Retired, Runner, TestBegan, TestFinished, Update
+
+MAX_LINE_BYTES = 4 * 1024 * 1024
+MAX_NAME_CHARACTERS = 16_000
+_PHASES = frozenset(["setup", "call", "teardown"])
+
+_REPLACED = "Its test fails, xdist starts another worker, and the run goes on."
+_RESUMED = "Its test fails, and pytest resumes with the next one."
+_FINAL = "pytest ends there, and its remaining tests do not run."
+
+
+@dataclass
+class _Process:
+    job: Job
+    session: int
+    is_xdist_worker: bool
+    began: float = 0.0
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+class ProbedPytest(Runner):
+    def __init__(self, folder: str, listener: socket.socket | None) -> None:
+        self._folder = folder
+        self._listener = listener
+        self._connections: list[socket.socket] = []
+        self._channel = os.open(os.path.join(folder, protocol.CHANNEL), os.O_RDONLY)
+        self._partial = b""
+        self._processes: dict[int, _Process] = {}
+        self._counted: set[int] = set()
+        self._garbled = self._lost = self._expects_files = False
+
+    def poll(self, tree: ProcessTree, claimed: Mapping[int, Job], output: str) -> Iterable[Update]:
+        updates: list[Update] = []
+        if self._lost:
+            return updates
+        for line in self._lines():
+            try:
+                pid, kind, at, *values = json.loads(line)
+                updates += self._message(_checked(int, pid), kind, float(at), values)
+            except (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError):
+                updates += self._warn_garbled()
+        self._take_capture_files()
+        if os.fstat(self._channel).st_nlink == 0:
+            self._lost = True
+            summary = f"pytest can no longer write to {self._folder}; is that disk full? Watching from outside instead."
+            return [
+                *updates,
+                ev.Notice(kind="probe", summary=summary),
+                *(Retired(p.job) for p in self._processes.values()),
+            ]
+        return updates
+
+    def before_kill(self, job: Job, report: str) -> None:
+        process = self._processes[job.pid]
+        spent_s = max(0.0, time.time() - process.began) if process.began else 0.0
+        note = {"session": process.session, "test": job.test, "phase": job.phase, "seconds": spent_s, "report": report}
+        path = os.path.join(self._folder, f"{protocol.ENDED}{job.pid}")
+        with contextlib.suppress(OSError):
+            with open(f"{path}.draft", "w") as file:
+                json.dump(note, file)
+            os.replace(f"{path}.draft", path)
+
+    def abandon(self, job: Job) -> None:
+        # The supervisor and the controller both take this to mean "wait no longer"; anything else ignores it.
+        with contextlib.suppress(OSError, KeyError):
+            os.kill(self._processes[job.pid].session, signal.SIGURG)
+
+    def forget(self, job: Job) -> None:
+        process = self._processes.get(job.pid)
+        if process and process.job is job:
+            del self._processes[job.pid]
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(self._folder, f"{protocol.STACKS}{job.pid}"))
+
+    def close(self) -> None:
+        os.close(self._channel)
+
+    def _lines(self) -> Iterator[bytes]:
+        while chunk := os.read(self._channel, 1 << 16):
+            *lines, self._partial = (self._partial + chunk).split(b"\n")
+            if len(self._partial) > MAX_LINE_BYTES:
+                self._partial = b""
+            yield from filter(None, lines)
+
+    def _message(self, pid: int, kind: str, at: float, values: list[Any]) -> Iterable[Update]:
+        if kind == "hello":
+            return self._hello(pid, values[0])
+        if kind == "died":
+            dead = self._processes.get(values[0])
+            return [Died(dead.job, -values[1] if values[1] < 0 else None)] if dead else []
+        process = self._processes.get(pid)
+        if process is None:
+            return ()
+        job = process.job
+        job.steps += 1
+        if kind in _PHASES:
+            job.phase = kind
+        elif kind == "start":
+            test = _checked(str, values[0])[:MAX_NAME_CHARACTERS]
+            job.test, job.phase, job.idle, process.began = test, "setup", False, at
+            return [TestBegan(job, test, at), *(_apply_marker(job, values[1]) if len(values) > 1 else ())]
+        elif kind == "end":
+            detail = _checked(str, values[1]) if len(values) > 1 else None
+            outcome, spent_s = _checked(str, values[0]), round(max(0.0, at - process.began), 4)
+            finished = TestFinished(job, job.test, at, outcome, spent_s, detail) if job.test else None
+            _leave_test(job, idle=process.is_xdist_worker)
+            return [finished] if finished else []
+        elif kind == "collecting":
+            job.test, process.began = values[0] and _checked(str, values[0]), at
+        elif kind == "collected":
+            return self._collected(process, _checked(int, values[0]), _checked(int, values[1]))
+        elif kind == "configured":
+            process.facts = _checked(dict, values[0])
+            job.junit_path = process.facts["junit"] and _checked(str, process.facts["junit"])
+            job.watchdog_s = float(process.facts["watchdog_s"]) or None
+        elif kind == "captured":
+            self._expects_files = True
+        elif kind == "coordinating":
+            return self._coordinate(process)
+        elif kind == "debugger":
+            job.debugging = bool(values[0])
+        elif kind == "exit":
+            _leave_test(job, idle=False)
+            job.phase, job.finished = "exit", process.is_xdist_worker
+        elif kind == "resting":
+            job.idle = True
+        elif kind == "goodbye":
+            job.finished = True
+        return ()
+
+    def _hello(self, pid: int, facts: dict[str, Any]) -> list[Update]:
+        name = _checked(str, facts["name"])[:100]
+        is_worker = name != "main"
+        job = Job(name, pid, "pytest", _REPLACED if is_worker else _RESUMED if facts["resumable"] else _FINAL)
+        if facts["stack_signal"]:
+            job.stack_signal = _checked(int, facts["stack_signal"])
+            job.stack_file = os.path.join(self._folder, f"{protocol.STACKS}{pid}")
+        if earlier := self._processes.get(pid):
+            # A script has called pytest.main again.
+            self._counted.discard(earlier.session)
+        self._processes[pid] = _Process(job, _checked(int, facts["session"]), is_worker)
+        return [job]
+
+    def _coordinate(self, process: _Process) -> list[Update]:
+        """Only now does it turn out to be xdist's controller."""
+        serial = process.job
+        process.job = Job("controller", serial.pid, "pytest", "The whole pytest run ends.", coordinator=True)
+        process.job.stack_signal, process.job.stack_file = serial.stack_signal, serial.stack_file
+        process.job.junit_path = serial.junit_path
+        return [process.job]
+
+    def _collected(self, process: _Process, count: int, tid: int) -> list[Update]:
+        job = process.job
+        job.test, job.idle, job.tid = None, process.is_xdist_worker, None if tid == job.pid else tid
+        if process.session in self._counted:
+            return []
+        self._counted.add(process.session)
+        lead = self._processes.get(process.session, process)
+        if lead.job.coordinator:
+            lead.job.phase = "call"
+        facts = {name: lead.facts.get(name) for name in ("executable", "python", "cwd", "rootdir")}
+        facts |= {name: json.dumps(lead.facts.get(name)) for name in ("args", "targets")}
+        facts["path"] = json.dumps([each for each in lead.facts.get("path", ()) if self._folder not in each])
+        return [ev.Collected(tests=count), ev.Environment(facts={"pytest": {k: str(v) for k, v in facts.items()}})]
+
+    def _take_capture_files(self) -> None:
+        while self._listener and self._expects_files:
+            try:
+                self._connections.append(self._listener.accept()[0])
+            except OSError:
+                self._expects_files = False
+                break
+            self._connections[-1].setblocking(False)
+        for connection in list(self._connections):
+            try:
+                sender = connection.recv(32, socket.MSG_PEEK)
+                process = self._processes.get(int(sender or 0))
+                if sender and process is None:
+                    # Its greeting is still to be read.
+                    continue
+                files = socket.recv_fds(connection, 32, 2)[1]
+            except BlockingIOError:
+                continue
+            except (OSError, ValueError):
+                process, files = None, []
+            for fd in files:
+                os.set_inheritable(fd, False)
+            if process:
+                process.job.output_files = tuple(files)
+            self._connections.remove(connection)
+            connection.close()
+
+    def _warn_garbled(self) -> list[Update]:
+        first, self._garbled = not self._garbled, True
+        summary = (
+            "A line from the pytest probe was garbled and has been skipped. A test may be missing from the counts."
+        )
+        return [ev.Notice(kind="probe", summary=summary)] if first else []
+
+
+def _leave_test(job: Job, idle: bool) -> None:
+    job.test, job.idle, job.debugging = None, idle, False
+    job.timeout_s, job.hang_after_s, job.exempt = None, None, False
+
+
+def _apply_marker(job: Job, marker: dict[str, Any]) -> list[Update]:
+    try:
+        if marker.keys() - {"timeout", "hang_after", "exempt"}:
+            raise ValueError("it takes only the keywords timeout, hang_after and exempt.")
+        job.timeout_s, job.hang_after_s = (
+            None if marker.get(name) is None else seconds(str(marker[name])) for name in ("timeout", "hang_after")
+        )
+        job.exempt = bool(marker.get("exempt"))
+    except ValueError as error:
+        # Its author meant to change the limits, and most likely to raise them.
+        job.exempt = True
+        summary = f"The gputop marker on {job.test} is wrong: {error} That test is not judged."
+        return [ev.Notice(kind="marker", summary=summary)]
+    return []
+
+
+def _checked(kind: type, value: Any) -> Any:
+    if type(value) is not kind:
+        raise TypeError(f"expected {kind.__name__}")
+    return value

@@ -1,0 +1,1 @@
+"""Stacks from py-spy, from the probe's faulthandler, and from native debuggers."""

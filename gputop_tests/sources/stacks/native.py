@@ -1,0 +1,61 @@
+"""Stacks of threads that py-spy does not list, and of programs that are not Python. These tools pause the process."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+
+from gputop_tests.model.stacks import Frame, ThreadStack
+from gputop_tests.sources import procfs
+from gputop_tests.sources.stacks import tools
+from gputop_tests.sources.stacks.tools import StackError
+
+MAX_DEPTH = 64
+
+_EU_THREAD = re.compile(r"^TID (\d{1,9}):$", re.MULTILINE)
+_EU_FRAME = re.compile(r"^#\d+ +0x[0-9a-f]+ ?(.*?)(?: ?- (\S.*))?$(?:\n {4}(.+?):(\d{1,9})(?::\d+)?$)?", re.MULTILINE)
+_GDB_THREAD = re.compile(r"^Thread \d+ \(.*?(?:LWP|process) (\d{1,9})\b.*$", re.MULTILINE)
+_GDB_FRAME = re.compile(r"^#\d+ +(?:0x[0-9a-f]+ in )?(.+) \(.*?\)(?: from (.+)| at (.+):(\d{1,9}))?$", re.MULTILINE)
+# No init files, no scripts from the target's folders, and no arguments: evidence ends up in public logs.
+_GDB_SETTINGS = ("auto-load off", "print frame-arguments none", "print entry-values no", "width 0")
+
+
+def read_stacks(pid: int, timeout_s: float) -> tuple[ThreadStack, ...]:
+    if sys.platform == "darwin":
+        from gputop_tests.sources.mac_sample import native_stacks
+
+        return native_stacks(pid, timeout_s)
+    if tools.find("eu-stack"):
+        return parse_eu_stack(pid, tools.run("eu-stack", ["-m", "-s", f"-n{MAX_DEPTH}", f"-p{pid}"], timeout_s))
+    if tools.find("gdb"):
+        settings = [word for setting in _GDB_SETTINGS for word in ("-iex", f"set {setting}")]
+        arguments = ["-nx", "-batch", *settings, "-p", str(pid), "-ex", f"thread apply all bt {MAX_DEPTH}"]
+        return parse_gdb(pid, tools.run("gdb", arguments, timeout_s))
+    raise StackError("install elfutils (eu-stack) or gdb to see native-only threads and processes")
+
+
+def parse_eu_stack(pid: int, text: str) -> tuple[ThreadStack, ...]:
+    return _parse(pid, text, _EU_THREAD, _EU_FRAME)
+
+
+def parse_gdb(pid: int, text: str) -> tuple[ThreadStack, ...]:
+    return _parse(pid, text, _GDB_THREAD, _GDB_FRAME)
+
+
+def _parse(pid: int, text: str, thread: re.Pattern[str], frame: re.Pattern[str]) -> tuple[ThreadStack, ...]:
+    parts = thread.split(text)
+    stacks = []
+    for tid, body in zip(parts[1::2], parts[2::2], strict=True):
+        frames = tuple(_frame(*found) for found in frame.findall(body))
+        name = procfs.read(f"/proc/{pid}/task/{tid}/comm").strip()
+        stacks.append(ThreadStack(pid, int(tid), name, frames))
+    return tuple(sorted((stack for stack in stacks if stack.frames), key=lambda stack: stack.tid != pid))
+
+
+def _frame(function: str, library: str, file: str, line: str) -> Frame:
+    function = "" if function == "??" else function.partition("@")[0][:300]
+    # The system's libraries are better known by name than by the sources that their debug data points to.
+    if os.path.isabs(file) and not file.startswith("/usr/") and os.path.exists(file) and "libpython" not in library:
+        return Frame(function, file, int(line), native=True, own=True)
+    return Frame(function, os.path.basename(library or file), native=True)

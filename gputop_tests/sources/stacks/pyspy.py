@@ -1,0 +1,77 @@
+"""Python stacks through py-spy."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import struct
+from typing import Any
+
+import psutil
+
+from gputop_tests.model.stacks import Frame, ThreadStack
+from gputop_tests.sources import procfs
+from gputop_tests.sources.stacks import tools
+from gputop_tests.sources.stacks.source_code import python_stack
+from gputop_tests.sources.stacks.tools import StackError
+
+_PTHREAD_BYTES = 1024
+
+
+def is_python(pid: int, name: str) -> bool:
+    if name.lower().startswith(("python", "pytest", "py.test")):
+        return True
+    program = os.path.basename(procfs.link(f"/proc/{pid}/exe"))
+    return program.startswith("python") or "/libpython" in procfs.read_all(f"/proc/{pid}/maps")
+
+
+def read_stacks(pid: int, native: bool = False, timeout_s: float = 3.0) -> tuple[ThreadStack, ...]:
+    """Without ``native`` the process is not paused. With it, it is: use that once an incident, never on a timer."""
+    mode = "--native" if native else "--nonblocking"
+    output = tools.run("py-spy", ["dump", "--json", mode, "--pid", str(pid)], timeout_s)
+    try:
+        tids = procfs.thread_ids(pid)
+        return tuple(_stack(pid, thread, tids) for thread in reversed(json.loads(output)))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise StackError("py-spy's answer could not be read") from None
+
+
+def read_rank(pid: int) -> int | None:
+    """Launchers set a variable; ``torch.multiprocessing`` only passes an argument. No other local is kept."""
+    with contextlib.suppress(psutil.Error, OSError):
+        variables = psutil.Process(pid).environ()
+        for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"):
+            if variables.get(name, "").isdecimal():
+                return int(variables[name])
+    with contextlib.suppress(StackError, ValueError, KeyError, TypeError):
+        threads = json.loads(tools.run("py-spy", ["dump", "--json", "--nonblocking", "--locals", f"-p{pid}"], 3))
+        for frame in (frame for thread in threads for frame in reversed(thread["frames"])):
+            for local in frame["locals"] or ():
+                named = local["name"] == "rank" or (frame["name"], local["name"]) == ("_wrap", "i")
+                if named and local["arg"] and str(local["repr"]).isdecimal():
+                    return int(local["repr"])
+    return None
+
+
+def _stack(pid: int, thread: dict[str, Any], tids: dict[int, int]) -> ThreadStack:
+    name = str(thread["thread_name"] or "")
+    frames = [_frame(frame) for frame in thread["frames"]]
+    return python_stack(pid, _tid(pid, thread, tids), name, frames, thread["owns_gil"], thread["active"])
+
+
+def _frame(frame: dict[str, Any]) -> Frame:
+    function, file, line = str(frame["name"]), str(frame["filename"]), int(frame["line"])
+    if not frame.get("module"):
+        return Frame(function, file, line)
+    return Frame("" if function.startswith("0x") else function, os.path.basename(file), line, native=True)
+
+
+def _tid(pid: int, thread: dict[str, Any], tids: dict[int, int]) -> int | None:
+    # The id that Python records is stale after a fork and absent before 3.11; the pthread struct always has it.
+    words = struct.iter_unpack("i4x", procfs.memory(pid, thread["thread_id"], _PTHREAD_BYTES))
+    given = thread.get("os_thread_id")
+    if given in tids:
+        return tids[given]
+    found = next((tids[word] for (word,) in words if word in tids and word > 2), None)
+    return pid if found is None and thread["thread_name"] == "MainThread" else found

@@ -1,0 +1,75 @@
+"""Runs the programs that read stacks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+from functools import cache
+
+
+class StackError(Exception):
+    """``refused`` means that permission is what is missing, and ``lasting`` that trying again will not help."""
+
+    def __init__(self, message: str, refused: bool = False, lasting: bool = True) -> None:
+        super().__init__(message)
+        self.refused = refused
+        self.lasting = lasting
+
+
+def advice(error: StackError, has_probe: bool) -> str:
+    if not error.refused:
+        remedy = ""
+    elif sys.platform == "darwin":
+        remedy = " On macOS, py-spy needs root."
+    else:
+        remedy = (
+            " In Docker, add --cap-add SYS_PTRACE; elsewhere use sudo, or set kernel.yama.ptrace_scope to 0"
+            f"{' or 1' * has_probe}."
+        )
+    fallback = " Python stacks come from the pytest probe instead." * has_probe
+    return f"{error}.{remedy}{fallback} CPU, wait and GPU checks continue."
+
+
+@cache
+def find(name: str) -> str | None:
+    """Our own environment's copy comes first: pipx and uv do not put a dependency's programs on the PATH."""
+    ours = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable), os.path.dirname(sys.argv[0])]
+    return shutil.which(name, path=os.pathsep.join(filter(None, ours))) or shutil.which(name)
+
+
+def run(name: str, arguments: list[str], timeout_s: float) -> str:
+    """The tool's output. If it is killed, the kernel detaches it and its target runs on."""
+    program = find(name)
+    if program is None:
+        raise StackError(f"{name} is not installed")
+    try:
+        # Debuggers would otherwise download symbols while the target is paused.
+        tool = subprocess.Popen(
+            [program, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={**os.environ, "DEBUGINFOD_URLS": "", "RUST_BACKTRACE": "0"},
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise StackError(f"{name} cannot be run: {error.strerror}") from None
+    try:
+        output, errors = (data.decode(errors="replace") for data in tool.communicate(timeout=timeout_s))
+    except subprocess.TimeoutExpired:
+        with contextlib.suppress(OSError):
+            os.killpg(tool.pid, signal.SIGKILL)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            tool.communicate(timeout=1)
+        raise StackError(f"{name} did not answer within {timeout_s:g} s") from None
+    if not output.strip():
+        refused = any(words in errors.lower() for words in ("permission denied", "not permitted", "requires root"))
+        reason = errors.strip().partition("\n")[0] or f"exit code {tool.returncode}"
+        lasting = refused or tool.returncode < 0 or "Unsupported" in reason
+        raise StackError("ptrace was refused" if refused else f"{name} failed: {reason}", refused, lasting)
+    return output

@@ -1,0 +1,172 @@
+"""From a blocked system call to whatever is at the other end of it."""
+
+from __future__ import annotations
+
+import os
+import re
+import select
+import signal
+import stat
+import struct
+import time
+from collections.abc import Iterator
+from functools import cached_property
+
+from gputop_tests.model.processes import Awaited, Call, Thing, Wait
+from gputop_tests.sources import procfs
+from gputop_tests.sources.waits import syscalls
+from gputop_tests.sources.waits.holders import Holders
+from gputop_tests.sources.waits.syscalls import Syscall
+
+_OWNER_MASK, _WAITERS_BIT, _CONTENDED = 0x3FFFFFFF, 0x80000000, 2
+_P_PID = 1
+
+
+class Ends:
+    """For one process at one moment. With ``shallow``, its memory is left alone, since reading it has blocked."""
+
+    def __init__(self, pid: int, holders: Holders, shallow: bool) -> None:
+        self._pid = pid
+        self._holders = holders
+        self._shallow = shallow
+
+    def wait(self, syscall: Syscall, kernel: str) -> Wait:
+        call, timed, expires_s = syscall.call, syscall.timed, syscall.expires_s
+        files = list(self._unfold(syscall.files))
+        for fd, _, target in files:
+            if "timerfd" in target and (left_s := self._timer_left_s(fd)):
+                timed, expires_s = True, min(expires_s or float("inf"), time.monotonic() + left_s)
+        if files and all(syscalls.is_gpu_device(target) for _, _, target in files):
+            call = Call.GPU
+        # signal(7) lists the calls that fail with EINTR after a stop. Sockets do so only if they have a timeout.
+        on_socket = call in (Call.READ, Call.WRITE, Call.ACCEPT, Call.CONNECT) and any("socket" in f[2] for f in files)
+        fragile = on_socket or call in (Call.EVENT_LOOP, Call.UNKNOWN) or syscall.name == "rt_sigtimedwait"
+        awaited = tuple(dict.fromkeys(self._awaited(syscall, files)))
+        return Wait(call, syscall.site, timed, expires_s, syscall.exact, awaited, kernel, fragile)
+
+    def _awaited(self, syscall: Syscall, files: list[tuple[int, bool, str]]) -> Iterator[Awaited]:
+        call, arguments = syscall.call, syscall.arguments
+        if call is Call.CHILD:
+            yield Awaited(Thing.CHILD, pids=self._children(syscall))
+        elif call is Call.SIGNAL:
+            # A shell waits for its children this way. Whether an alarm is set cannot be seen.
+            if procfs.catches(self._pid, signal.SIGCHLD) and (children := procfs.children(self._pid)):
+                yield Awaited(Thing.CHILD, pids=tuple(children))
+            elif procfs.catches(self._pid, signal.SIGALRM) and "python" in procfs.link(f"/proc/{self._pid}/exe"):
+                yield Awaited(Thing.ALARM, hidden=True)
+        elif not arguments:
+            if call not in (Call.FUTEX, Call.SLEEP, Call.GPU, Call.RUNNING, Call.FIFO_OPEN):
+                yield Awaited(Thing.OTHER, hidden=True)
+        elif call is Call.FUTEX:
+            if not self._shallow:
+                yield from self._futex(*arguments[:3])
+        elif call is Call.FILE_LOCK:
+            for fd, _, target in files:
+                holders = self._holders.of_lock(self._pid, fd)
+                yield Awaited(Thing.FILE_LOCK, target, holders, hidden=not holders)
+        else:
+            for fd, writing, target in files:
+                yield from self._file(fd, writing, target)
+
+    def _unfold(self, files: tuple[tuple[int, bool], ...], depth: int = 0) -> Iterator[tuple[int, bool, str]]:
+        """With each epoll instance replaced by the files that it watches."""
+        for fd, writing in files:
+            target = procfs.link(f"/proc/{self._pid}/fd/{fd}")
+            if "eventpoll" not in target or depth > 2:
+                yield fd, writing, target
+                continue
+            info = procfs.read_all(f"/proc/{self._pid}/fdinfo/{fd}")
+            watched = re.findall(r"^tfd:\s*(\d+) events:\s*([0-9a-f]+)", info, re.MULTILINE)
+            inner = tuple((int(each), bool(int(events, 16) & select.POLLOUT)) for each, events in watched)
+            yield from self._unfold(inner[: syscalls.MAX_POLLED_FILES], depth + 1)
+
+    def _file(self, fd: int, writing: bool, target: str) -> Iterator[Awaited]:
+        if target.startswith("socket:["):
+            yield self._socket(int(target[8:-1]))
+        elif target.startswith("pipe:[") or self._is_fifo(fd, target):
+            others = self._holders.of_pipe_end(target, writers=not writing)
+            name = "" if target.startswith("pipe:[") else target
+            yield Awaited(Thing.PIPE_ROOM if writing else Thing.PIPE_DATA, name, others, hidden=not others)
+        elif "pidfd" in target:
+            child = procfs.field(procfs.read(f"/proc/{self._pid}/fdinfo/{fd}"), "Pid")
+            yield Awaited(Thing.CHILD, pids=(int(child),) if child.isdecimal() else ())
+        elif target.endswith("/ptmx"):
+            yield Awaited(Thing.CHILD, target, tuple(procfs.children(self._pid)))
+        elif target.startswith(("/dev/pts/", "/dev/tty", "/dev/console")):
+            yield Awaited(Thing.TERMINAL, target)
+        elif not syscalls.is_gpu_device(target) and not re.search("eventfd|timerfd|signalfd", target):
+            yield Awaited(Thing.OTHER, target.removeprefix("anon_inode:"), hidden=True)
+
+    def _is_fifo(self, fd: int, target: str) -> bool:
+        try:
+            return target.startswith("/") and stat.S_ISFIFO(os.stat(f"/proc/{self._pid}/fd/{fd}").st_mode)
+        except OSError:
+            return False
+
+    def _socket(self, inode: int) -> Awaited:
+        socket = self._holders.socket(inode)
+        if socket is None:
+            return Awaited(Thing.SOCKET, hidden=True)
+        if socket.listening:
+            return Awaited(Thing.LISTENER, socket.name, hidden=socket.remote)
+        if socket.remote:
+            return Awaited(Thing.REMOTE, socket.name, hidden=True)
+        peers = self._holders.of_socket(socket.peer) if socket.peer else ()
+        return Awaited(Thing.SOCKET, socket.name, peers, hidden=not peers)
+
+    def _timer_left_s(self, fd: int) -> float:
+        parts = re.findall(r"\d+", procfs.field(procfs.read(f"/proc/{self._pid}/fdinfo/{fd}"), "it_value"))
+        return int(parts[0]) + int(parts[1]) / 1e9 if len(parts) == 2 else 0.0
+
+    def _children(self, syscall: Syscall) -> tuple[int, ...]:
+        children, wanted = procfs.children(self._pid), 0
+        if syscall.name == "wait4":
+            wanted = syscalls.signed(syscall.arguments[0])
+        elif syscall.name == "waitid" and syscall.arguments[0] == _P_PID:
+            wanted = syscalls.signed(syscall.arguments[1])
+        elif syscall.name in ("vfork", "clone", "clone3") and children:
+            return (
+                max(children, key=lambda child: int((procfs.stat(f"/proc/{child}") or ["0"] * 99)[procfs.STARTED])),
+            )
+        return tuple([child for child in children if wanted > 0 and procfs.inner_id(child) == wanted] or children)
+
+    @cached_property
+    def _threads(self) -> dict[int, int]:
+        return procfs.thread_ids(self._pid)
+
+    def _futex(self, address: int, operation: int, expected: int) -> Iterator[Awaited]:
+        private, expected = operation & syscalls.FUTEX_PRIVATE, expected & 0xFFFFFFFF
+        owner = self._mutex_owner(address, operation & 127, expected)
+        if owner in self._threads:
+            yield Awaited(Thing.MUTEX, pids=(self._pid,), tid=self._threads[owner])
+        elif not private and expected in self._threads:
+            # pthread_join waits on the word that holds the thread's id.
+            yield Awaited(Thing.THREAD, pids=(self._pid,), tid=self._threads[expected])
+        elif private:
+            if owner:
+                yield Awaited(Thing.MUTEX, str(owner), dead=True)
+        elif mapping := self._shared_mapping(address):
+            sharers = self._holders.of_mapping(mapping[0])
+            yield Awaited(Thing.SHARED_MEMORY, mapping[1], tuple(pid for pid in sharers if pid != self._pid))
+
+    def _mutex_owner(self, address: int, command: int, expected: int) -> int:
+        """0 unless the futex is inside something that has the shape of a held glibc mutex."""
+        inherits_priority = command in (syscalls.FUTEX_LOCK_PI, syscalls.FUTEX_LOCK_PI2)
+        if not (inherits_priority or expected == _CONTENDED or expected & _WAITERS_BIT):
+            return 0
+        data = procfs.memory(self._pid, address, 20)
+        if not data:
+            return 0
+        word, depth, owner, users, kind = struct.unpack("IIiIi", data)
+        if not 0 < owner < 2**22 or not 0 < users < 2**16 or depth > 2**16 or not 0 <= kind < 1024:
+            return 0
+        return int(owner) if word == _CONTENDED or word & _OWNER_MASK == owner else 0
+
+    def _shared_mapping(self, address: int) -> tuple[str, str] | None:
+        """The device and inode of the file mapped at that address, and its path."""
+        for line in procfs.read_all(f"/proc/{self._pid}/maps").splitlines():
+            span, permissions, _, device, inode, *path = line.split(maxsplit=5)
+            start, end = (int(bound, 16) for bound in span.split("-"))
+            if start <= address < end and permissions.endswith("s"):
+                return f"{device} {inode}", "".join(path).removesuffix(" (deleted)")
+        return None

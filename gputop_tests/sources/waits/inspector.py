@@ -1,0 +1,170 @@
+"""Builds the scene around one quiet family."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import signal
+import sys
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import psutil
+
+from gputop_tests.model.processes import Awaited, Call, Process, Scene, Thing, Thread, Wait
+from gputop_tests.sources import procfs
+from gputop_tests.sources.counters import cpu_clock_s
+from gputop_tests.sources.waits import syscalls
+from gputop_tests.sources.waits.ends import Ends
+from gputop_tests.sources.waits.holders import Holders
+
+MAX_OUTSIDERS = 64
+_DEBUGGERS = ("gdb", "lldb", "rr", "totalview", "ddt")
+
+
+@dataclass
+class _Seen:
+    """A process as it was last read. Threads that have not run since need not be read again."""
+
+    cpu_s: float | None = None
+    name: str = ""
+    parent: int = 0
+    threads: dict[int, tuple[str, syscalls.Syscall, Thread]] = field(default_factory=dict)
+    sockets: tuple[int, ...] = ()
+
+
+class Inspector:
+    def __init__(self, holders: Holders, shallow: bool = False) -> None:
+        self._holders = holders
+        self._shallow = shallow
+        self._seen: dict[int, _Seen] = {}
+
+    def inspect(self, family: Collection[int], leave_out: Collection[int]) -> Scene:
+        """The family, then whoever it waits for, then whoever they wait for."""
+        processes: dict[int, Process] = {}
+        queue = list(family)
+        for pid in queue:
+            process = self._process(pid, pid in family) if sys.platform == "linux" else _without_procfs(pid)
+            if process is None:
+                continue
+            processes[pid] = process
+            others = {p for thread in process.threads for awaited in thread.wait.awaited for p in awaited.pids}
+            room = len(family) + MAX_OUTSIDERS - len(queue)
+            queue += sorted(others.difference(queue, leave_out))[:room]
+        self._seen = {pid: seen for pid, seen in self._seen.items() if pid in processes}
+        return Scene(time.monotonic(), processes)
+
+    def lock_files(self, pid: int, named: str) -> tuple[Awaited, ...]:
+        """Others' open lock files that the process may be polling: near its folder, in a cache, or ``named``."""
+        folders = (f"{procfs.link(f'/proc/{pid}/cwd')}/", "/.cache/", "/torch_extensions/", "/pytest-of-")
+        return tuple(
+            Awaited(Thing.FILE_LOCK, path, others)
+            for path, pids in self._holders.lock_files().items()
+            if (others := tuple(each for each in pids if each != pid))
+            and (any(folder in path for folder in folders if folder != "//") or path in named)
+        )
+
+    def _process(self, pid: int, in_family: bool) -> Process | None:
+        seen = self._seen.setdefault(pid, _Seen())
+        ends = Ends(pid, self._holders, self._shallow)
+        cpu_s = cpu_clock_s(pid)
+        if cpu_s is None or cpu_s != seen.cpu_s or any(t.wait.call is Call.RUNNING for *_, t in seen.threads.values()):
+            fields = procfs.stat(f"/proc/{pid}")
+            if not fields:
+                return None
+            seen.cpu_s, seen.name, seen.parent = cpu_s, fields[procfs.NAME], int(fields[procfs.PARENT])
+            tids = procfs.listing(f"/proc/{pid}/task")
+            seen.threads = {tid: read for tid in tids if (read := self._thread(pid, tid, seen, ends))}
+            targets = procfs.open_files(pid).values() if in_family else ()
+            seen.sockets = tuple(int(target[8:-1]) for target in targets if target.startswith("socket:["))
+        if not seen.threads:
+            return None
+        # The other end of a wait can change hands while the waiter sleeps.
+        threads = tuple(
+            dataclasses.replace(thread, wait=ends.wait(syscall, thread.wait.kernel)) if thread.wait.awaited else thread
+            for _, syscall, thread in seen.threads.values()
+        )
+        moved = sum(socket.moved_bytes for inode in seen.sockets if (socket := self._holders.socket(inode)))
+        return Process(pid, seen.parent, seen.name, threads, tcp_bytes=moved)
+
+    def _thread(self, pid: int, tid: int, seen: _Seen, ends: Ends) -> tuple[str, syscalls.Syscall, Thread] | None:
+        folder = f"/proc/{pid}/task/{tid}"
+        schedule = procfs.read(f"{folder}/schedstat")
+        before = seen.threads.get(tid)
+        counted = schedule[:1] not in ("", "0")
+        if before and counted and before[0] == schedule and before[2].wait.call is not Call.RUNNING:
+            return before
+        fields = procfs.stat(folder)
+        if not fields or fields[procfs.STATE] in "ZX":
+            return None
+        state, kernel = fields[procfs.STATE], procfs.read(f"{folder}/wchan").strip("0\n")
+        if state in "RTt":
+            syscall = syscalls.Syscall(Call.RUNNING if state == "R" else _why_stopped(folder, fields))
+            wait = Wait(syscall.call)
+        else:
+            syscall = syscalls.decode(pid, "" if self._shallow else procfs.read(f"{folder}/syscall"), kernel)
+            if state == "D" and syscall.call not in (Call.GPU, Call.CHILD, Call.SUSPENDED):
+                syscall = syscalls.Syscall(Call.DISK, site=syscall.site)
+            wait = ends.wait(syscall, kernel)
+        if counted:
+            on_cpu_ns, in_line_ns, runs = (int(count) for count in schedule.split())
+            demand_s, run_count = (on_cpu_ns + in_line_ns) / 1e9, runs
+        else:
+            switches = procfs.field(procfs.read(f"{folder}/status"), "voluntary_ctxt_switches")
+            demand_s, run_count = 0.0, int(switches) if switches else None  # type: ignore[assignment]
+        read_bytes = int(procfs.field(procfs.read(f"{folder}/io"), "rchar") or 0) if syscall.files else 0
+        thread = Thread(pid, tid, fields[procfs.NAME], wait, state == "D", run_count, demand_s, read_bytes)
+        return schedule, syscall, thread
+
+
+def kernel_wait(pid: int, tid: int) -> str:
+    """One thread's wait in a word or two, for a table. It costs one read."""
+    call = syscalls.call_in_kernel(procfs.read(f"/proc/{pid}/task/{tid}/wchan"))
+    return "" if call is Call.UNKNOWN else call.value.removesuffix(" wait")
+
+
+def under_debugger(pid: int) -> bool:
+    """Tracers such as strace do not count: the process runs freely under them."""
+    tracer = procfs.field(procfs.read(f"/proc/{pid}/status"), "TracerPid")
+    name = procfs.read(f"/proc/{tracer}/comm").strip() if tracer.strip("0") else ""
+    return any(name.startswith(debugger) or name.endswith(debugger) for debugger in _DEBUGGERS)
+
+
+def _why_stopped(folder: str, fields: list[str]) -> Call:
+    if fields[procfs.STATE] == "t":
+        return Call.DEBUGGER
+    pid = int(folder.split("/")[2])
+    leader = procfs.stat(f"/proc/{pid}")
+    # The stop signal stays here until a parent that does job control has asked for it.
+    number = int(leader[procfs.EXIT_CODE]) & 0x7F if len(leader) > procfs.EXIT_CODE else 0
+    if number in (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU):
+        return Call.SUSPENDED
+    if number == signal.SIGSTOP:
+        # A scheduler suspends a job by stopping all of it.
+        parent = procfs.stat(f"/proc/{fields[procfs.PARENT]}")
+        return Call.SUSPENDED if parent and parent[procfs.STATE] == "T" else Call.STOPPED
+    return _stopped_alone(pid)
+
+
+def _stopped_alone(pid: int) -> Call:
+    """With the signal unknown: Ctrl-Z stops the whole process group, and so its leader."""
+    try:
+        whole_group = psutil.Process(os.getpgid(pid)).status() == psutil.STATUS_STOPPED
+    except (OSError, psutil.Error):
+        whole_group = True
+    return Call.SUSPENDED if whole_group else Call.STOPPED
+
+
+def _without_procfs(pid: int) -> Process | None:
+    try:
+        process = psutil.Process(pid)
+        states = {psutil.STATUS_STOPPED: _stopped_alone(pid)}
+        call = states.get(process.status(), Call.UNKNOWN)
+        wait = Wait(call, timed=None) if call is Call.UNKNOWN else Wait(call)
+        # Only the number of threads is known; the others get ids that no real thread has.
+        tids = [pid, *range(-1, -process.num_threads(), -1)]
+        runs = process.num_ctx_switches().voluntary
+        return Process(pid, process.ppid(), process.name(), tuple(Thread(pid, t, "", wait, runs=runs) for t in tids))
+    except psutil.Error:
+        return None

@@ -1,0 +1,181 @@
+"""Decodes the system call that a thread is blocked in."""
+
+from __future__ import annotations
+
+import platform
+import select
+import struct
+import time
+from dataclasses import dataclass
+
+from gputop_tests.model.processes import Call
+from gputop_tests.sources import procfs
+
+MAX_POLLED_FILES = 1024
+
+# name: (x86-64, aarch64)
+_NUMBERS = {
+    "read": (0, 63), "readv": (19, 65), "recvfrom": (45, 207), "recvmsg": (47, 212), "recvmmsg": (299, 243),
+    "write": (1, 64), "writev": (20, 66), "sendto": (44, 206), "sendmsg": (46, 211), "sendfile": (40, 71),
+    "accept": (43, 202), "accept4": (288, 242), "connect": (42, 203), "ioctl": (16, 29),
+    "poll": (7, None), "ppoll": (271, 73), "select": (23, None), "pselect6": (270, 72),
+    "epoll_wait": (232, None), "epoll_pwait": (281, 22), "epoll_pwait2": (441, 441),
+    "nanosleep": (35, 101), "clock_nanosleep": (230, 115), "futex": (202, 98), "restart_syscall": (219, 128),
+    "wait4": (61, 260), "waitid": (247, 95), "vfork": (58, None), "clone": (56, 220), "clone3": (435, 435),
+    "flock": (73, 32), "fcntl": (72, 25), "open": (2, None), "openat": (257, 56),
+    "pause": (34, None), "rt_sigsuspend": (130, 133), "rt_sigtimedwait": (128, 137),
+}  # fmt: skip
+_COLUMN = {"x86_64": 0, "aarch64": 1}.get(platform.machine())
+_NAMES = {} if _COLUMN is None else {numbers[_COLUMN]: name for name, numbers in _NUMBERS.items()}
+
+# Fragments of kernel function names, which vary between versions. The first match counts.
+_KERNEL_CALLS = {
+    Call.GPU: ("kfd_", "dma_fence", "amdgpu", "drm_", "ttm_", "uvm_", "nv_", "os_acquire_", "nvidia"),
+    Call.SUSPENDED: ("refrigerator", "freezer"),
+    Call.FUTEX: ("futex",),
+    Call.SLEEP: ("nanosleep",),
+    Call.EVENT_LOOP: ("ep_poll", "epoll"),
+    Call.POLL: ("poll", "select"),
+    Call.CHILD: ("do_wait", "kernel_wait", "vfork", "kernel_clone", "do_fork"),
+    Call.FILE_LOCK: ("locks_", "flock", "setlk"),
+    Call.FIFO_OPEN: ("wait_for_partner", "fifo_open"),
+    Call.WRITE: ("pipe_write", "sock_alloc_send", "sk_stream_wait_memory"),
+    Call.READ: ("pipe_read", "sk_wait_data", "unix_stream", "tty_read"),
+    Call.ACCEPT: ("accept",),
+    Call.SIGNAL: ("sigsuspend", "pause", "sigtimedwait"),
+}
+
+FUTEX_PRIVATE, _FUTEX_REALTIME = 128, 256
+FUTEX_WAIT, FUTEX_LOCK_PI, FUTEX_LOCK_PI2 = 0, 6, 13
+
+
+@dataclass(frozen=True, slots=True)
+class Syscall:
+    call: Call
+    name: str = ""
+    arguments: tuple[int, ...] = ()
+    # The stack pointer and program counter.
+    site: tuple[int, ...] = ()
+    timed: bool | None = False
+    expires_s: float | None = None
+    exact: bool = False
+    # Each descriptor that it waits on, and whether it waits to write.
+    files: tuple[tuple[int, bool], ...] = ()
+
+
+def call_in_kernel(function: str) -> Call:
+    found = (call for call, parts in _KERNEL_CALLS.items() if any(part in function for part in parts))
+    return next(found, Call.UNKNOWN)
+
+
+def decode(pid: int, line: str, kernel: str) -> Syscall:
+    """``line`` is /proc/PID/task/TID/syscall, which needs ptrace permission; ``kernel`` is the thread's wchan."""
+    if line.startswith("running"):
+        return Syscall(Call.RUNNING)
+    guess = call_in_kernel(kernel)
+    try:
+        number, *rest = (int(word, 0) for word in line.split())
+    except ValueError:
+        number, rest = -1, []
+    name = _NAMES.get(number, "") if len(rest) == 8 else ""
+    if name == "restart_syscall":
+        # A pause interrupted the call. Its arguments are still in the registers.
+        sleep = "clock_nanosleep" if rest[0] < 16 else "nanosleep"
+        name = {Call.FUTEX: "futex", Call.SLEEP: sleep, Call.POLL: "poll"}.get(guess, "")
+    if not name:
+        can_time_out = guess not in (Call.CHILD, Call.FILE_LOCK, Call.FIFO_OPEN, Call.GPU)
+        return Syscall(guess, timed=True if guess is Call.SLEEP else None if can_time_out else False)
+    arguments = tuple(rest[:6])
+    call, files = _call_and_files(pid, name, arguments, guess)
+    timed, left_s, exact = _timeout(pid, name, arguments)
+    if call is Call.POLL and not files:
+        call = Call.SIGNAL if timed is False else Call.SLEEP
+    expires_s = None if left_s is None else time.monotonic() + left_s
+    return Syscall(call, name, arguments, tuple(rest[6:]), timed, expires_s, exact, files)
+
+
+def signed(value: int) -> int:
+    """A C int from its register."""
+    return (value + 2**31) % 2**32 - 2**31
+
+
+def _call_and_files(
+    pid: int, name: str, arguments: tuple[int, ...], guess: Call
+) -> tuple[Call, tuple[tuple[int, bool], ...]]:
+    fd = signed(arguments[0])
+    if guess in (Call.GPU, Call.SUSPENDED):
+        return guess, ()
+    match name:
+        case "futex":
+            return Call.FUTEX, ()
+        case "nanosleep" | "clock_nanosleep":
+            return Call.SLEEP, ()
+        case "read" | "readv" | "recvfrom" | "recvmsg" | "recvmmsg":
+            return Call.READ, ((fd, False),)
+        case "write" | "writev" | "sendto" | "sendmsg" | "sendfile":
+            return Call.WRITE, ((fd, True),)
+        case "accept" | "accept4":
+            return Call.ACCEPT, ((fd, False),)
+        case "connect":
+            return Call.CONNECT, ((fd, True),)
+        case "poll" | "ppoll":
+            count = min(signed(arguments[1]), MAX_POLLED_FILES)
+            entries = struct.iter_unpack("ihh", procfs.memory(pid, arguments[0], 8 * count) if count > 0 else b"")
+            files = tuple((each, bool(events & select.POLLOUT)) for each, events, _ in entries if each >= 0)
+            return Call.POLL if files or count <= 0 else Call.UNKNOWN, files
+        case "select" | "pselect6":
+            return Call.POLL, _selected(pid, min(fd, MAX_POLLED_FILES), arguments[1], arguments[2])
+        case "epoll_wait" | "epoll_pwait" | "epoll_pwait2":
+            return Call.EVENT_LOOP, ((fd, False),)
+        case "wait4" | "waitid":
+            return Call.CHILD, ()
+        case "vfork" | "clone" | "clone3":
+            return Call.CHILD, ()
+        case "flock" | "fcntl":
+            return Call.FILE_LOCK, ((fd, False),)
+        case "pause" | "rt_sigsuspend" | "rt_sigtimedwait":
+            return Call.SIGNAL, ()
+        case "ioctl":
+            return Call.GPU if is_gpu_device(procfs.link(f"/proc/{pid}/fd/{fd}")) else Call.UNKNOWN, ()
+    return Call.FIFO_OPEN if guess is Call.FIFO_OPEN else Call.UNKNOWN, ()
+
+
+def is_gpu_device(path: str) -> bool:
+    return path.startswith(("/dev/kfd", "/dev/dri/", "/dev/nvidia", "/dev/dxg"))
+
+
+def _selected(pid: int, count: int, readers: int, writers: int) -> tuple[tuple[int, bool], ...]:
+    files = []
+    for address, writing in ((readers, False), (writers, True)):
+        if address and count > 0:
+            bits = int.from_bytes(procfs.memory(pid, address, (count + 7) // 8), "little")
+            files += [(fd, writing) for fd in range(count) if bits >> fd & 1]
+    return tuple(files)
+
+
+def _timeout(pid: int, name: str, arguments: tuple[int, ...]) -> tuple[bool | None, float | None, bool]:
+    """Whether the call has a timeout, the most time that is left, and whether that is exact."""
+    if name in ("poll", "epoll_wait", "epoll_pwait"):
+        milliseconds = signed(arguments[2 if name == "poll" else 3])
+        return (True, milliseconds / 1000, False) if milliseconds >= 0 else (False, None, False)
+    position = {
+        "nanosleep": 0, "ppoll": 2, "clock_nanosleep": 2, "rt_sigtimedwait": 2,
+        "futex": 3, "epoll_pwait2": 3, "select": 4, "pselect6": 4,
+    }.get(name)  # fmt: skip
+    if position is None or not arguments[position]:
+        return False, None, False
+    data = procfs.memory(pid, arguments[position], 16)
+    if not data:
+        return True, None, False
+    whole, fraction = struct.unpack("qq", data)
+    seconds = whole + fraction / (1e6 if name == "select" else 1e9)
+    clock = None
+    if name == "futex" and arguments[1] & 127 != FUTEX_WAIT:
+        realtime = arguments[1] & _FUTEX_REALTIME or arguments[1] & 127 == FUTEX_LOCK_PI
+        clock = time.CLOCK_REALTIME if realtime else time.CLOCK_MONOTONIC
+    elif name == "clock_nanosleep" and arguments[1] & 1:
+        clock = signed(arguments[0])
+    try:
+        return (True, seconds, False) if clock is None else (True, seconds - time.clock_gettime(clock), True)
+    except OSError:
+        return True, None, False
