@@ -105,6 +105,12 @@ def test_each_run_in_a_log_is_judged_and_running_tests_come_first():
     assert explain(log)["tests"] == [STUCK, "hal/fence test", "tests/crash.py::test_free"]
 
 
+@pytest.mark.parametrize("status", ["***Exception: SegFault", "Subprocess aborted***Exception:"])
+def test_a_crash_under_ctest_is_placed_in_its_case(status):
+    summary = explain(saved("ctest-timeout").replace("***Timeout", status))["summary"]
+    assert summary.startswith("hal/fence test crashed, in gtest case Fence.Waits.")
+
+
 def test_a_timed_out_test_is_found_without_the_short_summary():
     answer = explain(without(saved("pytest-timeout-signal"), "FAILED tests/"))
     assert "pytest-timeout ended TestRing.test_sum[c]" in answer["summary"]

@@ -11,7 +11,7 @@ MAX_LINE = 4096
 _STARTED = re.compile(r"\s*Start +(\d{1,9}): (\S.*?)\s*$")
 # With --repeat, only a test's last result has the count.
 _RESULT = re.compile(
-    r"\s*(?:(\d{0,9})/(\d{1,9}) +|\d* +)?(?:Test|MemCheck) +#(\d{1,9}): (\S.*?) \.+(?:\*\*\*| +)(\S.*)"
+    r"\s*(?:(\d{0,9})/(\d{1,9}) +|\d* +)?(?:Test|MemCheck) +#(\d{1,9}): (\S.*?) \.+ *(?:\*\*\*)?([A-Z].*)"
 )
 _SECONDS = re.compile(r"(\d{1,9}\.\d{1,9}) sec$")
 _SPEAKER = re.compile(r"(\d{1,9}): ")

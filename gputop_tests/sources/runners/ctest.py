@@ -1,0 +1,227 @@
+"""ctest: a row for ctest itself, and one for each test that it is running."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import shlex
+import signal
+import time
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+import psutil
+
+from gputop_tests.model.events import Collected
+from gputop_tests.sources.runners import ctest_output, gtest_memory, gtest_output
+from gputop_tests.sources.runners.background import Background
+from gputop_tests.sources.runners.base import Died, Job, Printed, ProcessTree, Runner, TestBegan, TestFinished, Update
+from gputop_tests.sources.runners.ctest_files import TestList
+from gputop_tests.sources.runners.outside import Current, Lines, family, program, unclaimed
+
+_ON_KILL_CTEST = "ctest ends, and its remaining tests do not run."
+_ON_KILL_TEST = "ctest fails this test and goes on with the others."
+# How long a process may go without a name before it is called by its command line.
+_NAMING_S = 1.5
+_LOOK_EVERY_S = 0.4
+_MAX_STARTED = 4096
+_SIGNALS = {
+    "SegFault": signal.SIGSEGV,
+    "aborted": signal.SIGABRT,
+    "Bus error": signal.SIGBUS,
+    "Illegal": signal.SIGILL,
+    "Numerical": signal.SIGFPE,
+    "killed": signal.SIGKILL,
+    "terminated": signal.SIGTERM,
+}
+
+
+@dataclass
+class _Test:
+    current: Current
+    seen_s: float
+    candidates: Background[Collection[str]] | None = None
+    # The gtest binary in its family.
+    binary: int | None = None
+    looked_s: float = 0.0
+    memory: Background[gtest_memory.Reading | None] | None = None
+    # The gtest case, as ctest -V shows it.
+    heard_case: str | None = None
+    # ctest has printed its result.
+    over: bool = False
+
+
+@dataclass
+class _Ctest:
+    job: Job
+    listing: Background[TestList | None] | None = None
+    tests: dict[int, _Test] = field(default_factory=dict)
+    # By their numbers, the tests that the output says are running, in the order in which they began.
+    started: dict[int, str] = field(default_factory=dict)
+    # Tests whose end the engine recorded before ctest printed it, or that another runner took over.
+    recorded: set[str] = field(default_factory=set)
+    # The latest results that no row had: the tree is older than the output, so their processes may still be in it.
+    unseen: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=256))
+    counted: bool = False
+
+    def named(self, name: str | None) -> _Test | None:
+        return next(
+            (test for test in self.tests.values() if name and test.current.test == name and not test.over), None
+        )
+
+
+class CtestRunner(Runner):
+    def __init__(self) -> None:
+        self._runs: dict[int, _Ctest] = {}
+        self._programs = gtest_memory.Programs()
+        self._lines = Lines(": ")
+
+    def poll(self, tree: ProcessTree, claimed: Mapping[int, Job], output: str) -> Iterator[Update]:
+        now_s = time.monotonic()
+        for pid in unclaimed(tree, claimed):
+            if program(tree, pid) == "ctest" and tree.parents[pid] not in self._runs:
+                job = Job("ctest", pid, "ctest", _ON_KILL_CTEST, coordinator=True, phase="call", finished=True)
+                self._runs[pid] = _Ctest(job)
+                yield job
+        for run in list(self._runs.values()):
+            if len(self._runs) == 1:
+                for line in self._lines.take(output):
+                    yield from _hear(run, line, now_s)
+            else:
+                # There is no telling whose lines they are.
+                run.started.clear()
+            yield from self._find_tests(run, tree, claimed, now_s)
+            yield from _name_tests(run, tree, now_s)
+            for test in run.tests.values():
+                self._add_case(test, tree, now_s)
+
+    def forget(self, job: Job) -> None:
+        for run in self._runs.values():
+            if test := run.tests.pop(job.pid, None):
+                if test.memory:
+                    test.memory.stop()
+                if not test.over and test.current.test in run.started.values():
+                    run.recorded.add(test.current.test or "")
+        if gone := self._runs.pop(job.pid, None):
+            _stop_reading(gone)
+
+    def close(self) -> None:
+        for run in self._runs.values():
+            _stop_reading(run)
+
+    def _find_tests(self, run: _Ctest, tree: ProcessTree, claimed: Mapping[int, Job], now_s: float) -> Iterator[Job]:
+        for pid in sorted(pid for pid, parent in tree.parents.items() if parent == run.job.pid and pid not in claimed):
+            taken = {test.current.job.name for each in self._runs.values() for test in each.tests.values()}
+            name = next(name for slot in itertools.count(1) if (name := f"job{slot}") not in taken)
+            job = Job(name, pid, "ctest", _ON_KILL_TEST, phase="call", finished=True)
+            run.tests[pid] = _Test(Current(job), now_s)
+            run.job.steps += 1
+            yield job
+
+    def _add_case(self, test: _Test, tree: ProcessTree, now_s: float) -> None:
+        job, name = test.current.job, test.current.test
+        if name is None or test.over or job.pid not in tree.parents:
+            return
+        if test.binary not in tree.parents and now_s - test.looked_s >= _LOOK_EVERY_S:
+            # A script may run the binary, or several in turn.
+            if test.memory:
+                test.memory.stop()
+            test.binary, test.looked_s = next(filter(self._programs.is_gtest, family(tree, job.pid)), None), now_s
+            test.memory = gtest_memory.follow(test.binary) if test.binary else None
+        reading = test.memory.latest if test.memory else None
+        case = reading.case if reading else test.heard_case
+        # gtest_discover_tests names each test after its case.
+        full_name = name if case is None or case in name else f"{name}::{case}"
+        job.steps += job.test != full_name
+        job.test = full_name
+
+
+def _hear(run: _Ctest, line: str, now_s: float) -> Iterator[Update]:
+    if (number := ctest_output.speaker(line)) is not None:
+        if test := run.named(run.started.get(number)):
+            if mark := gtest_output.mark(line):
+                test.heard_case = mark.case if mark.outcome is None else None
+            yield Printed(test.current.job, line.partition(": ")[2] + "\n")
+    elif start := ctest_output.started(line):
+        if len(run.started) < _MAX_STARTED:
+            run.started[start.number] = start.name
+        run.job.steps += 1
+    elif result := ctest_output.result(line):
+        if result.total and not run.counted:
+            run.counted = True
+            yield Collected(tests=result.total)
+        run.started.pop(result.number, None)
+        run.job.steps += 1
+        yield from _record(run, result, now_s)
+
+
+def _record(run: _Ctest, result: ctest_output.Result, now_s: float) -> Iterator[Update]:
+    if result.name in run.recorded:
+        run.recorded.remove(result.name)
+    elif test := run.named(result.name):
+        test.over, job = True, test.current.job
+        if result.crashed and (number := next((n for word, n in _SIGNALS.items() if word in result.status), None)):
+            yield Died(job, int(number))
+        else:
+            job.finished = True
+            yield from test.current.finish(result.outcome, result.duration_s)
+    else:
+        run.unseen.append((result.name, now_s))
+        yield TestBegan(run.job, result.name, time.time() - result.duration_s)
+        yield TestFinished(run.job, result.name, time.time(), result.outcome, result.duration_s)
+
+
+def _name_tests(run: _Ctest, tree: ProcessTree, now_s: float) -> Iterator[Update]:
+    live = [test for pid, test in run.tests.items() if pid in tree.parents and not test.over]
+    if not (unnamed := [test for test in live if test.current.test is None]):
+        return
+    if run.listing is None:
+        run.listing = Background.once(partial(_read_listing, run.job.pid))
+    named = {test.current.test for test in live} | run.recorded
+    waiting = [name for name in run.started.values() if name not in named]
+    for position, test in enumerate(unnamed):
+        job = test.current.job
+        candidates = (test.candidates and test.candidates.latest) or ()
+        # Until its exec, a new process is a copy of ctest.
+        if (listing := run.listing.latest) and not candidates and (not test.candidates or test.candidates.done):
+            test.candidates = Background.once(partial(_candidates, job.pid, listing))
+        names = [name for name in waiting if name in candidates] or list(candidates)
+        if len(names) != 1:
+            if now_s - test.seen_s < (_NAMING_S if run.listing.done else 10 * _NAMING_S):
+                continue
+            # ctest prints each Start just before it starts the process.
+            in_order = len(waiting) == len(unnamed)
+            names = [waiting[position] if in_order else shlex.join(tree.command(job.pid))[:300]]
+        if names[0] not in waiting and any(name == names[0] and at_s >= test.seen_s for name, at_s in run.unseen):
+            test.over = True
+        elif names[0]:
+            # If ctest is going to print its result, the engine is to wait for that.
+            job.finished = names[0] not in waiting
+            yield from test.current.begin(names[0], tree.age_s(job.pid))
+
+
+def _stop_reading(run: _Ctest) -> None:
+    for test in run.tests.values():
+        if test.memory:
+            test.memory.stop()
+
+
+def _read_listing(pid: int) -> TestList | None:
+    """ctest changes its folder as it starts each test, but keeps its log open in the build's."""
+    with contextlib.suppress(psutil.Error, OSError):
+        process = psutil.Process(pid)
+        logs = (file.path for file in process.open_files() if "/Testing/Temporary/" in file.path)
+        folder = next(logs, process.cwd()).partition("/Testing/Temporary/")[0]
+        root = f"/proc/{pid}/root"
+        return TestList(folder, root if os.path.isdir(root) else "")
+    return None
+
+
+def _candidates(pid: int, listing: TestList) -> Collection[str]:
+    with contextlib.suppress(psutil.Error, OSError):
+        process = psutil.Process(pid)
+        return listing.names(process.cmdline(), process.cwd(), process.environ())
+    return ()

@@ -1,0 +1,89 @@
+"""A gtest binary that runs by itself, outside ctest. Its cases are the tests."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from gputop_tests.sources.runners import gtest_memory, gtest_output
+from gputop_tests.sources.runners.background import Background
+from gputop_tests.sources.runners.base import Job, ProcessTree, Runner, Update
+from gputop_tests.sources.runners.outside import Current, Lines, program, unclaimed
+
+_ON_KILL = "The case fails and the binary's remaining cases do not run."
+_LOOK_EVERY_S = 0.5
+_MAX_EARLY_MARKS = 10_000
+# Output gives outcomes and misses no case, so memory overrules it only once it has fallen this far behind.
+_OUTPUT_LAG_S = 2.0
+
+
+@dataclass
+class _Binary:
+    current: Current
+    memory: Background[gtest_memory.Reading | None]
+    heard_s: float | None = None
+
+
+class GtestRunner(Runner):
+    def __init__(self) -> None:
+        self._programs = gtest_memory.Programs()
+        self._binaries: dict[int, _Binary] = {}
+        self._lines = Lines("[ RUN", "OK ]", "[  FAILED", "[  SKIPPED", "[====")
+        # What a binary printed before it was found.
+        self._marks: deque[gtest_output.Mark] = deque(maxlen=_MAX_EARLY_MARKS)
+        self._looked_s = 0.0
+
+    def poll(self, tree: ProcessTree, claimed: Mapping[int, Job], output: str) -> Iterator[Update]:
+        yield from self._discover(tree, claimed)
+        for line in self._lines.take(output):
+            if mark := gtest_output.mark(line):
+                self._marks.append(mark)
+            elif "==========]" in line:
+                yield from self._hear()
+                self._marks.clear()
+        yield from self._hear()
+        for binary in list(self._binaries.values()):
+            yield from self._read_memory(binary)
+            # A case that was heard to begin and not to end took the process down with it.
+            binary.current.job.finished = binary.heard_s is None or binary.current.test is None
+
+    def forget(self, job: Job) -> None:
+        self._binaries.pop(job.pid).memory.stop()
+
+    def close(self) -> None:
+        for binary in self._binaries.values():
+            binary.memory.stop()
+
+    def _discover(self, tree: ProcessTree, claimed: Mapping[int, Job]) -> Iterator[Update]:
+        if time.monotonic() - self._looked_s < _LOOK_EVERY_S:
+            return
+        self._looked_s = time.monotonic()
+        found = [pid for pid in unclaimed(tree, claimed) if self._programs.is_gtest(pid)]
+        for pid in found:
+            # A death test's child is part of its parent's case.
+            if tree.parents[pid] not in found:
+                job = Job("main" if pid == tree.root else program(tree, pid), pid, "gtest", _ON_KILL)
+                self._binaries[pid] = _Binary(Current(job), gtest_memory.follow(pid))
+                yield job
+
+    def _hear(self) -> Iterator[Update]:
+        if len(self._binaries) > 1:
+            # There is no telling whose lines they are.
+            self._marks.clear()
+        for binary in list(self._binaries.values()):
+            while self._marks:
+                mark, binary.heard_s = self._marks.popleft(), time.monotonic()
+                if mark.outcome is None and mark.case != binary.current.test:
+                    yield from binary.current.begin(mark.case)
+                elif mark.outcome is not None and mark.case == binary.current.test:
+                    yield from binary.current.finish(mark.outcome, mark.duration_s)
+
+    def _read_memory(self, binary: _Binary) -> Iterator[Update]:
+        reading = binary.memory.latest
+        if reading is None or reading.case == binary.current.test:
+            return
+        if binary.heard_s is None or reading.at_s > binary.heard_s + _OUTPUT_LAG_S:
+            binary.heard_s = None
+            yield from binary.current.begin(reading.case) if reading.case else binary.current.finish()

@@ -1,0 +1,172 @@
+"""Julia's Distributed: a row for the master, and one for each worker on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import psutil
+
+from gputop_tests.model.processes import Call
+from gputop_tests.sources import procfs
+from gputop_tests.sources.counters import cpu_clock_s
+from gputop_tests.sources.runners import julia_memory, julia_output
+from gputop_tests.sources.runners.background import Background
+from gputop_tests.sources.runners.base import Job, Printed, ProcessTree, Runner, Update
+from gputop_tests.sources.runners.outside import Current, Lines, program, unclaimed
+from gputop_tests.sources.waits import syscalls
+
+_ON_KILL_MASTER = "Julia ends, with all its workers."
+_ON_KILL_WORKER = "The master gets a ProcessExitedException for this worker; the others go on."
+_STACK_SIGNAL = getattr(signal, "SIGINFO", signal.SIGUSR1)
+# A master that was this young when the watching began cannot have started and lost a worker yet.
+_YOUNG_S = 2.0
+# The engine drops output that comes faster than this in one poll.
+_FLOOD_CHARACTERS = 16 * 1024
+_BUSY_SHARE = 0.05
+_MAX_EARLY_LINES = 1000
+
+
+@dataclass
+class _Worker:
+    current: Current
+    number: int | None
+    cpu_s: float | None = None
+    looked_s: float = 0.0
+    # As the kernel shows it, whatever the output says.
+    in_event_loop: bool = False
+    # Output may have been lost since its last row, and with it the row that ends its test.
+    doubtful: bool = False
+
+
+@dataclass
+class _Master:
+    job: Job
+    # The number that the next worker will get, if every earlier one has been seen.
+    next_number: int | None
+    # Julia holds back what it writes to a file, so the table there may be out of date.
+    table_is_live: bool
+    # The number that each should get, and the one that its memory shows.
+    joining: dict[int, tuple[int | None, Background[int | None] | None]] = field(default_factory=dict)
+    workers: dict[int, _Worker] = field(default_factory=dict)
+    early_lines: list[str] = field(default_factory=list)
+
+
+class JuliaRunner(Runner):
+    def __init__(self) -> None:
+        self._masters: dict[int, _Master] = {}
+        self._began_s = time.monotonic()
+        self._lines = Lines("From worker ", ") |", ") \u2502")
+
+    def poll(self, tree: ProcessTree, claimed: Mapping[int, Job], output: str) -> Iterator[Update]:
+        for pid in unclaimed(tree, claimed):
+            if program(tree, pid).startswith("julia") and not _is_worker(tree, pid) and _workers_of(tree, pid):
+                job = Job("master", pid, "julia", _ON_KILL_MASTER, coordinator=True, phase="call", finished=True)
+                job.stack_signal = _STACK_SIGNAL
+                live = not os.path.isfile(f"/proc/{pid}/fd/1")
+                seen_from_birth = tree.age_s(pid) < time.monotonic() - self._began_s + _YOUNG_S
+                self._masters[pid] = _Master(job, 2 if seen_from_birth else None, live)
+                yield job
+        lines = self._lines.take(output)
+        for master in list(self._masters.values()):
+            yield from self._welcome(master, tree, claimed)
+            # With several masters, there is no telling whose lines they are.
+            if len(self._masters) == 1:
+                yield from self._hear(master, lines)
+            for worker in master.workers.values():
+                worker.doubtful |= len(output) >= _FLOOD_CHARACTERS or len(self._masters) > 1
+                _look(worker)
+
+    def forget(self, job: Job) -> None:
+        self._masters.pop(job.pid, None)
+        for master in self._masters.values():
+            master.job.steps += master.workers.pop(job.pid, None) is not None
+
+    def _welcome(self, master: _Master, tree: ProcessTree, claimed: Mapping[int, Job]) -> Iterator[Update]:
+        for pid in _workers_of(tree, master.job.pid):
+            if pid not in claimed and pid not in master.joining and pid not in master.workers:
+                # Workers are numbered in the order in which they were started.
+                master.joining[pid] = (master.next_number, None)
+                master.next_number = master.next_number and master.next_number + 1
+        for pid, (expected, reading) in list(master.joining.items()):
+            if pid not in tree.parents:
+                del master.joining[pid]
+            elif reading is None:
+                if _is_listening(pid):
+                    master.joining[pid] = (expected, Background(julia_memory.numbers(pid), every_s=0.1))
+            elif reading.done:
+                del master.joining[pid]
+                number = reading.latest or expected
+                job = Job(f"worker{number}" if number else f"pid{pid}", pid, "julia", _ON_KILL_WORKER, phase="call")
+                job.stack_signal = _STACK_SIGNAL
+                master.workers[pid] = _Worker(Current(job), number)
+                master.job.steps += 1
+                yield job
+
+    def _hear(self, master: _Master, lines: list[str]) -> Iterator[Update]:
+        by_number = {worker.number: worker for worker in master.workers.values()}
+        lines, master.early_lines = master.early_lines + lines, []
+        for line in lines:
+            relayed = julia_output.relayed(line)
+            row = None if relayed or not master.table_is_live else julia_output.row(line)
+            worker = by_number.get(relayed[0] if relayed else row.worker if row else 0)
+            if worker is None:
+                if master.joining and len(master.early_lines) < _MAX_EARLY_LINES:
+                    master.early_lines.append(line)
+            elif relayed:
+                yield Printed(worker.current.job, relayed[1] + "\n")
+            elif row:
+                worker.doubtful = False
+                if row.test != worker.current.test:
+                    yield from worker.current.begin(row.test, row.duration_s or 0.0)
+                if row.outcome is not None:
+                    yield from worker.current.finish(row.outcome, row.duration_s)
+
+
+def _look(worker: _Worker) -> None:
+    job, running = worker.current.job, worker.current.test is not None
+    _watch_event_loop(worker)
+    idle = worker.in_event_loop and (worker.doubtful or not running)
+    job.steps += idle != job.idle
+    # The master dismisses idle workers, and replaces those that have grown too large.
+    job.idle, job.phase, job.finished = idle, "call", not running
+
+
+def _is_worker(tree: ProcessTree, pid: int) -> bool:
+    return any(word == "--worker" or word.startswith("--worker=") for word in tree.command(pid))
+
+
+def _workers_of(tree: ProcessTree, master: int) -> list[int]:
+    """An ssh that leads to a worker has the option inside one longer argument, and is not one."""
+    children = [pid for pid, parent in tree.parents.items() if parent == master and _is_worker(tree, pid)]
+    return sorted(children)
+
+
+def _is_listening(pid: int) -> bool:
+    """By then it has loaded Distributed."""
+    return sys.platform != "linux" or any(file.startswith("socket:") for file in procfs.open_files(pid).values())
+
+
+def _watch_event_loop(worker: _Worker) -> None:
+    pid, now_s = worker.current.job.pid, time.monotonic()
+    cpu_s = cpu_clock_s(pid)
+    if cpu_s is None:
+        with contextlib.suppress(psutil.Error, OSError):
+            cpu_s = sum(psutil.Process(pid).cpu_times()[:2])
+    before_s, since_s = worker.cpu_s, now_s - worker.looked_s
+    worker.cpu_s, worker.looked_s = cpu_s, now_s
+    if cpu_s is not None and before_s is not None and cpu_s - before_s > _BUSY_SHARE * since_s:
+        worker.in_event_loop = False
+    elif cpu_s != before_s or not worker.in_event_loop:
+        kernel = procfs.read(f"/proc/{pid}/wchan")
+        call = syscalls.call_in_kernel(kernel)
+        if call is Call.UNKNOWN:
+            call = syscalls.decode(pid, procfs.read(f"/proc/{pid}/syscall"), kernel).call
+        # What cannot be seen is taken to be idle: a false hang would end a healthy worker.
+        unseen = call is Call.UNKNOWN and kernel in ("", "0")
+        worker.in_event_loop = call is Call.EVENT_LOOP or unseen

@@ -1,0 +1,85 @@
+"""What the runners that watch from outside, with no probe, have in common."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+
+from gputop_tests.model.text import plain
+from gputop_tests.sources.runners.base import Job, ProcessTree, TestBegan, TestFinished, Update
+
+# The start of a longer line is all that is read.
+MAX_LINE = 4096
+
+
+class Lines:
+    """Joins the run's output, which comes in pieces, into plain lines."""
+
+    def __init__(self, *cues: str) -> None:
+        self._cue = re.compile("|".join(map(re.escape, cues)))
+        self._cues = cues
+        self._rest = ""
+
+    def take(self, output: str) -> list[str]:
+        """The lines that are now complete and hold a cue."""
+        if not output:
+            return []
+        text, _, rest = (self._rest + output).rpartition("\n")
+        self._rest = rest[:MAX_LINE]
+        if not any(cue in text for cue in self._cues):
+            return []
+        return [plain(line[:MAX_LINE]) for line in re.split("[\r\n]", text) if self._cue.search(line)]
+
+
+class Current:
+    """Keeps a job's test, and the updates that go with it, in step."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.test: str | None = None
+        self._began = 0.0
+
+    def begin(self, test: str, age_s: float = 0.0) -> Iterator[Update]:
+        yield from self.finish()
+        self.test, self._began = test, time.time() - age_s
+        self.job.test, self.job.phase = test, "call"
+        self.job.steps += 1
+        yield TestBegan(self.job, test, self._began)
+
+    def finish(self, outcome: str = "unknown", duration_s: float | None = None) -> Iterator[Update]:
+        if self.test is not None:
+            test, self.test, now = self.test, None, time.time()
+            self.job.test, self.job.phase = None, "teardown"
+            self.job.steps += 1
+            yield TestFinished(self.job, test, now, outcome, now - self._began if duration_s is None else duration_s)
+
+
+def program(tree: ProcessTree, pid: int) -> str:
+    command = tree.command(pid)
+    return os.path.basename(command[0]) if command else ""
+
+
+def unclaimed(tree: ProcessTree, claimed: Mapping[int, Job]) -> list[int]:
+    """The processes that belong to no worker. What a test starts is part of that test, whatever it is."""
+    parents = tree.parents
+
+    def is_free(pid: int) -> bool:
+        for _ in parents:
+            if pid in claimed and not claimed[pid].stand_in:
+                return False
+            if (pid := parents[pid]) not in parents:
+                break
+        return True
+
+    return [pid for pid in parents if is_free(pid)]
+
+
+def family(tree: ProcessTree, head: int) -> Iterator[int]:
+    """The process and its descendants, nearest first."""
+    generation = {head}
+    for _ in tree.parents:
+        yield from sorted(generation)
+        if not (generation := {pid for pid, parent in tree.parents.items() if parent in generation}):
+            return
