@@ -46,7 +46,7 @@ def run(command: list[str], settings: Settings) -> int:
         if not preflight(settings):
             raise UserError("A check failed, so the command was not started.")
     _open_standard_streams()
-    with_tui = not settings.headless and os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
+    with_tui = wants_tui(settings)
     environment = initial_environment() | {protocol.MONITOR_VARIABLE: str(os.getpid())}
     # A URL is a secret, and tests print their environment.
     environment.pop("GPUTOP_WEBHOOK", None)
@@ -78,6 +78,10 @@ def run(command: list[str], settings: Settings) -> int:
         target.close()
         if probe and target.exit_code is not None:
             probe.remove()
+
+
+def wants_tui(settings: Settings) -> bool:
+    return not settings.headless and os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
 
 
 def _open_standard_streams() -> None:
