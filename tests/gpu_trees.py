@@ -35,6 +35,8 @@ class AmdTree:
         layout = {"cards": cards, "partitions": partitions, "model": model or (MI300X if partitions > 1 else W7900)}
         (Path(root) / "layout.json").write_text(json.dumps(layout))
         tree = cls(root)
+        # sysfs's links form loops. pytest would follow them for ever, but stays out of what looks like a venv.
+        tree.write("pyvenv.cfg", "")
         for folder in (f"{_KFD}/proc", "class/drm"):
             (tree.root / folder).mkdir(parents=True)
         tree.write(f"{_KFD}/topology/nodes/0/gpu_id", 0)
