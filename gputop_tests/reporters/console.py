@@ -20,7 +20,6 @@ from gputop_tests.reporters.stderr import BackgroundWriter
 
 MAX_FOLDED_CHARS = 100_000
 MAX_SUMMARY_ROWS = 50
-MAX_DUMPS_IN_SUMMARY = 20
 
 _RED, _YELLOW, _GREEN, _DIM = "1;31", "1;33", "32", "2"
 
@@ -48,7 +47,8 @@ class Console:
         self._connected: bool | None = None
         # By id, those that were printed and neither cleared nor killed.
         self._open: dict[int, ev.Verdict] = {}
-        self._last_dumps: list[ev.Dump] = []
+        # By worker and test, those taken just before a kill or the run's end.
+        self._last_dumps: dict[tuple[str, str | None], ev.Dump] = {}
         self._state: RunState | None = None
         self._concluded = False
 
@@ -127,8 +127,9 @@ class Console:
 
     def _dump(self, event: ev.Dump, state: RunState) -> None:
         who = f"{one_line(event.worker, 60)} (pid {event.pid})"
+        if event.reason not in ("user", "verdict") and len(self._last_dumps) < MAX_SUMMARY_ROWS:
+            self._last_dumps[event.worker, event.test] = event
         if event.reason in ("cancel", "deadline"):
-            self._last_dumps.append(event)
             self._incident(event, state, f"{who} was in {wording.subject(event)}")
         elif event.reason == "verdict" and event.stacks:
             self._say(f"native stacks of {who}: {wording.subject(event)}", log_text.brief_stacks(event.stacks, 1))
@@ -149,7 +150,8 @@ class Console:
         lines = [*log_text.incident_lines(event, wording.against_usual(event, state)), *more]
         if path := wording.evidence_path(event.evidence, state):
             lines.append(f"Evidence: {path}")
-        level = "warning" if isinstance(event, ev.Suspect | ev.Dump) else "error"
+        mild = isinstance(event, ev.Suspect) or (isinstance(event, ev.Dump) and event.reason == "cancel")
+        level = "warning" if mild else "error"
         out, cwd = (state.start.out, state.start.cwd) if state.start else ("", "")
 
         def for_ci() -> str:
@@ -175,8 +177,10 @@ class Console:
             (wording.label(event), wording.subject(event), event.worker, wording.fate(each), wording.summary(event))
             for each, event in zip(incidents, events, strict=True)
         ]
-        titled: list[tuple[str, wording.IncidentEvent | ev.Dump]] = [(wording.title(each), each) for each in events]
-        titled += [(f"{d.worker} was in {wording.subject(d)}", d) for d in self._last_dumps[:MAX_DUMPS_IN_SUMMARY]]
+        dumps = dict(self._last_dumps)
+        # A kill's stacks are in the dump that came before it.
+        titled = [(wording.title(each), dumps.pop((each.worker, each.test), each)) for each in events]
+        titled += [(f"{each.worker} was in {wording.subject(each)}", each) for each in dumps.values()]
         heading = self._name + (wording.tally(list(state.incidents)) or "the run was cancelled")
         overview = log_text.overview(state)
 

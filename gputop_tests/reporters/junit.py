@@ -54,6 +54,7 @@ class _Suite:
         self._marks: Counter[str] = Counter()
         self._start: ev.RunStart | None = None
         self._now = 0.0
+        self._ended_a_test_at_the_deadline = False
         # Both by worker and test. A worker that is collecting has no test.
         self._started_at: dict[tuple[str, str], float] = {}
         self._evidence: dict[tuple[str, str | None], _Evidence] = {}
@@ -67,6 +68,8 @@ class _Suite:
                 self._end(event)
             case ev.Verdict() | ev.Dump() | ev.Crash():
                 self._evidence[event.worker, event.test] = event
+            case ev.Kill(reason="deadline", test=str()):
+                self._ended_a_test_at_the_deadline = True
             case ev.RunStart():
                 self._start = event
 
@@ -74,7 +77,7 @@ class _Suite:
         for (worker, test), started_at in self._started_at.items():
             text = f"{reason}\n\n{_evidence_text(self._evidence.get((worker, test)))}"
             self._write(test, self._now - started_at, "error", reason, text.strip())
-        if not self._started_at:
+        if not self._started_at and not (self._ended_a_test_at_the_deadline and self._marks["failure"]):
             # Without this, a run that was cut short while collecting or exiting would show as green.
             text = "\n\n".join([reason, *map(_evidence_text, list(self._evidence.values())[-4:])])
             self._write("gputop-tests::run", 0, "error", reason, text)

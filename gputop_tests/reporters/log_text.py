@@ -38,14 +38,16 @@ def incident_lines(event: wording.IncidentEvent | ev.Dump, usual: str = "") -> I
 def brief_stacks(groups: Sequence[StackGroup], max_groups: int = MAX_GROUPS) -> list[str]:
     if not groups:
         return []
-    lines = stack_text([replace(group, frames=_brief(group.frames)) for group in groups[:max_groups]]).split("\n")
-    if len(groups) > max_groups:
-        lines.append(f"... and {plural(len(groups) - max_groups, 'more stack')} in the evidence")
+    shown = [groups[0], *(group for group in groups[1:] if not _is_the_runners(group))][:max_groups]
+    lines = stack_text([replace(group, frames=_brief(group.frames)) for group in shown]).split("\n")
+    if len(groups) > len(shown):
+        lines.append(f"... and {plural(len(groups) - len(shown), 'more stack')} in the evidence")
     return ["Stacks, innermost call first:", *(f"  {line}" for line in lines if line)]
 
 
 def status_line(state: RunState, silent_s: float) -> str:
-    parts = [f"no output for {duration(silent_s)}", wording.progress(state)]
+    age = f"{duration(max(state.now - state.start.time, 0))} in" if state.start else ""
+    parts = [f"no output for {duration(silent_s)}", wording.progress(state) or age]
     busy = sorted(filter(_is_busy, state.workers.values()), key=lambda each: (not each.incident, -_age_s(each, state)))
     parts += (_activity(worker, state) for worker in busy[:MAX_STATUS_TESTS])
     if len(busy) > MAX_STATUS_TESTS:
@@ -87,6 +89,8 @@ def closing_lines(state: RunState) -> list[str]:
                 lines.append(f"  Evidence: {path}")
     if len(incidents) > MAX_LISTED_INCIDENTS:
         lines.append(f"... and {len(incidents) - MAX_LISTED_INCIDENTS} more")
+    cut_short = [each.dump for each in state.workers.values() if each.dump and each.dump.reason == "cancel"]
+    lines += (f"Cut short on {one_line(d.worker, 60)}: {wording.subject(d)}" for d in cut_short[:MAX_LISTED_INCIDENTS])
     return lines
 
 
@@ -104,6 +108,12 @@ def _list(name: str, items: Sequence[str]) -> Iterator[str]:
         yield _field("" if index else name, item)
     if len(items) > MAX_FACTS:
         yield _field("", f"... and {len(items) - MAX_FACTS} more")
+
+
+def _is_the_runners(group: StackGroup) -> bool:
+    """A thread of the test runner's own, such as the one on which xdist listens."""
+    folded = any(not frame.file and frame.function.startswith("...") for frame in group.frames)
+    return folded and not any(frame.own for frame in group.frames)
 
 
 def _brief(frames: Sequence[Frame]) -> tuple[Frame, ...]:

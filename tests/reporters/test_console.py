@@ -99,12 +99,20 @@ def test_a_cancelled_run_says_what_each_worker_was_in(log):
     )
     assert "cancelled by SIGTERM" in text
     assert f"gw0 (pid 11) was in {TEST}" in text and "gw1 (pid 11) was in test collection" in text
-    assert text.count("iree_futex_wait") == 2
+    assert text.count("iree_futex_wait") == 2 and f"Cut short on gw0: {TEST}" in text
 
 
 def test_a_timeout_comes_with_its_stack(log):
     text = log(run_start(), dump(reason="test-timeout"), kill(reason="test-timeout"))
     assert text.startswith(f"gputop-tests: TIMEOUT on gw0: {TEST}") and text.count("iree_futex_wait") == 1
+
+
+def test_the_step_summary_gives_each_kill_its_stack_once(log, tmp_path):
+    env = {"GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": tmp_path / "summary.md"}
+    text = log(run_start(), dump(reason="deadline"), kill(reason="deadline"), END, env=env)
+    assert [name for name, _, _ in github_commands(text)] == ["error", "group", "endgroup"]
+    summary = (tmp_path / "summary.md").read_text()
+    assert (summary.count("<details>"), summary.count("iree_futex_wait")) == (1, 1)
 
 
 def test_status_lines_come_only_in_silence_and_name_the_longest_tests(log):

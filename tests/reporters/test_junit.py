@@ -6,7 +6,7 @@ import pytest
 from harness import PYTEST
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from reporting import HOSTILE, T0, TEST, dump, hostile_run, run_start
+from reporting import HOSTILE, T0, TEST, dump, hostile_run, kill, run_start
 
 from gputop_tests.model import events as ev
 from gputop_tests.reporters.junit import split_test_id, write_partial
@@ -40,6 +40,12 @@ def test_a_run_cut_short_between_tests_is_not_green(project):
     events = [run_start(), *ran("t.py::a", "passed"), dump(test=None, phase="exit")]
     write_partial(project.folder / "junit.xml", events, "The deadline passed.")
     assert project.junit() == [("a", "passed"), ("run", "error")] and "iree_futex_wait" in project.read("junit.xml")
+
+
+def test_a_test_that_the_deadline_ended_is_the_only_one_blamed(project):
+    start, end = ran(TEST, "failed", "The deadline passed.")
+    write_partial(project.folder / "junit.xml", [start, kill(reason="deadline"), end], "The deadline passed.")
+    assert project.junit() == [("test_export[bf16]", "failure")]
 
 
 def test_names_are_those_that_pytest_gives(project):

@@ -18,9 +18,9 @@ def headline(digest: Digest) -> tuple[str, str]:
     state = digest.state
     lasting = [incident for incident in state.incidents if incident.outcome != "cleared"]
     failed = state.outcomes["failed"] + state.outcomes["error"]
-    if grave := [incident for incident in lasting if not isinstance(incident.event, ev.Suspect)]:
+    if grave := [each for each in lasting if each.outcome == "killed" or not isinstance(each.event, ev.Suspect)]:
         first = grave[0].event
-        if len(grave) == 1 and first.test and not isinstance(first, ev.Kill):
+        if len(grave) == 1 and first.test and isinstance(first, ev.Hang | ev.Crash):
             name = one_line(first.test.partition("::")[2] or first.test, 60)
             return f"{name} {'hung' if isinstance(first, ev.Hang) else 'crashed'}", "bad"
         return wording.tally(grave), "bad"
