@@ -53,10 +53,9 @@ def status_line(state: RunState, silent_s: float) -> str:
     if len(busy) > MAX_STATUS_TESTS:
         parts.append(f"{len(busy) - MAX_STATUS_TESTS} more running")
     loads = [gpu.busy_pct for gpu in state.gpus if gpu.busy_pct is not None]
-    if len(loads) == 1:
-        parts.append(f"GPU at {loads[0]}%")
-    elif loads:
-        parts.append(f"{len(loads)} GPUs at {min(loads)}-{max(loads)}%")
+    if loads:
+        spread = "-".join(map(str, sorted({min(loads), max(loads)})))
+        parts.append(f"{'GPU' if len(loads) == 1 else plural(len(loads), 'GPU')} at {spread}%")
     return "; ".join(filter(None, parts))
 
 
