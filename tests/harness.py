@@ -88,8 +88,8 @@ class Project:
         fixed = ["--headless", f"--hang-after={hang_after}", "--sysfs=sysfs", "--out=out"]
         return self.start([*MONITOR, "run", *fixed, *options, "--", *command], **more)
 
-    def finish(self, process):
-        wait_for(lambda: process.poll() is not None, self._story("the run to end"))
+    def finish(self, process, timeout_s=PATIENCE_S):
+        wait_for(lambda: process.poll() is not None, self._story("the run to end"), timeout_s)
         return process.returncode
 
     def events(self, *types, out="out"):

@@ -76,7 +76,8 @@ def kind_of_hang(case: Case, graph: WaitGraph, chain: Chain) -> str:
     if things[-1:] == [Thing.PIPE_DATA] and case.scene.processes[end.pid].parent not in case.family:
         return "inherited-pipe"
     named = next((_LAST_LINK[thing] for thing in reversed(things) if thing in _LAST_LINK), None)
-    return named or _LONE_CALL.get(end.wait.call, "blocked")
+    own = next((_LAST_LINK[each.thing] for each in end.wait.awaited if each.thing in _LAST_LINK), "blocked")
+    return named or _LONE_CALL.get(end.wait.call, own)
 
 
 def family_stacks(case: Case) -> list[ThreadStack]:

@@ -58,7 +58,7 @@ def explain(case: Case, graph: WaitGraph, chain: Chain, finding: Finding, about:
         summary=one_line(" ".join(sentences), 1500),
         headline=", ".join([f"{'spinning' if case.spin else _LABELS.get(kind, say.label(chain))} for {quiet}", *gpus]),
         wait=say.label(chain).removesuffix(" wait"),
-        facts=(*_facts(case, chain, finding, say), *map(describe, case.gpus)),
+        facts=(*_facts(case, chain, finding, say), *(f"{describe(use)}." for use in case.gpus)),
         chain=_links(chain, say),
         remedy=causes.REMEDIES.get("stale-lock" if stale_lock else kind),
         place=places[0] if places else None,
@@ -75,6 +75,9 @@ def _asides(case: Case, graph: WaitGraph, chain: Chain, kind: str, about: Thread
     if kind == "lock-order":
         others = [each for each in causes.lock_takers(case, graph, chain) if each.tid not in told]
         asides += [f"{say.who(each)} is blocked on a lock too" for each in others[:3]]
+    elif kind == "exit-thread":
+        asides.append("the interpreter is waiting for its threads to end")
+        asides += [f"{say.who(each)} {say.state(each)}" for each in chain.awaited[1:4] if each.tid not in told]
     elif kind == "idle-pool":
         asides.append("none of the pool's workers is running a task")
     elif kind == "retry-loop":
@@ -104,8 +107,9 @@ def _facts(case: Case, chain: Chain, finding: Finding, say: Phrases) -> list[str
     else:
         facts = [f"Under 5% of a core, no data moved and no test boundary for {duration(case.quiet_s)} ({size})."]
     if lead.wait.kernel:
-        state = "uninterruptible sleep" if lead.uninterruptible else "sleep"
-        facts.append(f"The test's thread is in {state} in the kernel's {lead.wait.kernel}.")
+        facts.append(
+            f"Its thread sleeps{' uninterruptibly' * lead.uninterruptible} in the kernel's {lead.wait.kernel}."
+        )
     ticking = [each for each in chain.background if case.history.trails[each.tid].looping]
     if ticking and not case.spin:
         facts.append(f"Waking up without working: {', '.join(say.who(each) for each in ticking[:5])}.")

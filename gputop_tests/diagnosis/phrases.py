@@ -17,6 +17,7 @@ _STATES = {
     Call.CONNECT: "is connecting",
     Call.UNKNOWN: "is in a wait that cannot be made out",
 }
+_PIPE_CALLS, _PIPES = (Call.READ, Call.WRITE, Call.POLL), (Thing.PIPE_DATA, Thing.PIPE_ROOM)
 _UNANSWERED = {
     Thing.REMOTE: "waits for {name}, on another machine",
     Thing.LISTENER: "waits for a connection to {name}",
@@ -44,7 +45,7 @@ class Phrases:
         case = self._case
         name = shorten(case.test.partition("::")[2] or case.test, 200) if case.test else None
         if case.phase == "collection":
-            subject = f"Collecting {name}" if name else f"{case.worker}, before its first test,"
+            subject = f"The import of {name}" if name else f"{case.worker}, before its first test,"
         elif case.phase == "exit":
             subject = f"{case.worker}, while exiting,"
         elif name is None:
@@ -109,6 +110,8 @@ class Phrases:
             return unanswered
         if wait.call in _STATES:
             return _STATES[wait.call]
+        if wait.call in _PIPE_CALLS and wait.awaited and all(each.thing in _PIPES for each in wait.awaited):
+            return f"waits on a pipe that no other process has open{self._inside(thread)}"
         if wait.call is Call.SLEEP:
             return f"is asleep{self._time_left(thread, ' for up to {} more')}"
         kernel = f" ({wait.kernel})" if wait.kernel and wait.call in (Call.GPU, Call.DISK) else ""

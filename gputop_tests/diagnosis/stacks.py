@@ -12,6 +12,7 @@ from gputop_tests.model.stacks import Frame, StackGroup, ThreadStack
 MAX_GROUPS = 64
 
 _RUNNER_FILES = ("_pytest/", "pytest/", "pluggy/", "xdist/", "execnet/", "pytest_", "<string>", "<frozen runpy>")
+_INTERPRETER = ("libpython", "python", "libffi", "callproc.c", "_ctypes")
 _THREAD_START = ("start_thread", "clone", "__clone", "__libc_start", "_start")
 
 
@@ -61,7 +62,7 @@ def _member(stack: ThreadStack, owners: Mapping[int, str]) -> str:
 
 def _is_plumbing(frame: Frame) -> bool:
     """The interpreter's own C functions, and what starts every thread."""
-    return frame.native and (frame.file.startswith(("libpython", "python")) or frame.function.startswith(_THREAD_START))
+    return frame.native and (frame.file.startswith(_INTERPRETER) or frame.function.startswith(_THREAD_START))
 
 
 def _run_of(frame: Frame) -> str:

@@ -26,7 +26,7 @@ class Call(Enum):
     FUTEX = "futex wait"
     SLEEP = "sleep"
     POLL = "poll"
-    EVENT_LOOP = "epoll wait"
+    EVENT_LOOP = "event loop wait"
     READ = "read"
     WRITE = "write"
     ACCEPT = "accept"

@@ -67,6 +67,8 @@ class XdistRecovery:
         if note is None:
             return None
         report.longrepr, report.duration, report.when = note["report"], note["seconds"], "call"
+        file, _, name = report.nodeid.partition("::")
+        report.location = (file, None, name.replace("::", ".") or file)
         with contextlib.suppress(AttributeError, KeyError):
             plugins = report.node.config.pluginmanager
             if note["phase"] == "teardown":

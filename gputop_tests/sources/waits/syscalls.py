@@ -19,7 +19,7 @@ _NUMBERS = {
     "write": (1, 64), "writev": (20, 66), "sendto": (44, 206), "sendmsg": (46, 211), "sendfile": (40, 71),
     "accept": (43, 202), "accept4": (288, 242), "connect": (42, 203), "ioctl": (16, 29),
     "poll": (7, None), "ppoll": (271, 73), "select": (23, None), "pselect6": (270, 72),
-    "epoll_wait": (232, None), "epoll_pwait": (281, 22), "epoll_pwait2": (441, 441),
+    "epoll_wait": (232, None), "epoll_pwait": (281, 22), "epoll_pwait2": (441, 441), "io_uring_enter": (426, 426),
     "nanosleep": (35, 101), "clock_nanosleep": (230, 115), "futex": (202, 98), "restart_syscall": (219, 128),
     "wait4": (61, 260), "waitid": (247, 95), "vfork": (58, None), "clone": (56, 220), "clone3": (435, 435),
     "flock": (73, 32), "fcntl": (72, 25), "open": (2, None), "openat": (257, 56),
@@ -34,7 +34,7 @@ _KERNEL_CALLS = {
     Call.SUSPENDED: ("refrigerator", "freezer"),
     Call.FUTEX: ("futex",),
     Call.SLEEP: ("nanosleep",),
-    Call.EVENT_LOOP: ("ep_poll", "epoll"),
+    Call.EVENT_LOOP: ("ep_poll", "epoll", "io_cqring", "io_uring"),
     Call.POLL: ("poll", "select"),
     Call.CHILD: ("do_wait", "kernel_wait", "vfork", "kernel_clone", "do_fork"),
     Call.FILE_LOCK: ("locks_", "flock", "setlk"),
@@ -45,6 +45,7 @@ _KERNEL_CALLS = {
     Call.SIGNAL: ("sigsuspend", "pause", "sigtimedwait"),
 }
 
+_URING_EXTENDED_ARGUMENT, _URING_ABSOLUTE = 8, 32
 FUTEX_PRIVATE, _FUTEX_REALTIME = 128, 256
 FUTEX_WAIT, FUTEX_LOCK_PI, FUTEX_LOCK_PI2 = 0, 6, 13
 
@@ -125,11 +126,9 @@ def _call_and_files(
             return Call.POLL if files or count <= 0 else Call.UNKNOWN, files
         case "select" | "pselect6":
             return Call.POLL, _selected(pid, min(fd, MAX_POLLED_FILES), arguments[1], arguments[2])
-        case "epoll_wait" | "epoll_pwait" | "epoll_pwait2":
+        case "epoll_wait" | "epoll_pwait" | "epoll_pwait2" | "io_uring_enter":
             return Call.EVENT_LOOP, ((fd, False),)
-        case "wait4" | "waitid":
-            return Call.CHILD, ()
-        case "vfork" | "clone" | "clone3":
+        case "wait4" | "waitid" | "vfork" | "clone" | "clone3":
             return Call.CHILD, ()
         case "flock" | "fcntl":
             return Call.FILE_LOCK, ((fd, False),)
@@ -162,9 +161,12 @@ def _timeout(pid: int, name: str, arguments: tuple[int, ...]) -> tuple[bool | No
         "nanosleep": 0, "ppoll": 2, "clock_nanosleep": 2, "rt_sigtimedwait": 2,
         "futex": 3, "epoll_pwait2": 3, "select": 4, "pselect6": 4,
     }.get(name)  # fmt: skip
-    if position is None or not arguments[position]:
+    address = 0 if position is None else arguments[position]
+    if name == "io_uring_enter" and arguments[3] & _URING_EXTENDED_ARGUMENT:
+        address = int.from_bytes(procfs.memory(pid, arguments[4] + 16, 8), "little")
+    if not address:
         return False, None, False
-    data = procfs.memory(pid, arguments[position], 16)
+    data = procfs.memory(pid, address, 16)
     if not data:
         return True, None, False
     whole, fraction = struct.unpack("qq", data)
@@ -173,6 +175,8 @@ def _timeout(pid: int, name: str, arguments: tuple[int, ...]) -> tuple[bool | No
     if name == "futex" and arguments[1] & 127 != FUTEX_WAIT:
         realtime = arguments[1] & _FUTEX_REALTIME or arguments[1] & 127 == FUTEX_LOCK_PI
         clock = time.CLOCK_REALTIME if realtime else time.CLOCK_MONOTONIC
+    elif name == "io_uring_enter" and arguments[3] & _URING_ABSOLUTE:
+        clock = time.CLOCK_MONOTONIC
     elif name == "clock_nanosleep" and arguments[1] & 1:
         clock = signed(arguments[0])
     try:
