@@ -68,7 +68,7 @@ def story(workers=4, gpus=2, seconds=170, hung=False, every_s=1, test_s=9.0, **s
     start = {"cwd": "/src", "out": "/src/.gputop/run", "gpus": gpus_at(gpus, lambda n: 0)} | start
     events = [
         ev.RunStart(time=T0, command=("pytest", f"-n{workers}", "--timeout=600"), pid=4000, host="runner-7", **start),
-        ev.WorkerStart(time=T0, worker="main", pid=4000, coordinator=True, on_kill="The run ends."),
+        ev.WorkerStart(time=T0, worker="controller", pid=4000, coordinator=True, on_kill="The run ends."),
         *(ev.WorkerStart(time=T0, worker=w, pid=4100 + n, on_kill="xdist replaces it.") for n, w in enumerate(names)),
         ev.Collected(time=T0, tests=int(workers * seconds / test_s * 1.5)),
     ]
@@ -89,7 +89,7 @@ def story(workers=4, gpus=2, seconds=170, hung=False, every_s=1, test_s=9.0, **s
             running[name] = (test, began, ends)
         loads = [0 if now > stall_at and n == 0 else dice.randint(35, 100) for n in range(gpus)]
         samples = [_sample(n, *running[name][:2], now, stall_at, gpus, dice) for n, name in enumerate(names)]
-        samples.append(ev.WorkerSample("main", "idle", "call", cpu_pct=1, rss_bytes=GIB // 10))
+        samples.append(ev.WorkerSample("controller", "idle", "call", cpu_pct=1, rss_bytes=GIB // 10))
         events.append(ev.Sample(time=now, workers=tuple(samples), gpus=gpus_at(gpus, loads.__getitem__)))
         name = names[int(now) // every_s % workers]
         events.append(ev.Stack(time=now, worker=name, test=running[name][0], frames=OWN_FRAMES[int(now) % 7 == 0 :]))

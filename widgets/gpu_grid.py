@@ -73,7 +73,7 @@ def _cell(gpu: Gpu, alarms: Mapping[int, str], width: int) -> Line:
         glyph = "?" if busy is None else _GLYPHS[min(max(busy * len(_GLYPHS) // 101, 0), len(_GLYPHS) - 1)]
         style = f"bold back on:{alarm}" if alarm else "muted" if busy is None else heat(busy)
         return [(("!" if alarm else glyph) * width, style)]
-    text = "!" if gpu.fault else "?" if busy is None else f"{busy}{'%' * (width > 4)}"
+    text = "!" if gpu.fault else "?" if busy is None else f"{busy}{'%' * (width > 5)}"
     if alarm:
         text, style = text if gpu.fault else f"!{text}"[: width - 1], f"bold back on:{alarm}"
     elif busy is None:
@@ -81,4 +81,4 @@ def _cell(gpu: Gpu, alarms: Mapping[int, str], width: int) -> Line:
     else:
         strength = min(max(round(busy / 10), 0), 10) * 8 + 12
         style = f"{'back' if strength > 55 else 'text' if busy else 'muted'} on:{heat(busy)}/{strength}"
-    return [(f"{text:>{min(width - 1, 4)}}".center(width - 1), style), (" ", "")]
+    return [(text.center(width - 1), style), (" ", "")]

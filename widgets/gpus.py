@@ -91,7 +91,7 @@ class GpuPanel(Canvas):
     def _window_s(self) -> float:
         """Long enough to show the load falling away before a verdict."""
         start = self.scene.state.start
-        return min(max(3 * start.hang_after_s if start else 0, 30), 300)
+        return max(min(3 * start.hang_after_s if start else 0, self.scene.elapsed_s // 30 * 30 + 30, 300), 30)
 
     def _loads(self, gpu: Gpu, count: int) -> list[float | None]:
         loads = self.scene.history.loads
@@ -105,8 +105,7 @@ class GpuPanel(Canvas):
         sensors = _sensors(gpu)
         memory = _memory(gpu, inner - width_of(sensors) - 2) if inner > 44 else _memory(gpu, 0)
         rows = [*graph(self._loads(gpu, 2 * inner), height - 3), spread(memory, sensors, inner)]
-        name = clean(gpu.name.removeprefix("AMD ").removeprefix("NVIDIA "), width - 17 - width_of(load))
-        heading = [(f"GPU {gpu.index}", "bold"), (f" {name}", "muted")]
+        heading = [(f"GPU {gpu.index}", "bold"), (f" {_name(gpu, width - 21 - 5 * gpu.shared_load)}", "muted")]
         style, footnote = "line", [(duration(self._window_s()), "faint")]
         if gpu.fault:
             style, footnote = "bad", [(clean(gpu.fault, inner - 4), "bold bad")]
@@ -119,13 +118,21 @@ class GpuPanel(Canvas):
         look = stuck[gpu.index][1] if gpu.index in stuck else None
         label = [(f"{look.glyph if look else ' '}{gpu.index:>2} ", f"bold {look.style if look else ''}")]
         if width >= 70 and len({each.name for each in self.scene.state.gpus}) > 1:
-            label += fit([(clean(gpu.name, 14), "muted")], 15)
+            label += fit([(_name(gpu, 14), "muted")], 15)
         if gpu.fault:
             return fit([*label, (clean(gpu.fault), "bold bad")], width)
         memory = fit(_memory(gpu, 26), 27) if width >= 70 else [(f"{_memory(gpu, 0)[1][0]:>11} ", "muted")]
         right = [(f"{percent(gpu.busy_pct):>5} ", "bold"), *memory, *fit(_sensors(gpu), 12 * (width >= 50))]
         room = max(width - width_of(label + right), 0)
         return fit([*label, (sparkline(self._loads(gpu, room) if room else [], room), "teal/80"), *right], width)
+
+
+def _name(gpu: Gpu, width: int) -> str:
+    """The maker and the brand go first; the model is at the end."""
+    words = clean(gpu.name, 80).split()
+    while len(words) > 1 and len(" ".join(words)) > width:
+        del words[0]
+    return clean(" ".join(words), width)
 
 
 def _load(gpu: Gpu) -> Line:
@@ -160,6 +167,6 @@ def _legend(gpus: Sequence[Gpu], stuck: dict[int, tuple[str, Look]], width: int,
     notes = [[(f"GPU {gpu.index}: {clean(gpu.fault, 30)}", "bad")] for gpu in gpus if gpu.fault]
     notes += [[(f"GPU {at}: {clean(name, 10)} {look.word}", look.style)] for at, (name, look) in sorted(stuck.items())]
     shared = [("load is the whole card's", "faint")] if any(gpu.shared_load for gpu in gpus) else []
-    key = [("cells: load  ", "faint"), ("━ ", "violet"), ("VRAM", "faint")] if has_bars else []
+    key = [("cells: load %  ", "faint"), ("━ ", "violet"), ("VRAM", "faint")] if has_bars else []
     choices = (joined([*notes[:3], key, shared]), joined([*notes[:1], shared]), joined(notes[:1]))
     return first_that_fits(width, *choices)

@@ -80,6 +80,9 @@ class StackPanel(Panel):
         frames = worker.stack.frames if worker.stack and worker.stack.test == test_of(worker) else ()
         if verdict and verdict.stacks and not frames:
             frames = verdict.stacks[0].frames
+        if not frames and worker.stack and test_of(worker):
+            # Quick tests end before they are sampled; an empty panel would flicker.
+            frames, self.footnote = worker.stack.frames, [("from an earlier test", "faint")]
         if not frames:
             return placeholder(why_no_stack(state), width, height)
         lines = frame_lines(frames, state, width, label_of(verdict).style if verdict else "accent")
@@ -92,5 +95,5 @@ class StackPanel(Panel):
 
 def why_no_stack(state: RunState) -> str:
     if any(notice.kind == "no-ptrace" for notice in state.notices):
-        return "No stack: ptrace is not allowed here."
-    return "No stack has been sampled in this test."
+        return "No stack: ptrace was refused."
+    return "No stack has been sampled yet."

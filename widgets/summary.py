@@ -157,7 +157,10 @@ class Banner(Canvas):
         lines = [[(" ", ""), *under(f"on:{tint}", [(" ", ""), *row, (" ", "")])] for row in rows]
         if height < 3:
             return lines
-        top, bottom = ([(" ", ""), (glyph * (width - 2), tint)] for glyph in ("  " if self.app.no_color else "▄▀"))
+        # Without colour or Unicode, half blocks would be noise.
+        top, bottom = (
+            [(" ", ""), (glyph * (width - 2), tint)] for glyph in ("  " if self.app.get_line_filters() else "▄▀")
+        )
         return [top, *lines[: height - 2], bottom]
 
     def _keys(self, health: Health) -> Line:

@@ -20,7 +20,7 @@ from gputop_tests.widgets.words import brief, clock, label_of, natural
 _START = attrgetter("start")
 _TICKS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 86400)
 _LEGEND = (("passed", "good/45"), ("failed", "bad/55"), ("running", "accent/55"), ("suspect", "warn"), ("hung", "bad"))
-_MAX_GPU_GRAPHS = 4
+_MAX_GPU_GRAPHS, _MAX_GRAPH_HEIGHT = 4, 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +64,12 @@ class TimelinePanel(Panel):
         # With more lanes than fit, those with an incident must be among the first.
         crowded = len(lanes) > 16
         return sorted(lanes, key=lambda lane: (crowded and not lane.marks, natural(lane.worker)))
+
+    def wanted_height(self, limit: int) -> int:
+        count, lanes = len(self.scene.state.gpus), 4 + 2 * len(self.lanes())
+        graphs = count if count <= _MAX_GPU_GRAPHS else 1
+        rows = min((limit - lanes) // graphs, _MAX_GRAPH_HEIGHT) if graphs else 1
+        return limit if rows < 1 else max(min(lanes + rows * graphs, limit), 6)
 
     def chosen(self) -> tuple[Lane, int] | None:
         """The lane under the cursor, and the place of the test in it."""
@@ -180,8 +186,8 @@ class TimelinePanel(Panel):
             series = {"GPUs": [(point.time, point.mean_pct) for point in timeline.loads]}
         lines: list[Line] = []
         for name, points in series.items():
-            loads = resample(points, scale.start, scale.end, 2 * scale.columns, max(30, 3 * timeline.load_step_s))
-            rows = graph(loads, min(room // len(series), 5))
+            loads = resample(points, scale.start, scale.end, 2 * scale.columns, max(12, 2 * timeline.load_step_s))
+            rows = graph(loads, min(room // len(series), _MAX_GRAPH_HEIGHT))
             labels = {len(rows) - 1: name}
             lines += [[*fit([(f" {labels.get(y, '')}", "muted")], self._gutter), *row] for y, row in enumerate(rows)]
         return lines
@@ -195,6 +201,9 @@ def _lane_line(lane: Lane, scale: _Scale, now: float, cursor: Span | None) -> Li
     for column in range(scale.columns):
         middle = scale.start + (column + 0.5) * step
         at = bisect_right(lane.spans, middle, key=_START) - 1
+        if at < 0 or (lane.spans[at].end or now) < middle - step / 2:
+            # Nothing in the first half of the column; a quick test may lie in the second.
+            at = bisect_right(lane.spans, middle + step / 2, key=_START) - 1
         if at >= 0 and (lane.spans[at].end or now) >= middle - step / 2:
             cells.append(lane.spans[at])
             shades[id(lane.spans[at])] = at % 2

@@ -44,6 +44,7 @@ OUTCOMES = {
     "running": Look("●", "running", "accent"),
     "unfinished": Look("✕", "unfinished", "warn"),
 }
+_ABI_TAG = re.compile(r"\.cpython-[\w-]+(?=\.so$)")
 _LIBRARY_FOLDER = re.compile(r".*/(?:(?:site|dist)-packages|lib/python3[\d.t]*)/")
 
 
@@ -56,6 +57,11 @@ def verdict_of(worker: Worker) -> ev.Verdict | None:
     return event if isinstance(event, ev.Verdict) else None
 
 
+def has_moved_on(worker: Worker) -> bool:
+    """To a test that began after its latest sample."""
+    return bool(worker.running and worker.sample and worker.sample.test != worker.running.test)
+
+
 def status_of(worker: Worker) -> str:
     """Verdicts come from events, which may be newer than the latest sample."""
     if worker.ended:
@@ -65,7 +71,7 @@ def status_of(worker: Worker) -> str:
     if worker.sample is None:
         return "working" if worker.running else "starting"
     status = worker.sample.status
-    if status == "idle" and worker.running:
+    if status in ("idle", "waiting") and has_moved_on(worker):
         return "working"
     return "waiting" if status in ("hang", "suspect") or status not in STATUSES else status
 
@@ -150,7 +156,7 @@ def short_path(path: str, state: RunState) -> str:
 
 
 def place_of(frame: Frame, state: RunState) -> str:
-    file = clean(frame.file).rpartition("/")[2] if frame.native else short_path(frame.file, state)
+    file = _ABI_TAG.sub("", clean(frame.file).rpartition("/")[2]) if frame.native else short_path(frame.file, state)
     return f"{file}:{frame.line}" if frame.line else file
 
 

@@ -10,6 +10,7 @@ from textual import events
 from textual.message import Message
 
 from gputop_tests.model.state import Worker
+from gputop_tests.model.text import plural
 from gputop_tests.model.timeline import mean
 from gputop_tests.widgets.canvas import Panel, placeholder, window
 from gputop_tests.widgets.charts import bar, sparkline
@@ -19,6 +20,7 @@ from gputop_tests.widgets.words import (
     STATUSES,
     brief,
     brief_size,
+    has_moved_on,
     label_of,
     natural,
     percent,
@@ -102,7 +104,7 @@ class WorkerTable(Panel):
         chosen = [y for y, (worker, _) in enumerate(slots) if worker.start.worker == self.scene.selected] or [0]
         self._first = window(self._first, range(chosen[0], chosen[-1] + 1), len(slots), height - 1)
         self.shown = (self._first, len(slots) + 1)
-        columns = self._columns(width - 2, max(len(worker.start.worker) for worker in rows))
+        columns = self._columns(width - 2, [len(each.start.worker) for each in rows if not each.start.coordinator])
         lines = [[("  ", ""), *joined((self._title(column) for column in columns), (" ", ""))]]
         for worker, second in slots[self._first : self._first + height - 1]:
             lines.append(self._row(worker, second, columns, width))
@@ -135,14 +137,15 @@ class WorkerTable(Panel):
                 return -sample.rss_bytes if sample else 0
         return 0
 
-    def _columns(self, width: int, name_width: int) -> list[_Column]:
+    def _columns(self, width: int, name_widths: list[int]) -> list[_Column]:
         spark = 0 if width < 100 else 6 if width < 145 else 8 if width < 170 else 14
+        with_usual = width >= 100 and self.scene.history.knows_usual_durations
         has_gpus = bool(self.scene.state.gpus)
         columns = [
             _Column("state", 10, _state),
-            _Column("worker", min(max(name_width, 6), 8 if width < 100 else 16), _name),
+            _Column("worker", min(max([6, *name_widths]), 8 if width < 100 else 16), _name),
             _Column("test", 0, self._test),
-            _Column("time", 5 if width < 130 else 11, self._time, numeric=width < 130),
+            _Column("time", 11 if with_usual else 5, self._time, numeric=not with_usual),
             _Column("quiet", 10 if width < 145 else 14, _quiet),
             _Column("cpu", 5 + spark, self._cpu, numeric=not spark),
             _Column("mem", 5, _memory, numeric=True),
@@ -151,10 +154,10 @@ class WorkerTable(Panel):
             columns.append(_Column("gpu", 8 + spark + bool(spark), self._gpu, numeric=not spark))
         if has_gpus and width >= 170:
             columns.append(_Column("vram", 5, _vram, numeric=True))
-        if width >= 100 or (width >= 90 and not has_gpus):
+        if width >= 100 or (width >= 74 and not has_gpus):
             columns.append(_Column("wait", 9 if width < 170 else 15, _wait))
-        if width >= 114 or (width >= 100 and not has_gpus):
-            columns.append(_Column("top frame", 12 if width < 140 else 17 if width < 170 else 32, _top_frame))
+        if width >= 114 + 6 * with_usual or (width >= 100 and not has_gpus):
+            columns.append(_Column("top frame", 12 if width < 130 else 17 if width < 170 else 32, _top_frame))
         # In a terminal too narrow even for these, the last columns give way to the test's name.
         while (spare := width - sum(column.width + 1 for column in columns) + 1) < 16 and len(columns) > 4:
             columns.pop()
@@ -184,11 +187,11 @@ class WorkerTable(Panel):
 
     def _test(self, worker: Worker, width: int) -> Line:
         test, phase = test_of(worker), worker.sample.phase if worker.sample else ""
-        if worker.ended:
-            return [(f"ran {self.scene.history.workers[worker.start.worker].finished_tests}", "faint")]
+        if worker.ended and not worker.start.coordinator:
+            return [(f"ran {plural(self.scene.history.workers[worker.start.worker].finished_tests, 'test')}", "faint")]
         if test is None:
             doing = {"collection": "collecting", "exit": "exiting"}.get(phase, "")
-            return [("hands out tests" if worker.start.coordinator else doing, "faint")]
+            return [(clean(worker.start.worker) if worker.start.coordinator else doing, "faint")]
         is_current = worker.sample and worker.sample.test == test
         tag = f" {clean(phase, 10)}" if is_current and phase != "call" and width > 20 else ""
         verdict = verdict_of(worker)
@@ -245,18 +248,22 @@ def _state(worker: Worker, width: int) -> Line:
 
 
 def _name(worker: Worker, width: int) -> Line:
-    return [(clean(worker.start.worker, width), "faint" if worker.ended or worker.start.coordinator else "bold")]
+    if worker.start.coordinator:
+        # Its long name goes in the place of a test.
+        return [("-", "faint")]
+    return [(clean(worker.start.worker, width), "faint" if worker.ended else "bold")]
 
 
 def _quiet(worker: Worker, width: int) -> Line:
     sample, status = worker.sample, status_of(worker)
     if sample is None or status not in ("working", "waiting", "suspect", "hang"):
         return []
-    figure = f" {brief(sample.quiet_s)}" if sample.quiet_s >= 1 else ""
+    quiet_s = 0.0 if has_moved_on(worker) and not worker.incident else sample.quiet_s
+    figure = f" {brief(quiet_s)}" if quiet_s >= 1 else ""
     if not sample.hang_after_s:
         return [(" free".ljust(width - 5), "faint"), (figure, "muted")]
     style = STATUSES[status].style if worker.incident else "accent"
-    filled = bar(sample.quiet_s / sample.hang_after_s, width - 6 - (len(figure) > 5), style)
+    filled = bar(quiet_s / sample.hang_after_s, width - 6 - (len(figure) > 5), style)
     return [(" ", ""), *filled, (figure, style if worker.incident else "muted")]
 
 

@@ -54,6 +54,7 @@ class History:
         self.failures: deque[ev.TestEnd] = deque(maxlen=MAX_FAILURES)
         self.dumps: deque[ev.Dump] = deque(maxlen=100)
         self.kills: deque[ev.Kill] = deque(maxlen=100)
+        self.knows_usual_durations = False
         self._timed_tests = 0
         self._timed_s = 0.0
 
@@ -61,6 +62,7 @@ class History:
         match event:
             case ev.TestStart():
                 self.workers[event.worker].last_test = event.test
+                self.knows_usual_durations |= event.usual_s is not None
             case ev.TestEnd():
                 self._end_test(event)
             case ev.Output():

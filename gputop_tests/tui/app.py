@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
+from rich.color import ColorSystem
 from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.filter import LineFilter
@@ -45,6 +46,11 @@ class MonitorApp(App[None]):
         self._undrawn = self._hurrying = self._had_runs = False
         self._line_filters: list[LineFilter] = [Colourless()] if self.no_color else []
         self._line_filters += [AsciiOnly()] if lacks_unicode() else []
+        if self.console.color_system == "standard" and os.environ.get("TERM", "").startswith(
+            ("xterm", "screen", "tmux")
+        ):
+            # Docker and tmux say so of terminals that all have 256 colours, and our tints need more than 16.
+            self.console._color_system = ColorSystem.EIGHT_BIT
         self.animation_level = "none"
         for name, theme in self.available_themes.items():
             # These leave their colours to the terminal, so there is nothing to blend.

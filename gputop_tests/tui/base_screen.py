@@ -42,7 +42,7 @@ class BaseScreen(Screen[None], inherit_bindings=False):
     def commands(self) -> Iterator[SystemCommand]:
         seen = {""}
         for node, binding, enabled, _ in self.active_bindings.values():
-            if enabled and binding.priority and not binding.system and binding.tooltip not in seen:
+            if enabled and node is not self.app and binding.tooltip not in seen:
                 seen.add(binding.tooltip)
                 run = partial(self.app.run_action, binding.action, node)
                 yield SystemCommand(binding.tooltip, f"Key: {self.app.get_key_display(binding)}", run)

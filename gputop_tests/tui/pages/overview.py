@@ -41,7 +41,7 @@ class OverviewPage(Page):
         details = 0 if height < 15 else max(height // 5, 6)
         gpus = self._gpus.wanted_height(width, max(height // 5 + (height >= 26), 4)) if height >= 10 else 0
         table = max(min(wanted, height - gpus - details), 0) if details else max(height - gpus, 0)
-        spare, lanes = height - gpus - table - max(details, 8), len(self._timeline.lanes())
+        spare, lanes = height - gpus - table - max(details, 7), len(self._timeline.lanes())
         airy = 2 * lanes + 2
         self._gpus.set_height(gpus)
         self.table.set_height(table)

@@ -39,8 +39,7 @@ class TimelinePage(Page):
 
     def lay_out(self, width: int, height: int) -> None:
         timeline = self._timeline
-        wanted = 4 + 2 * len(timeline.lanes()) + 5 * min(len(self.scene.state.gpus), 4)
-        timeline.set_height(max(min(wanted, height - max(height // 4, 6)), 6))
+        timeline.set_height(timeline.wanted_height(max(height - max(height // 4, 6), 6)))
         self._slowest.display = width >= 110
         # The keys that act must act on the lane under the cursor, and on no other worker.
         if timeline.lane_name not in (None, self.scene.selected):
