@@ -29,6 +29,7 @@ class Case:
     hang_after_s: float
     timer_horizon_s: float
     history: History
+    cpu_pct: float = 0.0
     gpus: tuple[GpuUse, ...] = ()
     # A reading from the quiet time that showed a GPU neither idle nor working.
     doubtful_gpu: GpuUse | None = None

@@ -9,6 +9,7 @@ from gputop_tests.diagnosis import causes, collectives
 from gputop_tests.diagnosis.case import Case, Finding, Level
 from gputop_tests.diagnosis.gpu import describe
 from gputop_tests.diagnosis.phrases import Phrases
+from gputop_tests.diagnosis.progress import MAX_WINDOW_S
 from gputop_tests.diagnosis.waits import Chain, WaitGraph
 from gputop_tests.model.processes import Call, Thread
 from gputop_tests.model.text import duration, one_line, plural
@@ -102,8 +103,8 @@ def _facts(case: Case, chain: Chain, finding: Finding, say: Phrases) -> list[str
     size = f"{plural(len(family), 'process')}, {plural(sum(len(each.threads) for each in family), 'thread')}"
     if case.spin:
         facts = [f"No test or phase boundary, data moved or memory growth for {duration(case.quiet_s)} ({size})."]
-    elif finding.level is Level.HEALTHY or case.quiet_s < 1:
-        facts = [f"The family ({size}) is making progress."]
+    elif finding.level is Level.HEALTHY or case.quiet_s < min(case.hang_after_s, MAX_WINDOW_S):
+        facts = [f"It uses {case.cpu_pct:.0f}% of a core ({size})."]
     else:
         facts = [f"Under 5% of a core, no data moved and no test boundary for {duration(case.quiet_s)} ({size})."]
     if lead.wait.kernel:

@@ -49,7 +49,7 @@ class Phrases:
         elif case.phase == "exit":
             subject = f"{case.worker}, while exiting,"
         elif name is None:
-            subject = f"{case.worker} ({case.scene.processes[case.pid].name})"
+            subject = f"{case.worker} ({self._program(case.pid)})"
         else:
             subject = name if case.phase == "call" else f"The {case.phase} of {name}"
         return subject.removesuffix(",") + self._at(lead) + "," * subject.endswith(",")
@@ -64,7 +64,9 @@ class Phrases:
         elif stack and stack.rank is not None:
             name = f"rank {stack.rank} (pid {thread.pid})"
         elif thread.pid in case.family:
-            name = f"{'child' if process.parent in case.family else 'orphan'} {thread.pid} ({process.name})"
+            name = (
+                f"{'child' if process.parent in case.family else 'orphan'} {thread.pid} ({self._program(thread.pid)})"
+            )
         else:
             name = f"pid {thread.pid} ({process.name}) outside this worker"
         if thread.tid != thread.pid or thread.pid == case.pid:
@@ -122,13 +124,18 @@ class Phrases:
         spin, stack = self._case.spin, self._graph.stack(thread)
         assert spin
         seen = f" with the same stack in {spin.samples} samples" if stack else " while its memory and I/O stand still"
-        return f"burns {spin.cpu_pct:.0f}% of a core{seen}, which may be a spin wait or one long computation"
+        return f"burns {self._case.cpu_pct:.0f}% of a core{seen}, which may be a spin wait or one long computation"
 
     def label(self, chain: Chain) -> str:
         awaited = chain.steps[0].awaited if chain.steps else None
         if awaited and awaited.thing in _LABELS:
             return f"{_LABELS[awaited.thing]} wait"
         return "GIL wait" if chain.steps and chain.steps[0].for_gil else chain.awaited[0].wait.call.value
+
+    def _program(self, pid: int) -> str:
+        """Where there is no test to name, the command is what tells which step is stuck."""
+        process = self._case.scene.processes[pid]
+        return process.name if self._case.test else process.step or process.name
 
     def _at(self, thread: Thread) -> str:
         """Another program's files are not ours to put in a public log."""

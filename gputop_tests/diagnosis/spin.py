@@ -13,7 +13,6 @@ SAMPLES_TO_CONFIRM = 8
 class Spin:
     pid: int
     samples: int
-    cpu_pct: float
 
 
 class SpinTracker:

@@ -26,6 +26,8 @@ class Trail:
     lines: frozenset[Hashable]
     # Its present wait is one that it has made before.
     looping: bool = False
+    # In how many scenes it was found to have moved.
+    moves: int = 0
     # The last two times that something other than a timeout ended its wait.
     woken_at: tuple[float, ...] = ()
     # Since the last scene it has reached a place where it had not been.
@@ -105,6 +107,7 @@ def _continue(
         trail,
         thread=thread,
         still_since_s=now_s,
+        moves=trail.moves + 1,
         expires_s=thread.wait.expires_s,
         sites=trail.sites | {site} if len(trail.sites) < _MAX_PLACES else trail.sites,
         lines=lines,

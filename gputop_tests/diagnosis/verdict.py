@@ -52,6 +52,8 @@ def _rule(case: Case, graph: WaitGraph, chain: Chain, lead: Thread) -> _Ruling:
         busy = next((thread for thread in threads if thread.wait.call is Call.RUNNING), lead)
         pinned = case.doubtful_gpu and activity(case.doubtful_gpu) is GpuActivity.PINNED
         return Level.SUSPECT, "gpu-pinned" if pinned else "spin", busy
+    if (retrier := _backs_off(case, chain)) and case.quiet_s >= case.hang_after_s:
+        return Level.SUSPECT, "retry-loop", retrier
     if timer := next((each for each in (*chain.awaited, *chain.background) if _expires_soon(case, graph, each)), None):
         return Level.WAITING, "timer", timer
     watched_s = case.scene.at_s - case.history.trails[lead.tid].first_seen_s
@@ -76,7 +78,8 @@ def _healthy(case: Case, graph: WaitGraph, chain: Chain, lead: Thread) -> str | 
         return "suspended"
     if case.history.downloading & case.family or any(activity(use) is GpuActivity.WORKING for use in case.gpus):
         return "working"
-    if not case.spin and (case.history.starved & involved or case.history.trails[lead.tid].advanced):
+    advanced = case.history.trails[lead.tid].advanced and not _backs_off(case, chain)
+    if not case.spin and (case.history.starved & involved or advanced):
         return "working"
     writes = (awaited for thread in chain.awaited for awaited in thread.wait.awaited)
     if any(each.thing is Thing.PIPE_ROOM and not case.monitor.isdisjoint(each.pids) for each in writes):
@@ -117,6 +120,12 @@ def _doubt(case: Case, graph: WaitGraph, chain: Chain, lead: Thread) -> _Ruling 
     if gpu_doubt:
         return Level.SUSPECT, gpu_doubt, lead
     return (Level.SUSPECT, "busy-peer", lead) if case.bystander_works else None
+
+
+def _backs_off(case: Case, chain: Chain) -> Thread | None:
+    """Each of its sleeps may be new, and longer than the last, but what it prints between them is not."""
+    sleepers = (thread for thread in chain.awaited if case.repeated_line and thread.wait.call is Call.SLEEP)
+    return next((thread for thread in sleepers if case.history.trails[thread.tid].moves), None)
 
 
 def _is_proven(chain: Chain) -> bool:

@@ -160,4 +160,5 @@ class Endings:
         crash.output, crash.evidence = "\n".join(evidences.last_lines(output)), path
         crash.place = current[0].own_frame if current else None
         run.journal.emit(crash)
+        watch.runner.after_crash(job, text)
         self.roster.finish_test(watch, "failed", text)

@@ -73,7 +73,10 @@ class Incidents:
 
         def work() -> None:
             scene = observer.scene(family, self.judge.leave_out(), stacks=True, may_signal=False)
-            if watch.job.pid in scene.processes:
+            process = scene.processes.get(watch.job.pid)
+            # A signal to the whole group may be ending it as we look. What was seen before is then the truer.
+            dying = process and reason == "cancel" and not process.stacks and best[0].groups
+            if process and not dying:
                 finding = diagnose(replace(case, history=trails.extend(case.history, scene)))
                 best[0] = evidences.quick(watch, scene, watch.finding if watch.verdict and watch.finding else finding)
                 best[0] = evidences.thorough(run, watch, scene, best[0].finding, handles, doomed)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from functools import partial
 
 from gputop_tests.diagnosis import stacks, trails
@@ -101,14 +101,15 @@ class Judge:
             tid=watch.lead_tid,
             test=job.test,
             phase=job.phase,
-            family=watch.family,
+            family=_with_newborn(watch.family, history.scene, run.watches),
             quiet_s=watch.quiet_s(now, hang_after_s),
             hang_after_s=hang_after_s,
             timer_horizon_s=self._timer_horizon_s or TIMER_HORIZON * (job.hang_after_s or run.settings.hang_after),
             history=history,
+            cpu_pct=watch.cpu_pct,
             gpus=watch.gpus,
             doubtful_gpu=doubt[1] if doubt and now - doubt[0] < hang_after_s else None,
-            spin=Spin(watch.spinner, samples, watch.cpu_pct) if samples and watch.spinner else None,
+            spin=Spin(watch.spinner, samples) if samples and watch.spinner else None,
             repeated_line=watch.repeats.repeating(now, hang_after_s / 2),
             colleagues=busy,
             harness=frozenset(each.job.pid for each in others if each.job.coordinator != job.coordinator),
@@ -214,3 +215,9 @@ class Judge:
                 self._run.journal.emit(
                     ev.Stack(worker=watch.name, test=watch.job.test, frames=stacks.fold(lead.frames))
                 )
+
+
+def _with_newborn(family: frozenset[int], scene: Scene | None, workers: Collection[int]) -> frozenset[int]:
+    """A scene can be newer than the last tick."""
+    processes = scene.processes.values() if scene else ()
+    return family | {each.pid for each in processes if each.parent in family and each.pid not in workers}

@@ -113,6 +113,8 @@ class Process:
     parent: int
     name: str
     threads: tuple[Thread, ...]
+    # The start of its command line, as far as that cannot hold a secret: "pip install".
+    step: str = ""
     # Empty when it is not Python, is not ours or could not be read.
     stacks: tuple[ThreadStack, ...] = ()
     # Sent and received over all its TCP connections.

@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import threading
+import time
 
 import pytest
 
@@ -70,8 +71,10 @@ def _resume(plugins: pytest.PytestPluginManager, channel: Channel, tracker: Trac
     try:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(journal)
+        began = time.monotonic()
         replaced = supervisor.supervise(channel, journal)
-        plugins.register(Resume(journal, channel.ended(replaced) if replaced else None, tracker.replayed))
+        killed = channel.ended(replaced) if replaced else None
+        plugins.register(Resume(journal, killed, tracker.replayed, time.monotonic() - began))
     except OSError:
         return False
     return True

@@ -41,10 +41,10 @@ class Channel:
             with contextlib.suppress(OSError):
                 self._unlink(self._path)
 
-    def ended(self, pid: int | str) -> dict[str, Any] | None:
+    def ended(self, pid: int | str, kind: str = protocol.ENDED) -> dict[str, Any] | None:
         """The monitor's note on why it killed that process, if it did."""
         try:
-            with open(self.path(f"{protocol.ENDED}{pid}")) as file:
+            with open(self.path(f"{kind}{pid}")) as file:
                 return dict(json.load(file))
         except (OSError, ValueError):
             return None

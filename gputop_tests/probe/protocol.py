@@ -21,3 +21,5 @@ SITE = "site"
 STACKS = "stacks-"
 # Followed by a pid: {"session", "test", "phase", "seconds", "report"}, written just before that worker is killed.
 ENDED = "ended-"
+# Followed by a pid: the same, written once that worker has crashed.
+CRASHED = "crashed-"

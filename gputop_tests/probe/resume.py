@@ -15,7 +15,8 @@ from .hooks import first, outermost
 
 
 class Resume:
-    def __init__(self, journal: str, killed: dict[str, Any] | None, replayed: set[pytest.Item]) -> None:
+    def __init__(self, journal: str, killed: dict[str, Any] | None, replayed: set[pytest.Item], spent_s: float) -> None:
+        self._spent_s = spent_s if killed else 0.0
         self._journal = journal
         self._killed = killed if killed and killed["phase"] != "collection" else None
         self._replayed = replayed
@@ -27,6 +28,17 @@ class Resume:
 
     def pytest_configure(self, config: pytest.Config) -> None:
         self._config = config
+
+    @first
+    def pytest_runtestloop(self) -> None:
+        """The summary and the JUnit file should give the whole run's time. pytest has no public way to say so."""
+        for plugin in self._config.pluginmanager.get_plugins() if self._spent_s else ():
+            for name, value in list(getattr(plugin, "__dict__", {}).items()):
+                if name in ("_sessionstarttime", "suite_start_time"):
+                    setattr(plugin, name, value - self._spent_s)
+                elif name in ("_session_start", "suite_start") and hasattr(value, "perf_count"):
+                    for clock in ("time", "perf_count"):
+                        object.__setattr__(value, clock, getattr(value, clock) - self._spent_s)
 
     @outermost
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:

@@ -9,13 +9,17 @@ import _thread
 import contextlib
 import signal
 import subprocess
+import time
 from collections.abc import Callable
 from typing import Any
 
 import pytest
 
+from . import protocol
 from .channel import Channel
 from .hooks import first_if_xdist
+
+_CAUSE_POLLS = 30
 
 
 class XdistRecovery:
@@ -65,6 +69,7 @@ class XdistRecovery:
     def pytest_handlecrashitem(self, report: Any) -> bool | None:
         note = self._notes.pop(report.node, None)
         if note is None:
+            self._add_cause(report)
             return None
         report.longrepr, report.duration, report.when = note["report"], note["seconds"], "call"
         file, _, name = report.nodeid.partition("::")
@@ -77,6 +82,15 @@ class XdistRecovery:
             plugins.getplugin("dsession")._handlefailures(report)
         # This keeps pytest-rerunfailures from trying the test again.
         return True
+
+    def _add_cause(self, report: Any) -> None:
+        """xdist says only that the worker crashed. The monitor knows more, a tick later."""
+        process = _process_of(report.node)
+        for _ in range(_CAUSE_POLLS if process and (process.returncode or 0) < 0 else 0):
+            if note := self._channel.ended(process.pid, protocol.CRASHED):
+                report.longrepr = f"{report.longrepr}\n\n{note['report']}"
+                return
+            time.sleep(0.05)
 
     def _give_up_on_survivors(self) -> None:
         """A worker that survives SIGKILL keeps its pipe open, so xdist would never notice its end."""

@@ -20,7 +20,6 @@ _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 class Counters(NamedTuple):
     name: str
     parent: int
-    stopped: bool
     rss_bytes: int
     cpu_s: float
     # Children too brief to be seen show only here.
@@ -29,19 +28,30 @@ class Counters(NamedTuple):
     io_calls: int = 0
     disk_read_bytes: int = 0
     started: str = ""
+    # It changes whenever a child is reaped.
+    reaped_faults: str = ""
 
     @property
-    def totals(self) -> Usage:
-        return Usage(self.cpu_s + self.reaped_cpu_s, self.io_bytes, self.io_calls, self.disk_read_bytes)
+    def total_cpu_s(self) -> float:
+        return self.cpu_s + self.reaped_cpu_s
 
-    def since(self, before: Counters, counted: Usage) -> Usage:
-        """``counted`` is what children that have died were seen to use while they lived."""
+    def since(self, before: Counters, counted_cpu_s: float) -> Usage:
+        """``counted_cpu_s`` is what children that have died were seen to use while they lived."""
+        cpu_s = self.cpu_s - before.cpu_s + max(0.0, self.reaped_cpu_s - before.reaped_cpu_s - counted_cpu_s)
+        if self.reaped_faults != before.reaped_faults:
+            # A reaped child's reads are added to its parent's, and merely loading a program reads plenty.
+            return Usage(cpu_s)
         return Usage(
-            self.cpu_s - before.cpu_s + max(0.0, self.reaped_cpu_s - before.reaped_cpu_s - counted.cpu_s),
-            max(0, self.io_bytes - before.io_bytes - counted.io_bytes),
-            max(0, self.io_calls - before.io_calls - counted.io_calls),
-            max(0, self.disk_read_bytes - before.disk_read_bytes - counted.disk_read_bytes),
+            cpu_s,
+            max(0, self.io_bytes - before.io_bytes),
+            max(0, self.io_calls - before.io_calls),
+            max(0, self.disk_read_bytes - before.disk_read_bytes),
         )
+
+    def age_s(self) -> float | None:
+        if sys.platform != "linux" or not self.started:
+            return None
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - int(self.started) / _TICKS_PER_S
 
 
 def cpu_clock_s(pid: int) -> float | None:
@@ -69,7 +79,6 @@ def read_counters(process: psutil.Process, before: Counters | None) -> Counters 
     return Counters(
         fields[procfs.NAME],
         int(fields[procfs.PARENT]),
-        fields[procfs.STATE] == "T",
         int(fields[procfs.RSS_PAGES]) * _PAGE_BYTES,
         cpu_s,
         (int(fields[procfs.REAPED_USER]) + int(fields[procfs.REAPED_SYSTEM])) / _TICKS_PER_S,
@@ -77,16 +86,16 @@ def read_counters(process: psutil.Process, before: Counters | None) -> Counters 
         io[2] + io[3],
         io[4],
         fields[procfs.STARTED],
+        fields[procfs.REAPED_FAULTS],
     )
 
 
 def _read_with_psutil(process: psutil.Process) -> Counters | None:
     try:
         with process.oneshot():
-            status = process.status()
-            if status == psutil.STATUS_ZOMBIE or not process.is_running():
+            if process.status() == psutil.STATUS_ZOMBIE or not process.is_running():
                 return None
-            counters = Counters(process.name(), process.ppid(), status == psutil.STATUS_STOPPED, 0, 0.0, 0.0)
+            counters = Counters(process.name(), process.ppid(), 0, 0.0, 0.0)
             with contextlib.suppress(psutil.AccessDenied):
                 cpu = process.cpu_times()
                 counters = counters._replace(

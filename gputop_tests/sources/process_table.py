@@ -30,8 +30,8 @@ class Tracked:
     in_run: bool = False
     usage: Usage = _IDLE
     command: tuple[str, ...] | None = None
-    # Totals of children that died since the last tick. Reaping moves them into this process's own.
-    bequeathed: Usage = _IDLE
+    # The CPU time of children that were seen to die. Reaping adds it to this process's own.
+    bequeathed_s: float = 0.0
 
 
 class ProcessTable:
@@ -71,7 +71,9 @@ class ProcessTable:
 
     def age_s(self, pid: int) -> float:
         try:
-            return max(0.0, time.time() - self.tracked[pid].handle.create_time())
+            # psutil's start time can be a second out.
+            process = self.tracked[pid]
+            return max(0.0, process.counters.age_s() or time.time() - process.handle.create_time())
         except (KeyError, psutil.Error):
             return 0.0
 
@@ -117,12 +119,12 @@ class ProcessTable:
             if reading is process.counters or reading is None:
                 process.usage = _IDLE
                 continue
-            process.usage = reading.since(process.counters, process.bequeathed)
+            process.usage = reading.since(process.counters, process.bequeathed_s)
             if reading.name != process.counters.name or time.monotonic() - process.first_seen_s < 3:
                 # It may have called exec.
                 process.command = None
-            if reading.reaped_cpu_s != process.counters.reaped_cpu_s:
-                process.bequeathed = _IDLE
+            if reading.reaped_faults != process.counters.reaped_faults:
+                process.bequeathed_s = 0.0
             process.counters = reading
             if process.in_run:
                 self._parents[pid] = reading.parent
@@ -189,7 +191,7 @@ class ProcessTable:
             counters = read_counters(handle, None)
             if counters is None:
                 return None
-            usage = counters.totals if counts_from_birth else _IDLE
+            usage = Usage(counters.total_cpu_s) if counts_from_birth else _IDLE
             self.tracked[pid] = Tracked(handle, counters, time.monotonic(), usage=usage)
         return self.tracked[pid]
 
@@ -202,13 +204,7 @@ class ProcessTable:
         process = self.tracked.pop(pid)
         self._machine.pop(pid, None)
         if parent := self.tracked.get(process.counters.parent):
-            left, before = process.counters.totals, parent.bequeathed
-            parent.bequeathed = Usage(
-                before.cpu_s + left.cpu_s,
-                before.io_bytes + left.io_bytes,
-                before.io_calls + left.io_calls,
-                before.disk_read_bytes + left.disk_read_bytes,
-            )
+            parent.bequeathed_s += process.counters.total_cpu_s
         if self._parents.pop(pid, None) is not None:
             self.version += 1
 

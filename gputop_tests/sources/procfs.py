@@ -8,7 +8,7 @@ import re
 
 # Positions in what ``stat`` returns.
 NAME, STATE, PARENT, GROUP, REAPED_USER, REAPED_SYSTEM, THREADS, STARTED, RSS_PAGES = 0, 1, 2, 3, 14, 15, 18, 20, 22
-EXIT_CODE = 50
+REAPED_FAULTS, EXIT_CODE = 9, 50
 
 
 def read(path: str) -> str:

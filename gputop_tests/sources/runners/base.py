@@ -130,6 +130,9 @@ class Runner:
     def before_kill(self, job: Job, report: str) -> None:
         """Pass the evidence on to whatever will report the failure."""
 
+    def after_crash(self, job: Job, report: str) -> None:
+        """Likewise, for a worker that has died by itself."""
+
     def abandon(self, job: Job) -> None:
         """The worker survived SIGKILL: stop whatever waits for it, if that is possible."""
 

@@ -68,10 +68,16 @@ class ProbedPytest(Runner):
         return updates
 
     def before_kill(self, job: Job, report: str) -> None:
+        self._leave_note(protocol.ENDED, job, report)
+
+    def after_crash(self, job: Job, report: str) -> None:
+        self._leave_note(protocol.CRASHED, job, report)
+
+    def _leave_note(self, kind: str, job: Job, report: str) -> None:
         process = self._processes[job.pid]
         spent_s = max(0.0, time.time() - process.began) if process.began else 0.0
         note = {"session": process.session, "test": job.test, "phase": job.phase, "seconds": spent_s, "report": report}
-        path = os.path.join(self._folder, f"{protocol.ENDED}{job.pid}")
+        path = os.path.join(self._folder, f"{kind}{job.pid}")
         with contextlib.suppress(OSError):
             with open(f"{path}.draft", "w") as file:
                 json.dump(note, file)

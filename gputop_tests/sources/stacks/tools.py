@@ -38,7 +38,7 @@ def advice(error: StackError, has_probe: bool) -> str:
 @cache
 def find(name: str) -> str | None:
     """Our own environment's copy comes first: pipx and uv do not put a dependency's programs on the PATH."""
-    ours = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable), os.path.dirname(sys.argv[0])]
+    ours = [os.path.dirname(sys.argv[0]), sysconfig.get_path("scripts"), os.path.dirname(sys.executable)]
     return shutil.which(name, path=os.pathsep.join(filter(None, ours))) or shutil.which(name)
 
 

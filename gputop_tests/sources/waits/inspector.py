@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import signal
 import sys
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import psutil
 
@@ -20,6 +22,7 @@ from gputop_tests.sources.waits.ends import Ends
 from gputop_tests.sources.waits.holders import Holders
 
 MAX_OUTSIDERS = 64
+_PLAIN_WORD = re.compile(r"-m|[\w./][\w./-]*\.\w{1,4}|[a-z_.][a-z_.-]{0,23}|[\d.]{1,6}|/[\w./-]+")
 _DEBUGGERS = ("gdb", "lldb", "rr", "totalview", "ddt")
 
 
@@ -30,6 +33,7 @@ class _Seen:
     cpu_s: float | None = None
     name: str = ""
     parent: int = 0
+    step: str = ""
     threads: dict[int, tuple[str, syscalls.Syscall, Thread]] = field(default_factory=dict)
     sockets: tuple[int, ...] = ()
 
@@ -74,6 +78,7 @@ class Inspector:
             if not fields:
                 return None
             seen.cpu_s, seen.name, seen.parent = cpu_s, fields[procfs.NAME], int(fields[procfs.PARENT])
+            seen.step = "" if self._shallow else _step(procfs.read(f"/proc/{pid}/cmdline").split("\0"))
             tids = procfs.listing(f"/proc/{pid}/task")
             seen.threads = {tid: read for tid in tids if (read := self._thread(pid, tid, seen, ends))}
             targets = procfs.open_files(pid).values() if in_family else ()
@@ -86,7 +91,7 @@ class Inspector:
             for _, syscall, thread in seen.threads.values()
         )
         moved = sum(socket.moved_bytes for inode in seen.sockets if (socket := self._holders.socket(inode)))
-        return Process(pid, seen.parent, seen.name, threads, tcp_bytes=moved)
+        return Process(pid, seen.parent, seen.name, threads, seen.step, tcp_bytes=moved)
 
     def _thread(self, pid: int, tid: int, seen: _Seen, ends: Ends) -> tuple[str, syscalls.Syscall, Thread] | None:
         folder = f"/proc/{pid}/task/{tid}"
@@ -129,6 +134,12 @@ def under_debugger(pid: int) -> bool:
     tracer = procfs.field(procfs.read(f"/proc/{pid}/status"), "TracerPid")
     name = procfs.read(f"/proc/{tracer}/comm").strip() if tracer.strip("0") else ""
     return any(name.startswith(debugger) or name.endswith(debugger) for debugger in _DEBUGGERS)
+
+
+def _step(command: list[str]) -> str:
+    """The program and its first plain words. An option's value may be a secret, so the first option ends it."""
+    words = takewhile(_PLAIN_WORD.fullmatch, command[1:5])
+    return " ".join([os.path.basename(command[0])[:40], *(os.path.basename(word) for word in words)])
 
 
 def _why_stopped(folder: str, fields: list[str]) -> Call:

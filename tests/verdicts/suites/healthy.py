@@ -1,0 +1,179 @@
+"""Each test is quiet for several times --hang-after, and then passes."""
+
+import asyncio
+import fcntl
+import multiprocessing
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from outside import SLOW_S, compute
+
+fork = multiprocessing.get_context("fork")
+
+
+def connect(name, timeout=None):
+    return socket.create_connection(("127.0.0.1", int(Path(f"{name}.ready").read_text())), timeout)
+
+
+def nap(_=None):
+    time.sleep(0.25)
+
+
+def test_sleep():
+    time.sleep(SLOW_S)
+
+
+def test_sleeps_on_different_lines():
+    never = threading.Event()
+    never.wait(SLOW_S / 3)
+    never.wait(SLOW_S / 3)
+    never.wait(SLOW_S / 3)
+
+
+def test_timer_ends_the_wait():
+    done = threading.Event()
+    threading.Timer(SLOW_S, done.set).start()
+    assert done.wait()
+
+
+def test_asyncio_sleep():
+    asyncio.run(asyncio.sleep(SLOW_S))
+
+
+def test_child_sleeps():
+    subprocess.run(["sleep", str(SLOW_S)], check=True)
+
+
+def test_stopped_child_is_resumed():
+    child = subprocess.Popen(["sh", "-c", "kill -STOP $$"])
+    threading.Timer(SLOW_S, os.kill, (child.pid, signal.SIGCONT)).start()
+    assert child.wait() == 0
+
+
+def test_thread_computes():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(compute).result()
+
+
+def test_grandchild_computes():
+    subprocess.run(["sh", "-c", f"{sys.executable} -c 'import outside; outside.compute()'; true"], check=True)
+
+
+def test_thread_writes_a_file_slowly(tmp_path):
+    def write():
+        with open(tmp_path / "data", "wb", buffering=0) as file:
+            for _ in range(SLOW_S * 4):
+                file.write(bytes(8192))
+                nap()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(write).result()
+
+
+def test_lock_holders_child_works():
+    Path("lock_holder_with_busy_child.asked").touch()
+    with open("build.lock", "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+
+
+def test_lock_files_owner_works():
+    Path("lock_file_owner.asked").touch()
+    while Path("baton.lock").exists():
+        time.sleep(0.1)
+
+
+def test_server_sleeps():
+    assert connect("sleepy_server").recv(1) == b"!"
+
+
+def test_server_behind_a_proxy_works():
+    assert connect("proxy").recv(1) == b"!"
+
+
+def test_download():
+    assert len(connect("trickle").makefile("rb").read()) == SLOW_S * 5 * 4096
+
+
+# From outside, the rest cannot be told from a loop that will never end. They may be suspects, but never hangs.
+
+
+def test_unclear_asyncio_ticks():
+    async def tick():
+        for _ in range(SLOW_S * 4):
+            await asyncio.sleep(0.25)
+
+    asyncio.run(tick())
+
+
+def test_unclear_event_used_as_a_sleep():
+    never = threading.Event()
+    for _ in range(SLOW_S * 4):
+        never.wait(0.25)
+
+
+def test_unclear_thread_polls_then_signals():
+    done = threading.Event()
+
+    def poll():
+        for _ in range(SLOW_S * 4):
+            nap()
+        done.set()
+
+    threading.Thread(target=poll, daemon=True).start()
+    assert done.wait()
+
+
+def test_unclear_joined_thread_polls():
+    def poll():
+        end = time.monotonic() + SLOW_S
+        while time.monotonic() < end:
+            nap()
+
+    thread = threading.Thread(target=poll)
+    thread.start()
+    thread.join()
+
+
+def test_unclear_slow_producer():
+    items = queue.Queue()
+
+    def produce():
+        for item in range(SLOW_S * 4):
+            nap()
+            items.put(item)
+
+    threading.Thread(target=produce, daemon=True).start()
+    while items.get() < SLOW_S * 4 - 1:
+        pass
+
+
+def test_unclear_thread_pool_of_naps():
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(nap, range(SLOW_S * 8)))
+
+
+def test_unclear_process_pool_of_naps():
+    with fork.Pool(2) as pool:
+        pool.map(nap, range(SLOW_S * 8), chunksize=1)
+
+
+def test_unclear_shell_loop():
+    subprocess.run(["sh", "-c", f"for turn in $(seq {SLOW_S * 2}); do sleep 0.5; done"], check=True)
+
+
+def test_unclear_drip_with_a_socket_timeout():
+    assert len(connect("drip", timeout=5).makefile("rb").read()) == SLOW_S * 2
+
+
+def test_unclear_alarm():
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.alarm(SLOW_S)
+    signal.pause()

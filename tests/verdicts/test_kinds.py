@@ -1,0 +1,150 @@
+"""Whole suites of hangs and of their look-alikes, each run once under the monitor with --on-hang kill."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from harness import PYTEST, Project, linux_only, wait_for
+
+pytestmark = linux_only
+SUITES = Path(__file__).with_name("suites")
+
+
+def start_suite(factory, name, outsiders, workers):
+    project = Project(factory.mktemp(name))
+    shutil.copy(SUITES / f"{name}.py", project.folder / "test_it.py")
+    shutil.copy(SUITES / "outside.py", project.folder)
+    for outsider in outsiders:
+        project.start([sys.executable, "outside.py", outsider], log=outsider)
+        wait_for((project.folder / f"{outsider}.ready").exists, outsider)
+    command = [*PYTEST, f"-n{workers}", "--dist=worksteal", "--junitxml=junit.xml", "test_it.py"]
+    return project, project.watch(*command, options=["--on-hang=kill"])
+
+
+def about(project, test, *types):
+    return [event for event in project.events(*types) if event["test"] == f"test_it.py::{test}"]
+
+
+STUCK = {
+    "test_native_lock_cycle": ("deadlock", "certain", "waits for a mutex held by thread"),
+    "test_python_lock_cycle": ("lock-order", "likely", "is blocked on a lock too"),
+    "test_mutex_owner_exited": ("dead-owner", "certain", "does not exist in its process"),
+    "test_another_thread_is_stuck_with_the_gil": ("deadlock", "certain", "waits for the GIL, held by thread"),
+    "test_queue_beside_a_heartbeat": ("futex", "likely", "get (queue.py)"),
+    "test_join_beside_a_heartbeat": ("futex", "likely", "(stuck)"),
+    "test_timed_wait_made_again": ("futex", "likely", "keeps timing out"),
+    "test_distant_timeout": ("futex", "likely", "times out within"),
+    "test_future_of_a_stuck_task": ("futex", "likely", "ThreadPoolExecutor"),
+    "test_event_loop": ("event-loop", "likely", "event loop with nothing to do"),
+    "test_child_reads_what_is_never_written": (
+        "deadlock",
+        "certain",
+        "(cat), which waits on a pipe that only this test",
+    ),
+    "test_child_fills_its_pipe": ("full-pipe", "certain", "(yes), which is blocked writing to a pipe that only this"),
+    "test_child_is_stopped": ("stopped", "certain", "(sh), which is stopped by a signal"),
+    "test_daemon_keeps_the_pipe": ("inherited-pipe", "likely", "orphan"),
+    "test_lock_held_across_a_fork": ("fork-lock", "likely", "waits for child"),
+    "test_producer_died": ("pipe", "likely", "a pipe that no other process"),
+    "test_record_lock": ("file-lock", "likely", "record.lock, held by pid"),
+    "test_inherited_lock": ("file-lock", "likely", "inherited.lock, held by pid"),
+    "test_server_never_accepts": ("socket", "likely", "deaf.socket"),
+    "test_server_never_answers": ("socket", "likely", "127.0.0.1"),
+    "test_setup": ("futex", "likely", "The setup of test_setup"),
+    "test_ignores_sigterm": ("futex", "likely", "no timeout"),
+    "test_sigterm_ends_the_wait": ("futex", "likely", "no timeout"),
+}
+
+
+@pytest.fixture(scope="module")
+def stuck(tmp_path_factory):
+    outsiders = ["idle_record_lock", "inherited_lock", "deaf_unix_server", "stuck_http_server"]
+    project, monitor = start_suite(tmp_path_factory, "stuck", outsiders, workers=4)
+    try:
+        project.finish(monitor, timeout_s=170)
+        yield project
+    finally:
+        project.close()
+
+
+@pytest.mark.xdist_group("stuck")
+@pytest.mark.parametrize("test", STUCK)
+def test_a_hang_is_named_explained_and_ended(stuck, test):
+    kind, confidence, words = STUCK[test]
+    (hang,) = about(stuck, test, "hang")
+    assert (hang["kind"], hang["confidence"]) == (kind, confidence)
+    assert words in hang["summary"]
+    assert "test_it.py:" in hang["summary"]
+    assert hang["phase"] == ("setup" if test == "test_setup" else "call")
+    assert hang["summary"] in stuck.read(f"out/{hang['evidence']}")
+    assert [kill["reason"] for kill in about(stuck, test, "kill")] == ["hang"]
+    assert [outcome for name, outcome in stuck.junit() if name == test] == ["failure"]
+
+
+@pytest.mark.xdist_group("stuck")
+def test_the_lock_is_traced_to_its_present_holder(stuck):
+    assert f"pid {stuck.read('inherited_lock.ready')} " in about(stuck, "test_inherited_lock", "hang")[0]["summary"]
+
+
+@pytest.mark.xdist_group("stuck")
+def test_only_the_outsiders_are_left(stuck):
+    wait_for(lambda: all("outside.py" in each.cmdline() for each in stuck.survivors()), stuck.survivors)
+    assert len(stuck.survivors()) == 4
+
+
+HEALTHY = [
+    line[4:].partition("(")[0] for line in (SUITES / "healthy.py").read_text().splitlines() if "def test_" in line
+]
+
+
+@pytest.fixture(scope="module")
+def healthy(tmp_path_factory):
+    outsiders = ["lock_holder_with_busy_child", "lock_file_owner", "sleepy_server", "busy_server", "proxy"]
+    project, monitor = start_suite(tmp_path_factory, "healthy", [*outsiders, "trickle", "drip"], workers=8)
+    try:
+        project.finish(monitor, timeout_s=170)
+        yield project
+    finally:
+        project.close()
+
+
+@pytest.mark.xdist_group("healthy")
+@pytest.mark.parametrize("test", HEALTHY)
+def test_slow_work_is_left_alone(healthy, test):
+    assert about(healthy, test, "hang", "kill", *([] if "unclear" in test else ["suspect"])) == []
+    assert (test, "passed") in healthy.junit()
+
+
+@pytest.mark.xdist_group("healthy")
+def test_idle_workers_and_the_controller_raise_nothing(healthy):
+    assert [event for event in healthy.events("hang", "suspect", "kill", "crash") if event["test"] is None] == []
+    assert healthy.first("run_end")["exit_code"] == 0
+
+
+@pytest.mark.xdist_group("healthy")
+def test_every_suspicion_is_withdrawn(healthy):
+    raised = {event["id"] for event in healthy.events("suspect")}
+    assert raised
+    assert raised == {event["id"] for event in healthy.events("cleared")}
+
+
+UNCLEAR = {
+    "test_spin": ("spin", "with the same stack"),
+    "test_child_spins": ("spin", "Child"),
+    "test_long_sleep": ("long-sleep", "asleep for up to 24 h"),
+    "test_stale_lock_file": ("poll-loop", "while lock_file.exists()"),
+    "test_retries": ("retry-loop", "connection refused, attempt"),
+}
+
+
+@pytest.mark.parametrize("test", UNCLEAR)
+def test_what_cannot_be_told_from_work_is_a_suspect(project, test):
+    shutil.copy(SUITES / "unclear.py", project.folder / "test_it.py")
+    project.watch(*PYTEST, f"test_it.py::{test}", options=["--on-hang=kill"])
+    suspect = wait_for(lambda: about(project, test, "suspect", "hang"), "a verdict")[0]
+    assert (suspect["type"], suspect["kind"]) == ("suspect", UNCLEAR[test][0])
+    assert UNCLEAR[test][1] in suspect["summary"]
+    assert "confidence" not in suspect
+    assert test in project.read(f"out/{suspect['evidence']}")
+    assert project.events("kill") == []
