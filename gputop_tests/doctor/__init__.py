@@ -23,18 +23,20 @@ __all__ = ["examine", "preflight"]
 
 # A healthy card answers in milliseconds.
 _PATIENCE_S = 1.0
+# Refusing a run for a card that was only slow costs more than waiting.
+_PREFLIGHT_PATIENCE_S = 3.0
 _INTERVAL_S = 0.2
 
 
-def examine(settings: Settings) -> Findings:
+def examine(settings: Settings, patience_s: float = _PATIENCE_S) -> Findings:
     if settings.sysfs != Path("/sys") and (problem := bad_sysfs(str(settings.sysfs))):
         raise UserError(problem.summary)
-    with closing(GpuWatcher(settings.sysfs, _INTERVAL_S, _PATIENCE_S)) as watcher, ThreadPoolExecutor(1) as pool:
+    with closing(GpuWatcher(settings.sysfs, _INTERVAL_S, patience_s)) as watcher, ThreadPoolExecutor(1) as pool:
         stacks = pool.submit(check_stacks)
         libraries = check_libraries(os.environ)
         with closing(KernelLog(since_s=host_checks.RECENT_S)) as log:
             kernel = host_checks.check_kernel_log(log)
-        gpus = watcher.first(DRIVER_START_S + 2 * _PATIENCE_S)
+        gpus = watcher.first(DRIVER_START_S + 2 * patience_s)
         devices = [device for device, _ in watcher.details]
         checks = (
             gpu_checks.check_responding(gpus, watcher.problems()),
@@ -56,6 +58,6 @@ def examine(settings: Settings) -> Findings:
 
 def preflight(settings: Settings) -> bool:
     """Print the checks to stderr, and say whether the run may start."""
-    findings = examine(settings)
+    findings = examine(settings, _PREFLIGHT_PATIENCE_S)
     print(as_text(findings, sys.stderr), file=sys.stderr, flush=True)
     return findings.passed

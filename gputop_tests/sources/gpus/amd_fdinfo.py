@@ -11,7 +11,9 @@ from gputop_tests.sources.gpus.files import read_text, to_count, to_fields
 from gputop_tests.sources.gpus.readings import Client, Device, Interest, Report, Watched
 
 # Each read makes the driver walk the process's buffers, so processes take turns.
-_FILES_PER_ROUND = 64
+_FILES_PER_ROUND = 64.0
+# A new process should not wait minutes for its first.
+_FIRST_LOOK_COST = 1 / 16
 # Merely listing the GPUs leaves a few MiB on each.
 _IN_USE_BYTES = 16 * 2**20
 _UNITS = {"": 1, "KiB": 2**10, "kB": 2**10, "MiB": 2**20, "GiB": 2**30, "ns": 1}
@@ -62,8 +64,9 @@ class RenderClients:
         unplaced = [pid for pid, watched in interest.items() if watched.unplaced]
         budget = _FILES_PER_ROUND
         for pid in sorted(unplaced, key=lambda pid: self._seen[pid].at if pid in self._seen else 0.0):
+            budget -= len(interest[pid].files) * (1 if pid in self._seen else _FIRST_LOOK_COST)
             self._seen[pid] = self._read(pid, interest[pid])
-            if (budget := budget - len(interest[pid].files)) <= 0:
+            if budget <= 0:
                 break
         self.pid_by_pasid = {pasid: pid for pid, seen in self._seen.items() for pasid in seen.pasids}
         return Report(

@@ -62,7 +62,7 @@ def read_topology(sysfs: str) -> Topology:
     cards = []
     for address, members in groups.items():
         folder = next((node.pci_folder for node in members if node.pci_folder), by_address.get(address, ""))
-        cards.append(_kfd_card(address, folder, members, drm_cards.get(folder, ())))
+        cards.append(_kfd_card(address, folder, members, drm_cards.get(folder, ()), denied))
     taken = {card.folder for card in cards}
     # A denied node hides its address, so any other card that DRM shows may be one that we cannot use.
     for folder, names in () if denied else drm_cards.items():
@@ -104,10 +104,12 @@ def _drm_cards(sysfs: str) -> dict[str, tuple[str, ...]]:
     return cards
 
 
-def _kfd_card(address: str, folder: str, nodes: list[_Node], drm_names: tuple[str, ...]) -> Card:
+def _kfd_card(address: str, folder: str, nodes: list[_Node], drm_names: tuple[str, ...], denied: int) -> Card:
     # A container may be given just one of a card's partitions.
     partitioned = len(nodes) > 1 or (address != _address(nodes[0].properties) and not nodes[0].pci_folder)
-    partitioned = partitioned or (bool(folder) and read_text(f"{folder}/current_compute_partition") not in ("", "SPX"))
+    if denied and folder and not partitioned:
+        # Only as a last resort, since this file asks the card itself.
+        partitioned = read_text(f"{folder}/current_compute_partition") not in ("", "SPX")
     first = nodes[0].properties
     name = _name(folder, first.get("device_id"))
     target = first.get("gfx_target_version")

@@ -49,6 +49,7 @@ class Attribution:
         self._candidates: dict[int, frozenset[str]] = {}
         # By device key, the number of processes in any family that may be an unidentified client of it.
         self._contenders: Counter[str] | None = None
+        self._bystander_uses: dict[str, GpuUse] = {}
         self._unreadable: dict[str, Gpu] = {}
 
     def update(
@@ -73,7 +74,7 @@ class Attribution:
         known = self._files.known
         self._reaches = {pid: reach for pid, reach in self._reaches.items() if pid in known}
         self._lineages = {pid: lineage for pid, lineage in self._lineages.items() if pid in known}
-        self._candidates, self._contenders = {}, None
+        self._candidates, self._contenders, self._bystander_uses = {}, None, {}
 
     def interest(self) -> Interest:
         interest = {ancestor: Watched() for lineage in self._lineages.values() for ancestor in lineage}
@@ -102,14 +103,18 @@ class Attribution:
                 for key in self._candidate_keys(pid):
                     openers[key].append(pid)
         doubtful = self._claim_strangers(own, openers)
-        keys = own.keys() | doubtful | {key for key, found in openers.items() if self._may_be_their_load(key, found)}
+        keys = own.keys() | doubtful
+        keys |= {key for key in openers.keys() - keys if self._may_be_their_load(key, openers[key])}
         if not keys:
             keys = {key for key, found in openers.items() if self._seen_open(found) and self._unlisted(key, found)}
             keys |= {key for key in reachable if self._gpus[key].fault}
         if pids:
             # macOS does not tell who has the GPU open.
             keys |= {key for key, device in self._devices.items() if device.vendor == APPLE}
-        uses = [self._use(key, own.get(key, []), key in doubtful, pids) for key in keys]
+        if own:
+            uses = [self._use(key, own.get(key, []), key in doubtful, pids) for key in keys]
+        else:
+            uses = [self._bystander_use(key) for key in keys]
         uses += [GpuUse(self._stand_in_for(node), confirmed=False) for node in sorted(unreadable)]
         return tuple(sorted(uses, key=lambda use: use.gpu.index))
 
@@ -164,37 +169,33 @@ class Attribution:
         return self._candidates[pid]
 
     def _narrow_to_visible(self, pid: int, keys: frozenset[str]) -> frozenset[str]:
-        hidden = set()
+        visible = keys
         for vendor in (AMD, NVIDIA):
             selection = self._selection(self._variables.get(pid, {}), vendor)
             if selection.settings and selection.exact:
                 shown = {device.key for device in selection.devices}
-                hidden |= {key for key in keys - shown if self._devices[key].vendor == vendor}
-        # The process may have changed its variables since it started, so they hold only where the driver agrees.
-        possible = {key for key in keys if self._strangers_among(key, (pid,))}
-        visible = keys - hidden
-        return visible if possible & visible else keys
-
-    def _strangers_among(self, key: str, pids: Collection[int]) -> list[Client]:
-        strangers = self.roster.strangers.get(key, ())
-        return [client for client in strangers if not self.roster.user(client).candidates.isdisjoint(pids)]
+                visible = frozenset(key for key in visible if key in shown or self._devices[key].vendor != vendor)
+        # The process may have changed its variables since we read them, so they hold only where the driver agrees.
+        return visible if visible & self.roster.stranger_keys(pid) else keys
 
     def _claim_strangers(self, own: dict[str, list[Client]], openers: Mapping[str, list[int]]) -> set[str]:
         """Add to ``own`` the unidentified clients that can be nobody else's. Return the devices left in doubt."""
-        possible = {key: found for key, pids in openers.items() if (found := self._strangers_among(key, pids))}
-        if not possible:
-            return set()
+        processes = set[int]().union(*openers.values())
+        doubtful = {key for pid in processes for key in self._candidate_keys(pid) & self.roster.stranger_keys(pid)}
+        if not doubtful:
+            return doubtful
         if self._contenders is None:
             self._contenders = Counter(key for pid in self._reaches for key in self._candidate_keys(pid))
-        processes = self._seen_open({pid for pids in openers.values() for pid in pids})
-        one_each = len({client.pid for found in possible.values() for client in found}) <= len(processes)
-        doubtful = set()
-        for key, found in possible.items():
-            count = len(self._seen_open(openers[key]))
-            if len(found) <= count and (key in own or (one_each and self._contenders[key] <= count)):
+        unrivalled = {key for key in doubtful if self._contenders[key] <= len(openers[key])}
+        if unrivalled:
+            # Each process is one client at most, however many devices it uses.
+            clients = {client.pid for key in doubtful for client in self.roster.strangers(key, openers[key])}
+            unrivalled = unrivalled if len(clients) <= len(self._seen_open(processes)) else set()
+        for key in doubtful & (unrivalled | own.keys()):
+            found = self.roster.strangers(key, openers[key])
+            if len(found) <= len(self._seen_open(openers[key])):
                 own[key] += found
-            else:
-                doubtful.add(key)
+                doubtful.remove(key)
         return doubtful
 
     def _seen_open(self, pids: Collection[int]) -> list[int]:
@@ -211,6 +212,12 @@ class Attribution:
         if not self.roster.by_card.get(card_of(device)):
             return True
         return device.vendor == AMD and not all(self._reaches[pid].rocm for pid in self._seen_open(pids))
+
+    def _bystander_use(self, key: str) -> GpuUse:
+        """It is the same for every family that has no known client, and a container can hold hundreds of those."""
+        if key not in self._bystander_uses:
+            self._bystander_uses[key] = self._use(key, [], True, ())
+        return self._bystander_uses[key]
 
     def _use(self, key: str, own: list[Client], doubtful: bool, pids: Collection[int]) -> GpuUse:
         # The driver's list and fdinfo describe the same memory.

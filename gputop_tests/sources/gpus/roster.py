@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from gputop_tests.model.text import one_line
@@ -33,17 +33,28 @@ class Roster:
     def __init__(self) -> None:
         self.by_pid: dict[int, list[Client]] = {}
         # By device key: the clients whose pid may be the host's.
-        self.strangers: dict[str, list[Client]] = {}
+        self._strangers: dict[str, list[Client]] = {}
         # By card, busiest first.
         self.by_card: dict[str, list[Client]] = {}
         self._users: dict[tuple[int, bool], User] = {}
+        # Clients that were first listed together have the same candidates.
+        self._cohorts: dict[frozenset[int], set[str]] = {}
 
     def user(self, client: Client) -> User:
         return self._users[client.pid, client.origin == "driver"]
 
+    def strangers(self, key: str, pids: Collection[int]) -> list[Client]:
+        """The device's clients that may be among these processes, under a host's pid."""
+        return [each for each in self._strangers.get(key, ()) if not self.user(each).candidates.isdisjoint(pids)]
+
+    def stranger_keys(self, pid: int) -> frozenset[str]:
+        """The devices that have such a client for this process."""
+        return frozenset().union(*(keys for candidates, keys in self._cohorts.items() if pid in candidates))
+
     def update(self, clients: Iterable[Client], devices: Mapping[str, Device]) -> None:
         known, self._users = self._users, {}
-        self.by_pid, self.strangers, self.by_card = defaultdict(list), defaultdict(list), defaultdict(list)
+        self.by_pid, self._strangers, self.by_card = defaultdict(list), defaultdict(list), defaultdict(list)
+        self._cohorts = defaultdict(set)
         present: frozenset[int] | None = None
         for client in sorted(clients, key=lambda client: (-(client.busy_pct or 0), -(client.held_bytes or 0))):
             identity = client.pid, client.origin == "driver"
@@ -55,7 +66,8 @@ class Roster:
             if user.local:
                 self.by_pid[client.pid].append(client)
             if user.candidates:
-                self.strangers[client.device].append(client)
+                self._strangers[client.device].append(client)
+                self._cohorts[user.candidates].add(client.device)
             if device := devices.get(client.device):
                 self.by_card[card_of(device)].append(client)
 
