@@ -122,8 +122,8 @@ class GpuWarnings:
             if use.excluded_by and use.gpu.index not in history.strayed_to:
                 history.strayed_to.add(use.gpu.index)
                 summary = (
-                    f"{worker} uses GPU {use.gpu.index}, outside its visible set: it started with {use.excluded_by}. "
-                    "Something changed or dropped that variable, and the GPU may be another job's."
+                    f"{worker} uses GPU {use.gpu.index}, outside its visible set ({use.excluded_by}). The variable may "
+                    "have been set after the GPU runtime started, or not passed to a child process."
                 )
                 notices.append(Notice(kind="gpu-outside-visible-set", summary=summary, worker=worker))
         if growth := self._growth(history, tests_finished, uses):

@@ -69,7 +69,7 @@ def test_a_gpu_outside_the_visible_set_is_reported_once_for_each_life_of_a_worke
     warnings, uses = GpuWarnings(), [use(0, excluded_by="HIP_VISIBLE_DEVICES=1")]
     (notice,) = warnings.check("gw1", 0, uses)
     assert notice.worker == "gw1"
-    assert "GPU 0, outside its visible set: it started with HIP_VISIBLE_DEVICES=1" in notice.summary
+    assert "GPU 0, outside its visible set (HIP_VISIBLE_DEVICES=1)" in notice.summary
     assert warnings.check("gw1", 1, uses) == []
     warnings.forget("gw1")
     assert len(warnings.check("gw1", 0, uses)) == 1

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import subprocess
 
 import pytest
 from gpu_support import HOST_PID, OTHER_HOST_PID
@@ -187,6 +188,18 @@ def test_a_gpu_outside_the_visible_set_is_marked(bench, tree):
     bench.watch()
     uses = bench.uses(worker, until=lambda uses: any(use.excluded_by for use in uses))
     assert [use.excluded_by for use in uses] == ["ROCR_VISIBLE_DEVICES=GPU-a0b0c0d0e0f00022", None]
+
+
+def test_a_child_with_a_clean_environment_is_held_to_its_parents_visible_set(bench, tree):
+    command = ["sh", "-c", "env -i sh -c 'echo $$; read line'; exit"]
+    parent = bench.project.start(
+        command, env={"HIP_VISIBLE_DEVICES": "1"}, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    )
+    child = int(parent.stdout.readline())
+    tree.use(child, gpu=0)
+    bench.watch()
+    (use,) = bench.uses(parent.pid, child, until=lambda uses: uses and uses[0].excluded_by)
+    assert use.excluded_by == "HIP_VISIBLE_DEVICES=1"
 
 
 def test_fdinfo_gives_a_vulkan_processs_own_load_and_finds_its_host_pid(tree, tmp_path):

@@ -5,6 +5,8 @@ from gpu_trees import AmdTree
 from harness import PYTEST, linux_only, wait_for
 from nvml_stand_in import MIB
 
+from gputop_tests.sources.live_environment import LiveEnvironment
+
 pytestmark = linux_only
 
 WAITS_ON_GPU = """
@@ -93,9 +95,12 @@ def test_on_a_shared_nvidia_gpu_only_the_idle_worker_is_hung(bench):
     wait_for(lambda: computing in [event["pid"] for event in project.events("hang")], "the second hang")
 
 
-def test_a_worker_outside_its_visible_set_is_warned_of(bench):
+def test_a_worker_outside_the_visible_set_that_its_conftest_gave_it_is_warned_of(bench):
+    if LiveEnvironment(bench.process()).read() is None:
+        pytest.skip("needs ptrace")
     AmdTree.build(bench.sysfs, cards=2)
-    amd_run(bench, gpu=0, env={"ROCR_VISIBLE_DEVICES": "1"})
+    bench.project.write("conftest.py", "import os; os.environ['ROCR_VISIBLE_DEVICES'] = '1'")
+    amd_run(bench, gpu=0, env={"ROCR_VISIBLE_DEVICES": "0,1"})
     wait_for(lambda: any(each["kind"] == "gpu-outside-visible-set" for each in bench.project.events("warning")))
 
 

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import NoReturn, cast
 
 from gputop_tests.sources.gpus.readings import Interest, Inventory, Problem, Report, Tasks, pack, unpack
-from gputop_tests.sources.gpus.visibility import VariableReader
 
 
 class _Helper:
@@ -29,6 +28,9 @@ class _Helper:
         except Exception as error:
             inventory = Inventory(problem=Problem("gpu-unreadable", f"The {backend} GPU reader failed: {error!r}."))
         if tasks:
+            # Most helpers find no GPU, and should end without paying for this import.
+            from gputop_tests.sources.gpus.variables import VariableReader
+
             tasks["variables"] = VariableReader()
         self._send(inventory._replace(topics=len(tasks)))
         if not tasks:

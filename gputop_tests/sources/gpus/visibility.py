@@ -6,11 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gputop_tests.sources.gpus.files import to_count
-from gputop_tests.sources.gpus.readings import AMD, NVIDIA, Device, Interest, Report
+from gputop_tests.sources.gpus.readings import AMD, NVIDIA, Device
 
 ROCR, HIP, CUDA, ORDER = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
-_NAMES = (ROCR, HIP, CUDA, ORDER)
-MAX_ENVIRONMENT_BYTES = 2 * 1024 * 1024
 MAX_VALUE_CHARACTERS = 8192
 
 
@@ -64,27 +62,3 @@ def _named(devices: Sequence[Device], entry: str) -> Device | None:
         return None
     found = [device for device in devices if any(uuid.lower().startswith(entry.lower()) for uuid in device.uuids)]
     return found[0] if len(found) == 1 else None
-
-
-def parse_variables(environment: bytes) -> dict[str, str]:
-    entries = (entry.decode("utf-8", "replace").partition("=") for entry in environment.split(b"\0"))
-    return {name: value[:MAX_VALUE_CHARACTERS] for name, found, value in entries if found and name in _NAMES}
-
-
-class VariableReader:
-    """A helper's task, since reading an environment blocks while its process is stuck holding its memory map."""
-
-    def __init__(self) -> None:
-        self._known: dict[int, dict[str, str]] = {}
-
-    def __call__(self, interest: Interest) -> Report:
-        self._known = {pid: self._known[pid] if pid in self._known else self._read(pid) for pid in interest}
-        return Report(variables=tuple((pid, found) for pid, found in self._known.items() if found))
-
-    @staticmethod
-    def _read(pid: int) -> dict[str, str]:
-        try:
-            with open(f"/proc/{pid}/environ", "rb") as file:
-                return parse_variables(file.read(MAX_ENVIRONMENT_BYTES))
-        except OSError:
-            return {}
