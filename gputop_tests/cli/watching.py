@@ -8,11 +8,15 @@ from pathlib import Path
 
 from gputop_tests import reporters
 from gputop_tests.cli.options import project_folder
+from gputop_tests.engine import control
+from gputop_tests.engine.hindsight import ProjectHindsight
+from gputop_tests.engine.incidents import Hook
 from gputop_tests.engine.journal import Journal
 from gputop_tests.engine.monitor import Monitor
 from gputop_tests.engine.target import Target
 from gputop_tests.model.events import Event
 from gputop_tests.model.settings import Settings
+from gputop_tests.recording import layout
 from gputop_tests.recording.writer import default_folder
 from gputop_tests.sources.runners import outside_runners
 from gputop_tests.sources.runners.base import Runner
@@ -22,16 +26,23 @@ def new_journal(settings: Settings) -> Journal:
     return Journal(settings.out or default_folder(project_folder()))
 
 
-def new_monitor(target: Target, settings: Settings, journal: Journal, first_runners: Iterable[Runner] = ()) -> Monitor:
+def new_monitor(
+    target: Target, settings: Settings, journal: Journal, first_runners: Iterable[Runner] = (), hook: Hook | None = None
+) -> Monitor:
     """Add the console to the journal before this, so that it closes last."""
     journal.sinks += reporters.build(settings, journal.warn)
-    hook = None
-    if settings.hang_hook:
+    if settings.hang_hook and not hook:
         from gputop_tests.reporters.hook import run_hook
 
         hook = partial(run_hook, settings.hang_hook, warn=journal.warn)
+    hindsight = ProjectHindsight(project_folder() / layout.HOME, journal, named_by_user=settings.out is not None)
+    journal.sinks.append(hindsight)
     runners = [*first_runners, *outside_runners()]
-    return Monitor(target, settings, journal, runners, hook=hook, write_junit=_write_junit)
+    monitor = Monitor(target, settings, journal, runners, hindsight=hindsight, hook=hook, write_junit=_write_junit)
+    # attach makes its claim before it has an engine.
+    if target.mode == "run":
+        control.serve(target, journal, monitor.send)
+    return monitor
 
 
 def _write_junit(path: Path, events: Iterable[Event], reason: str) -> None:

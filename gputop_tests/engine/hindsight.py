@@ -1,0 +1,100 @@
+"""Brings the project's history into a run, and adds the run to it. The history never fails or holds up the run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gputop_tests.engine.environment import EnvironmentRecorder
+from gputop_tests.engine.journal import Journal
+from gputop_tests.engine.run import Hindsight
+from gputop_tests.model import events as ev
+from gputop_tests.model.state import RunState
+from gputop_tests.recording import changes, home
+
+if TYPE_CHECKING:
+    from gputop_tests.recording.history import History
+
+MAX_CHANGES = 8
+_OPEN_PATIENCE_S, _LOOK_PATIENCE_S, _CLOSE_PATIENCE_S = 0.2, 0.3, 4.0
+
+
+class ProjectHindsight(Hindsight):
+    """Also a sink. ``folder`` is the project's .gputop/; with ``named_by_user``, the recording is never pruned."""
+
+    def __init__(self, folder: Path, journal: Journal, named_by_user: bool) -> None:
+        self._folder = folder
+        self._journal = journal
+        self._environment = EnvironmentRecorder(journal)
+        self._history: History | None = None
+        recording = journal.recorder.folder
+        self._held = recording and home.hold(recording, not named_by_user and recording.parent == folder)
+        self._opening = self._in_background(self._open) if os.path.isdir(folder) else None
+
+    def usual_s(self, test: str) -> float | None:
+        if self._opening:
+            self._opening.join(0 if self._history else _OPEN_PATIENCE_S)
+            self._opening = None
+        return self._history.usual_s(test) if self._history else None
+
+    def changes(self, test: str, state: RunState) -> tuple[str, ...]:
+        # The engine's thread goes on changing the state, so it is copied in single steps.
+        workers = [each for each in list(state.workers.values()) if (running := each.running) and running.test == test]
+        # This also puts the stuck worker's libraries into the recording.
+        facts = self._environment.facts([worker.start.pid for worker in workers], _LOOK_PATIENCE_S)
+        past = self._history.last_pass(test) if self._history else None
+        if past is None:
+            return ()
+        if "drivers" in state.environment:
+            facts["drivers"] = dict(state.environment["drivers"])
+        lines = [str(change) for change in changes.compare(past.environment, facts)]
+        if len(lines) > MAX_CHANGES:
+            lines[MAX_CHANGES - 1 :] = [f"{len(lines) - MAX_CHANGES + 1} more; 'gputop-tests diff' lists them"]
+        if not lines and "packages" in past.environment and "packages" in facts:
+            return ("no recorded version or setting",)
+        return tuple(lines)
+
+    def handle(self, event: ev.Event, state: RunState) -> None:
+        self._environment.handle(event, state)
+
+    def close(self) -> None:
+        self._journal.recorder.flush()
+        if thread := self._in_background(self._finish):
+            thread.join(_CLOSE_PATIENCE_S)
+        if self._held is not None:
+            os.close(self._held)
+
+    def _open(self) -> None:
+        from gputop_tests.recording import history
+
+        self._history = history.History(self._folder)
+        # For a run whose monitor was killed, and for recordings that were copied here.
+        if history.update(self._folder):
+            self._history = history.History(self._folder)
+
+    def _finish(self) -> None:
+        recording = self._journal.recorder.folder
+        if self._history:
+            self._history.close()
+        if recording and self._journal.state.outcomes["passed"]:
+            from gputop_tests.recording import history
+
+            history.update(self._folder, [recording])
+        home.prune(self._folder)
+
+    def _in_background(self, work: Callable[[], None]) -> threading.Thread | None:
+        def guarded() -> None:
+            # Some builds of Python have no sqlite3.
+            with self._journal.guard("the history"), contextlib.suppress(ImportError):
+                work()
+
+        thread = threading.Thread(target=guarded, name="history", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            return None
+        return thread

@@ -1,0 +1,249 @@
+"""What earlier runs say about each test: an index of the project's recordings, which outlives them.
+
+The file is never changed in place. A writer replaces it, so a reader takes no lock and never waits.
+The format is described in docs/repro.md.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import sqlite3
+import threading
+import time
+import zlib
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gputop_tests.model import codec
+from gputop_tests.model import events as ev
+from gputop_tests.recording import changes, home, layout
+from gputop_tests.recording.writer import open_private
+
+VERSION = 1
+MAX_TESTS, MAX_RUNS, MAX_KEY_CHARACTERS = 200_000, 500, 300
+KEPT_DURATIONS = 5
+_LOCK_PATIENCE_S = 2.0
+
+_SCHEMA = f"""
+CREATE TABLE runs (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, started REAL, pid INTEGER, folder TEXT, environment TEXT
+);
+CREATE TABLE tests (test TEXT PRIMARY KEY, durations TEXT, run INTEGER) WITHOUT ROWID;
+PRAGMA user_version = {VERSION};
+"""
+
+
+@dataclass(frozen=True)
+class PastRun:
+    started: float
+    folder: str
+    environment: dict[str, dict[str, str]]
+
+
+class History:
+    """The index as it was when opened. One that is missing, damaged or too new knows nothing. For any thread."""
+
+    def __init__(self, folder: Path) -> None:
+        self._lock = threading.Lock()
+        self._database: sqlite3.Connection | None = None
+        self.too_new = False
+        path = (folder / home.HISTORY).absolute()
+        with contextlib.suppress(sqlite3.Error, OSError, ValueError):
+            if path.is_file():
+                self._database = sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True, check_same_thread=False)
+                self._database.execute("PRAGMA cache_size = -256")
+        version = (self._rows("PRAGMA user_version") or [(0,)])[0][0]
+        if version != VERSION:
+            self.too_new = version > VERSION
+            self.close()
+
+    def usual_s(self, test: str) -> float | None:
+        """The median of its last passes."""
+        rows = self._rows("SELECT durations FROM tests WHERE test = ?", _key(test))
+        try:
+            durations = sorted(map(float, rows[0][0].split())) if rows else []
+        except (ValueError, AttributeError):
+            return None
+        usual_s = durations[len(durations) // 2] if durations else -1.0
+        return usual_s if 0 <= usual_s < 1e9 else None
+
+    def last_pass(self, test: str) -> PastRun | None:
+        query = "SELECT started, folder, environment FROM tests JOIN runs ON run = id WHERE test = ?"
+        for started, folder, environment in self._rows(query, _key(test)):
+            with contextlib.suppress(ValueError, TypeError, RecursionError):
+                fields = {"started": started, "folder": folder, "environment": json.loads(environment)}
+                return codec.from_plain(PastRun, fields)
+        return None
+
+    def lacks(self, folder: Path) -> bool:
+        """Whether that recording is still to be added."""
+        start = _start_of(folder)
+        if start is None or self.too_new:
+            return False
+        runs = self._rows("SELECT started, pid FROM runs ORDER BY id DESC LIMIT ?", MAX_RUNS)
+        # Once runs are being forgotten, an older one may be among them.
+        forgotten = len(runs) == MAX_RUNS and all(isinstance(at, float) and start.time < at for at, _ in runs)
+        return (start.time, start.pid) not in runs and not forgotten
+
+    def close(self) -> None:
+        with self._lock:
+            if self._database:
+                self._database.close()
+            self._database = None
+
+    def _rows(self, query: str, *values: object) -> list[Any]:
+        with self._lock:
+            try:
+                return self._database.execute(query, values).fetchall() if self._database else []
+            except (sqlite3.Error, ValueError):
+                return []
+
+
+def update(folder: Path, finished: Sequence[Path] = ()) -> bool:
+    """Add these recordings, and any finished one in the folder that is missing. Returns whether any was."""
+    with contextlib.suppress(OSError, sqlite3.Error):
+        if _missing(folder, finished):
+            home.prepare(folder)
+            with _writing(folder):
+                _replace(folder, finished)
+            return True
+    return False
+
+
+def _missing(folder: Path, finished: Sequence[Path]) -> list[Path]:
+    with contextlib.closing(History(folder)) as history:
+        found = [each for each in home.recordings(folder)[-MAX_RUNS:] if history.lacks(each) and not home.in_use(each)]
+        return [*found, *filter(history.lacks, finished)]
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    lock = open_private(folder / f"{home.HISTORY}.lock", os.O_NONBLOCK)
+    try:
+        give_up_at = time.monotonic() + _LOCK_PATIENCE_S
+        while True:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > give_up_at:
+                    raise
+                time.sleep(0.01)
+        yield
+    finally:
+        os.close(lock)
+
+
+def _replace(folder: Path, finished: Sequence[Path]) -> None:
+    path, draft = folder / home.HISTORY, folder / f"{home.HISTORY}.draft"
+    # Another run may have added them while we waited for the lock.
+    missing = _missing(folder, finished)
+    if not missing:
+        return
+    try:
+        try:
+            _fill(draft, path if path.is_file() else None, missing)
+        except sqlite3.DatabaseError as error:
+            # A disk that is full or failing says nothing against the old file.
+            if "is full" in str(error) or "I/O" in str(error):
+                raise
+            # It is damaged, so start again from the recordings that are left.
+            _fill(draft, None, [*(each for each in home.recordings(folder) if not home.in_use(each)), *finished])
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _fill(draft: Path, original: Path | None, recordings: Sequence[Path]) -> None:
+    draft.unlink(missing_ok=True)
+    os.close(open_private(draft))
+    if original:
+        shutil.copyfile(original, draft)
+    with contextlib.closing(sqlite3.connect(draft)) as database:
+        database.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -512;")
+        if original is None:
+            database.executescript(_SCHEMA)
+        if database.execute("PRAGMA user_version").fetchone()[0] != VERSION:
+            raise sqlite3.DatabaseError("not a history")
+        database.create_function("newest", 2, _newest)
+        for recording in recordings:
+            _add(database, recording)
+        _trim(database)
+        database.commit()
+
+
+def _add(database: sqlite3.Connection, folder: Path) -> None:
+    start = _start_of(folder)
+    known = "SELECT 1 FROM runs WHERE started = ? AND pid = ?"
+    if start is None or database.execute(known, (start.time, start.pid)).fetchone():
+        return
+    run = database.execute(
+        "INSERT INTO runs (started, pid, folder) VALUES (?, ?, ?)", (start.time, start.pid, _storable(str(folder)))
+    ).lastrowid
+    environment: dict[str, dict[str, str]] = {}
+
+    def passes() -> Iterator[dict[str, object]]:
+        for line in _lines(folder):
+            # Looking at the bytes first halves the time that this adds to a run's exit.
+            if b'"passed"' in line or b'"environment"' in line:
+                event = _decode(line)
+                if isinstance(event, ev.TestEnd) and event.outcome == "passed":
+                    yield {"test": _key(event.test), "duration": f"{event.duration_s:.4g}", "run": run}
+                elif isinstance(event, ev.Environment):
+                    for section in event.facts.keys() & changes.SECTIONS:
+                        environment.setdefault(section, {}).update(event.facts[section])
+
+    database.executemany(
+        "INSERT OR REPLACE INTO tests VALUES"
+        " (:test, newest((SELECT durations FROM tests WHERE test = :test), :duration), :run)",
+        passes(),
+    )
+    database.execute("UPDATE runs SET environment = ? WHERE id = ?", (json.dumps(environment), run))
+
+
+def _trim(database: sqlite3.Connection) -> None:
+    """Forget the tests that have gone longest without a pass, and the oldest runs."""
+    surplus = database.execute("SELECT count(*) FROM tests").fetchone()[0] - MAX_TESTS
+    if surplus > 0:
+        database.execute("DELETE FROM tests WHERE test IN (SELECT test FROM tests ORDER BY run LIMIT ?)", (surplus,))
+    database.execute("DELETE FROM runs WHERE id <= (SELECT max(id) FROM runs) - ?", (MAX_RUNS,))
+    database.execute("UPDATE runs SET environment = NULL WHERE id NOT IN (SELECT DISTINCT run FROM tests)")
+
+
+def _newest(durations: object, duration: str) -> str:
+    return " ".join([*(durations.split() if isinstance(durations, str) else ()), duration][-KEPT_DURATIONS:])
+
+
+def _key(test: str) -> str:
+    key = test if test.isascii() else _storable(test)
+    return key if len(key) <= MAX_KEY_CHARACTERS else f"{key[:MAX_KEY_CHARACTERS]}#{zlib.crc32(key.encode()):08x}"
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _start_of(folder: Path) -> ev.RunStart | None:
+    with contextlib.closing(_lines(folder)) as lines:
+        # A warning can come first.
+        events = (_decode(line) for _, line in zip(range(20), lines, strict=False))
+        return next((event for event in events if isinstance(event, ev.RunStart)), None)
+
+
+def _lines(folder: Path) -> Generator[bytes]:
+    with contextlib.suppress(OSError), open(folder / layout.EVENTS, "rb") as file:
+        while line := file.readline(codec.MAX_LINE_BYTES):
+            yield line
+
+
+def _decode(line: bytes) -> ev.Event | None:
+    try:
+        return codec.decode(line)
+    except codec.BadLine:
+        return None

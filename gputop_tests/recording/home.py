@@ -1,0 +1,111 @@
+"""The project's .gputop/ folder: which of its recordings are still being written, and which may be removed."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import shutil
+import time
+from pathlib import Path
+
+from gputop_tests.recording import layout
+
+HISTORY = "history.sqlite"
+KEPT_RECORDINGS = 20
+KEPT_BYTES = 500 * 1024 * 1024
+# In a folder that we named ourselves. It holds that name, so that renaming a folder keeps it for good.
+DISPOSABLE = ".disposable"
+# Where folders cannot be locked, as on NFS, one that has been written to this recently counts as in use.
+_RECENT_S = 24 * 3600
+
+
+def prepare(home: Path) -> None:
+    home.mkdir(exist_ok=True)
+    with contextlib.suppress(FileExistsError), open(home / ".gitignore", "x") as file:
+        file.write("*\n")
+
+
+def hold(folder: Path, disposable: bool) -> int | None:
+    """Mark a folder as in use until the returned descriptor is closed or this process ends."""
+    held = None
+    with contextlib.suppress(OSError):
+        held = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        fcntl.flock(held, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    with contextlib.suppress(OSError):
+        (folder / DISPOSABLE).unlink(missing_ok=True)
+        if disposable:
+            (folder / DISPOSABLE).write_text(folder.name)
+    return held
+
+
+def in_use(folder: Path) -> bool:
+    try:
+        held = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError:
+        return True
+    try:
+        fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return time.time() - max(map(_changed_at, (folder, folder / layout.SAMPLES))) < _RECENT_S
+    finally:
+        os.close(held)
+    return False
+
+
+def recordings(home: Path) -> list[Path]:
+    """Oldest first."""
+    found = (folder for folder in _folders(home) if os.path.isfile(folder / layout.EVENTS))
+    return sorted(found, key=lambda folder: _changed_at(folder / layout.EVENTS))
+
+
+def prune(home: Path) -> None:
+    """Remove the oldest folders that we named ourselves. The newest stays, whatever its size."""
+    # Our names start with the time. File times do not survive every CI cache.
+    ours = sorted(filter(_is_disposable, _folders(home)), reverse=True)
+    total_bytes = 0
+    for position, folder in enumerate(ours):
+        total_bytes += _size(folder) if position < KEPT_RECORDINGS else 0
+        if position and (position >= KEPT_RECORDINGS or total_bytes > KEPT_BYTES) and not in_use(folder):
+            _remove(folder)
+
+
+def _remove(folder: Path) -> None:
+    """Only what we wrote goes: someone may have given --out a folder inside this one."""
+    inner = (each for each in _folders(folder) if os.path.exists(each / layout.EVENTS))
+    if all(map(_is_disposable, inner)):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _folders(home: Path) -> list[Path]:
+    try:
+        with os.scandir(home) as entries:
+            return [Path(entry.path) for entry in entries if entry.is_dir(follow_symlinks=False)]
+    except OSError:
+        return []
+
+
+def _is_disposable(folder: Path) -> bool:
+    try:
+        mark = folder / DISPOSABLE
+        return mark.is_file() and mark.stat().st_size < 300 and mark.read_bytes() == os.fsencode(folder.name)
+    except OSError:
+        return False
+
+
+def _changed_at(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except OSError:
+        return 0.0
+
+
+def _size(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += os.lstat(os.path.join(parent, name)).st_size
+    return total
