@@ -1,0 +1,121 @@
+"""``attach`` on this machine, in the TUI or headless."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from gputop_tests import reporters
+from gputop_tests.cli import exit_codes
+from gputop_tests.cli.attach_local import LocalRuns
+from gputop_tests.engine import ownership
+from gputop_tests.model import events as ev
+from gputop_tests.model.errors import UserError
+from gputop_tests.model.settings import Settings
+from gputop_tests.model.state import RunState
+from gputop_tests.model.text import one_line, plural
+from gputop_tests.reporters.console import Console, closing_summary
+from gputop_tests.sources import discovery
+
+_HOW_TO_START = "Start one in another terminal, or under the monitor: gputop-tests run -- pytest -n4"
+
+
+def in_tui(settings: Settings, pid: int | None, watch_all: bool) -> int:
+    from gputop_tests import tui
+
+    _on_leave(lambda _number: tui.close())
+    runs = LocalRuns(settings, pid, watch_all=watch_all)
+    stop_metrics = reporters.keep_metrics_fresh(settings, lambda _kind, _summary: None)
+    try:
+        tui.show(runs.feeds, waiting=_waiting(runs.discovery))
+    finally:
+        runs.close()
+        stop_metrics()
+    for summary in filter(None, (closing_summary(run.state) for run in runs.feeds())):
+        _write(summary)
+    return 0
+
+
+def headless(settings: Settings, pid: int | None, watch_all: bool) -> int:
+    settings = replace(settings, headless=True)
+    signals: list[int] = []
+    _on_leave(signals.append)
+    if pid is None and not watch_all and (pid := _wait_for_one_run(signals)) is None:
+        return exit_codes.for_signal(signals[0])
+
+    def consoles(run: discovery.Found) -> list[Console]:
+        return [Console(settings, prefix=f"pid {run.pid}" if watch_all else "")]
+
+    if watch_all:
+        _say("watching every test run on this machine as it starts")
+    runs = LocalRuns(settings, pid, watch_all=watch_all, consoles=consoles)
+    stop_metrics = reporters.keep_metrics_fresh(settings, lambda _kind, summary: _say(f"warning: {summary}"))
+    told: set[int] = set()
+    try:
+        while not signals and (watch_all or not runs.feeds()[0].is_over):
+            time.sleep(0.2)
+            unreadable = set(runs.discovery.unreadable)
+            for other in sorted(unreadable - told):
+                _say(f"warning: the test run with pid {other} is another user's; to watch it, run as that user or root")
+            told = unreadable
+    finally:
+        runs.close()
+        stop_metrics()
+    if watch_all:
+        return 0
+    run = runs.feeds()[0]
+    if run.failure:
+        _say(f"stopped watching after a bug of its own: {run.failure!r}. The run is not affected.")
+        return exit_codes.MONITOR_FAILED
+    if run.state.end is None:
+        _say(f"left pid {run.run.pid} running")
+        return exit_codes.for_signal(signals[0])
+    return exit_codes.FAILED if _saw_lasting_hang(run.state) else 0
+
+
+def _saw_lasting_hang(state: RunState) -> bool:
+    return any(isinstance(each.event, ev.Hang) and each.outcome != "cleared" for each in state.incidents)
+
+
+def _wait_for_one_run(signals: Sequence[int]) -> int | None:
+    """None if a signal came first."""
+    search, told = discovery.Discovery(), False
+    while not signals:
+        found = search.scan(ownership.owned_pids())
+        if len(found) > 1:
+            rows = "".join(f"\n  {run.pid:>7}  {one_line(shlex.join(run.command), 150)}" for run in found)
+            raise UserError(f"There are {len(found)} test runs. Give the PID of one, or --all to watch them all:{rows}")
+        if found:
+            return found[0].pid
+        if not told:
+            told = True
+            _say(_waiting(search).replace("\n", " "))
+        time.sleep(0.5)
+    return None
+
+
+def _waiting(search: discovery.Discovery) -> str:
+    text = f"Waiting for a test run on this machine.\n{_HOW_TO_START}"
+    if count := len(search.unreadable):
+        text += f"\nOther users have {plural(count, 'test run')} here; to see those, use sudo."
+    return text
+
+
+def _on_leave(leave: Callable[[int], None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _frame: leave(number))
+
+
+def _say(text: str) -> None:
+    _write(f"gputop-tests: {text}")
+
+
+def _write(text: str) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        print(text, file=sys.stderr, flush=True)

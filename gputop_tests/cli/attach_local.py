@@ -1,0 +1,124 @@
+"""The runs on this machine, as feeds. It loads no UI and reads no configuration, so it serves on a bare runner too."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from gputop_tests.cli.attach_run import AttachedRun, Consoles, without_budgets
+from gputop_tests.cli.options import project_folder
+from gputop_tests.engine import ownership
+from gputop_tests.engine.incidents import Hook
+from gputop_tests.model.errors import UserError
+from gputop_tests.model.settings import Settings
+from gputop_tests.recording import layout
+from gputop_tests.sources import discovery
+
+_SCAN_EVERY_S = 1.0
+# Runs that have ended stay on the list, up to this many.
+MAX_ENDED = 20
+
+
+class LocalRuns:
+    """With no ``pid``, each run that is found is watched, and the first scan is made before this returns.
+
+    ``hook`` takes the place of ``settings.hang_hook``. Options that end tests hold for every run only with
+    ``watch_all``; otherwise only for the first, and only if it was found alone.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        pid: int | None,
+        *,
+        hook: Hook | None = None,
+        watch_all: bool = False,
+        consoles: Consoles | None = None,
+    ) -> None:
+        for path in settings.log:
+            _check_log(path)
+        self._settings = settings
+        self._hook = hook
+        self._watch_all = watch_all
+        self._consoles = consoles
+        self._home = settings.out or project_folder() / layout.HOME
+        self._runs: list[AttachedRun] = []
+        self._ended: deque[AttachedRun] = deque()
+        self._closing = threading.Event()
+        self._lock = threading.Lock()
+        self._had_run = False
+        self.discovery = discovery.Discovery()
+        if pid is not None:
+            self._start(discovery.run_of(pid), is_chosen=True)
+        else:
+            self._scan()
+            threading.Thread(target=self._keep_scanning, name="discovery", daemon=True).start()
+
+    def feeds(self) -> Sequence[AttachedRun]:
+        return self._runs
+
+    def close(self) -> None:
+        with self._lock:
+            self._closing.set()
+        for run in self._runs:
+            run.leave()
+        for run in self._runs:
+            run.close()
+
+    def _keep_scanning(self) -> None:
+        while not self._closing.wait(_SCAN_EVERY_S):
+            # The machine may be out of threads or files for a while.
+            with contextlib.suppress(OSError, RuntimeError):
+                self._scan()
+                self._forget_old_runs()
+
+    def _scan(self) -> None:
+        found = self.discovery.scan(ownership.owned_pids())
+        known = {each.run.handle for each in self._runs}
+        live = {each.run.pid for each in self._runs if not each.is_over}
+        with self._lock:
+            for run in found if not self._closing.is_set() else ():
+                # A wrapper can turn out to be a run after what it started has.
+                if run.handle not in known and not discovery.contains(run, live):
+                    self._start(run, is_chosen=not self._watch_all and not self._had_run and len(found) == 1)
+
+    def _start(self, run: discovery.Found, is_chosen: bool) -> None:
+        settings, warning = self._settings, ""
+        folder = self._home / f"{time.strftime('%Y%m%d-%H%M%S')}-{run.pid}"
+        if settings.out:
+            folder = settings.out if is_chosen else folder
+            settings = replace(settings, out=folder)
+        if not is_chosen and not self._watch_all and without_budgets(settings) != settings:
+            settings = without_budgets(settings)
+            warning = "This run was not the only one, so no option ends its tests. For that, give its PID or --all."
+        self._had_run = True
+        self._runs = [*self._runs, AttachedRun(run, settings, folder, self._hook, self._consoles, warning)]
+
+    def _forget_old_runs(self) -> None:
+        self._ended += [
+            each for each in self._runs if each.is_over and each not in self._ended and not each.run.is_alive()
+        ]
+        while len(self._ended) > MAX_ENDED:
+            oldest = self._ended.popleft()
+            self._runs = [each for each in self._runs if each is not oldest]
+            # A runner sees thousands of runs, and only the recordings of those with an incident are worth its disk.
+            if self._watch_all and not oldest.state.incidents:
+                shutil.rmtree(oldest.folder, ignore_errors=True)
+
+
+def _check_log(path: Path) -> None:
+    """A log may appear later, but not its whole folder: that is more likely a slip."""
+    if not os.path.exists(path):
+        if not os.path.isdir(path.absolute().parent):
+            raise UserError(f"--log {path}: neither it nor the folder around it exists.")
+    elif not (os.path.isfile(path) or os.path.isdir(path)):
+        raise UserError(f"--log {path} is not a file or a folder. Reading a pipe or a terminal would steal its output.")
+    elif not os.access(path, os.R_OK):
+        raise UserError(f"--log {path} is not yours to read.")

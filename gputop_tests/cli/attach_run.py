@@ -1,0 +1,183 @@
+"""One run that is being watched from outside: as its owner, or through the owner that it has."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from gputop_tests.cli import watching
+from gputop_tests.cli.attach_viewer import Viewer
+from gputop_tests.engine import control, ownership
+from gputop_tests.engine.attached import Attached
+from gputop_tests.engine.control_client import OwnerLine
+from gputop_tests.engine.incidents import Hook
+from gputop_tests.engine.journal import Journal
+from gputop_tests.engine.local_feed import LocalFeed
+from gputop_tests.engine.monitor import Monitor
+from gputop_tests.model import events as ev
+from gputop_tests.model.ports import Command, Sink
+from gputop_tests.model.settings import Settings
+from gputop_tests.model.state import RunState
+from gputop_tests.model.text import one_line
+from gputop_tests.probe import protocol
+from gputop_tests.sources import discovery
+
+# ``run`` starts its command first, and claims it a moment later.
+_OWNER_EXPECTED_S = 10.0
+_RUNNER_EXPECTED_S = 3.0
+# An owner that hangs up this often without a word has no room for us.
+_MAX_REBUFFS = 3
+
+Consoles = Callable[[discovery.Found], Sequence[Sink]]
+
+
+def without_budgets(settings: Settings) -> Settings:
+    return replace(settings, on_hang="dump", test_timeout=None, deadline=None, slow_factor=None)
+
+
+class AttachedRun:
+    """A feed. If the owner leaves, it takes over and tells the run again from a new start.
+
+    ``folder`` is where it records as the owner. With ``consoles``, events go to those sinks and are not kept for
+    ``poll``.
+    """
+
+    can_act = True
+
+    def __init__(
+        self,
+        run: discovery.Found,
+        settings: Settings,
+        folder: Path,
+        hook: Hook | None = None,
+        consoles: Consoles | None = None,
+        warning: str = "",
+    ) -> None:
+        self.run = run
+        self.label = one_line(shlex.join(run.command), 200)
+        self.state = RunState()
+        self.folder = folder
+        # An error of ours that ended the watching.
+        self.failure: Exception | None = None
+        self._settings = settings
+        self._hook = hook
+        self._consoles = consoles
+        self._warnings = [warning] if warning else []
+        self._feed = LocalFeed(self.label, self.send)
+        self._engine: Monitor | Viewer | None = None
+        self._leaving = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_over(self) -> bool:
+        return not self._thread.is_alive()
+
+    def poll(self) -> Sequence[ev.Event]:
+        return self._feed.poll()
+
+    def send(self, command: Command) -> None:
+        if engine := self._engine:
+            engine.send(command)
+
+    def leave(self) -> None:
+        self._leaving.set()
+        if isinstance(engine := self._engine, Monitor):
+            engine.leave()
+
+    def close(self) -> None:
+        self.leave()
+        self._thread.join(8.0)
+
+    def _watch(self) -> None:
+        rebuffs = 0
+        try:
+            while not self._leaving.is_set() and self.state.end is None:
+                owner = ownership.find_owner(self.run.pid)
+                if owner and owner.connection and rebuffs < _MAX_REBUFFS:
+                    rebuffs = 0 if self._view(owner, owner.connection) else rebuffs + 1
+                elif owner and owner.connection and self.run.is_alive():
+                    owner.connection.close()
+                    self._own(None, owner)
+                elif owner or self._settings.readonly:
+                    self._own(None, owner)
+                elif self._expects_owner():
+                    self._leaving.wait(0.2)
+                elif (listener := ownership.claim(self.run.pid)) or rebuffs >= _MAX_REBUFFS:
+                    self._own(listener, None)
+                else:
+                    # Another monitor was quicker, or an impostor holds the name.
+                    rebuffs += 1
+        except Exception as error:
+            self.failure = error
+            summary = f"gputop-tests hit a bug of its own ({error!r}) and stopped watching. The run is not affected."
+            self._feed.handle(ev.Notice(kind="internal-error", summary=summary), self.state)
+
+    def _sinks(self) -> Sequence[Sink]:
+        return self._consoles(self.run) if self._consoles else [self._feed]
+
+    def _view(self, owner: ownership.Owner, connection: socket.socket) -> bool:
+        """False if the owner said nothing."""
+        line = OwnerLine(connection, attended=not self._settings.headless)
+        self._engine = viewer = Viewer(owner, line, self._settings, self._sinks())
+        self.state = viewer.journal.state
+        viewer.run(self._leaving)
+        if self.state.start and self.state.end is None and not self.run.is_alive():
+            viewer.journal.emit(ev.RunEnd(exit_code=None))
+        viewer.journal.close()
+        return self.state.start is not None
+
+    def _own(self, listener: socket.socket | None, other: ownership.Owner | None) -> None:
+        settings = self._settings
+        if other:
+            settings = replace(without_budgets(settings), readonly=True)
+            self._warnings.append(
+                f"This run has a monitor{f' (pid {other.pid})' if other.pid else ''} that cannot be joined: it is "
+                "another user's, inside a container or not answering. Watching read-only beside it."
+            )
+        journal = Journal(self.folder)
+        (journal.sinks if settings.headless else journal.viewers).extend(self._sinks())
+        target = Attached(self.run, settings.log, {str(self.folder.absolute())})
+        monitor = watching.new_monitor(target, settings, journal, [target.logs], self._hook)
+        if listener:
+            control.serve(target, journal, monitor.send, listener)
+        self._engine, self.state = monitor, journal.state
+        while self._warnings:
+            journal.warn("attach", self._warnings.pop(0))
+        journal.call_later(_RUNNER_EXPECTED_S, lambda: self._doubt_runner(journal))
+        if self._leaving.is_set():
+            monitor.leave()
+        try:
+            monitor.run()
+        finally:
+            journal.close()
+
+    def _doubt_runner(self, journal: Journal) -> None:
+        def look() -> None:
+            if not discovery.has_runner(self.run) and self.run.is_alive():
+                summary = (
+                    f"No test runner was recognised in pid {self.run.pid} or its children, so this may be no test run. "
+                    "It is watched as one command, with no test names."
+                )
+                journal.warn("no-runner", summary)
+
+        if all(worker.start.runner == "command" for worker in journal.state.workers.values()):
+            threading.Thread(target=look, name="discovery", daemon=True).start()
+
+    def _expects_owner(self) -> bool:
+        if self.state.start is None and time.time() - self.run.started < _OWNER_EXPECTED_S:
+            if discovery.is_monitor(self.run.command):
+                return True
+            with contextlib.suppress(psutil.Error, OSError, ValueError):
+                monitor = int(self.run.handle.environ().get(protocol.MONITOR_VARIABLE, ""))
+                above = {parent.pid for parent in self.run.handle.parents()}
+                return monitor in above - discovery.our_line()
+        return False

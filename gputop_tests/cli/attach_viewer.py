@@ -1,0 +1,99 @@
+"""Shows a run through the monitor that owns it."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from gputop_tests import reporters
+from gputop_tests.engine.control_client import OwnerLine
+from gputop_tests.engine.journal import Journal
+from gputop_tests.engine.ownership import Owner
+from gputop_tests.model import events as ev
+from gputop_tests.model.errors import UserError
+from gputop_tests.model.ports import Command, Sink
+from gputop_tests.model.settings import Settings
+from gputop_tests.recording import layout
+from gputop_tests.recording.reader import Recording
+from gputop_tests.recording.writer import Recorder
+
+# An owner sends a sample every second.
+_SILENT_S = 5.0
+
+
+class Viewer:
+    """With ``settings.out`` it keeps a copy of the recording."""
+
+    def __init__(self, owner: Owner, line: OwnerLine, settings: Settings, sinks: Sequence[Sink]) -> None:
+        self._line = line
+        self._settings = settings
+        self._who = f"The run's monitor (pid {owner.pid})" if owner.pid else "The run's monitor"
+        self.journal = Journal(None)
+        self.journal.sinks += sinks
+        self._owner_is_readonly = self._caught_up = False
+
+    def run(self, leaving: threading.Event) -> None:
+        """Until the run ends or its owner leaves."""
+        journal, heard_at, silent = self.journal, time.monotonic(), False
+        while not leaving.is_set() and journal.state.end is None and (events := self._line.read(0.2)) is not None:
+            heard_at = time.monotonic() if events else heard_at
+            if silent != (time.monotonic() - heard_at > _SILENT_S):
+                silent = not silent
+                detail = f"{self._who} does not answer; it may be suspended." if silent else ""
+                journal.emit(ev.Link(connected=not silent, detail=detail))
+            for event in events:
+                with journal.guard("the viewer"):
+                    self._take(event)
+            journal.serve(0)
+        self._line.close()
+
+    def send(self, command: Command) -> None:
+        pauses = command.action == "dump" and not self._owner_is_readonly
+        if self._settings.readonly and (pauses or command.action not in ("focus", "dump")):
+            why = ", and a dump by the run's own monitor would pause the worker" if pauses else ""
+            summary = f"Nothing was done to {command.worker or 'the run'}: this monitor is read-only{why}."
+            self.journal.warn("refused", summary, command.worker)
+        else:
+            self._line.send(command)
+
+    def _take(self, event: ev.Event) -> None:
+        if isinstance(event, ev.Link):
+            self._catch_up()
+            return
+        if isinstance(event, ev.RunStart):
+            self._owner_is_readonly = event.readonly
+            event = replace(event, readonly=event.readonly or self._settings.readonly)
+            out = self._settings.out
+            if out and os.path.realpath(out) != os.path.realpath(event.out or os.devnull):
+                self.journal.recorder = Recorder(out, lambda summary: self.journal.warn("recording", summary))
+        self._copy_evidence(getattr(event, "evidence", None))
+        self.journal.emit(event)
+
+    def _catch_up(self) -> None:
+        """Alerts go out for the verdicts that still hold, and not for those that are history."""
+        journal, state, settings = self.journal, self.journal.state, self._settings
+        if self._caught_up or state.start is None:
+            return
+        self._caught_up = True
+        for sink in reporters.build(settings, journal.warn):
+            for event in (state.start, *(incident.event for incident in state.open_incidents)):
+                sink.handle(event, state)
+            journal.sinks.append(sink)
+        own_ideas = settings.on_hang == "kill" or settings.test_timeout or settings.deadline or settings.slow_factor
+        if settings.headless or own_ideas or settings.hang_hook or settings.log:
+            journal.warn("viewer", f"{self._who} came first. This one shows its state, and its options are what count.")
+
+    def _copy_evidence(self, name: str | None) -> None:
+        start = self.journal.state.start
+        if not name or not start or not start.out or self.journal.recorder.folder is None:
+            return
+        try:
+            text = Recording(Path(start.out)).evidence(name)
+        except (UserError, ValueError):
+            return
+        if text is not None and name == f"{layout.EVIDENCE}/{os.path.basename(name)}":
+            self.journal.recorder.save(name, text)

@@ -1,0 +1,151 @@
+"""The owner's side of the socket: it tells each viewer the run from its start, and takes the viewers' keys.
+
+A viewer sends lines of JSON: {"attended": bool}, then commands. It gets events, with a ``link`` event where the past
+ends. Each viewer has threads of its own, so that a slow one never holds up the engine.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from gputop_tests.engine import ownership
+from gputop_tests.engine.control_history import story_so_far
+from gputop_tests.engine.journal import Journal
+from gputop_tests.engine.target import Target
+from gputop_tests.model import codec
+from gputop_tests.model import events as ev
+from gputop_tests.model.ports import Command
+from gputop_tests.model.state import RunState
+
+MAX_COMMAND_BYTES = 256 * 1024
+MAX_VIEWERS = 16
+# A viewer this many events behind misses samples and output, and one that is further behind is dropped.
+_THIN_FROM, _DROP_FROM = 50, 20_000
+_GREETING_S, _FAREWELL_S = 10.0, 1.0
+# Ctrl-C for the run belongs to the terminal that started it.
+_ALLOWED = ("dump", "kill", "focus", "input")
+
+
+def serve(
+    target: Target, journal: Journal, send: Callable[[Command], None], listener: socket.socket | None = None
+) -> None:
+    """Become the run's owner, until the journal closes. ``listener`` is for a caller that has made the claim."""
+    if listener := listener or ownership.claim(target.pid):
+        journal.sinks.append(_Server(listener, journal, send))
+
+
+class _Server:
+    def __init__(self, listener: socket.socket, journal: Journal, send: Callable[[Command], None]) -> None:
+        self._listener = listener
+        self._journal = journal
+        self._send = send
+        self._seats = threading.Semaphore(MAX_VIEWERS)
+        self._viewers: list[_Viewer] = []
+        self._closed = False
+        threading.Thread(target=self._accept, name="owner", daemon=True).start()
+
+    def handle(self, event: ev.Event, state: RunState) -> None:
+        pass
+
+    def close(self) -> None:
+        self._closed = True
+        # The name is free before the viewers learn that we have gone, so that one of them can take over.
+        ownership.release(self._listener)
+        give_up_at = time.monotonic() + _FAREWELL_S
+        for viewer in self._viewers:
+            viewer.finish(give_up_at)
+
+    def _accept(self) -> None:
+        while not self._closed:
+            try:
+                connection = self._listener.accept()[0]
+                if ownership.admits(connection) and self._seats.acquire(blocking=False):
+                    threading.Thread(target=self._listen, args=(connection,), name="viewer", daemon=True).start()
+                else:
+                    connection.close()
+            except (OSError, RuntimeError):
+                time.sleep(0.2)
+
+    def _listen(self, connection: socket.socket) -> None:
+        viewer = _Viewer(connection)
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
+            connection.settimeout(_GREETING_S)
+            lines = iter(partial(connection.makefile("rb").readline, MAX_COMMAND_BYTES), b"")
+            attended = json.loads(next(lines, b""))["attended"] is True
+            connection.settimeout(None)
+            self._journal.call(partial(self._seat, viewer, attended))
+            for line in lines:
+                command = codec.from_plain(Command, json.loads(line))
+                if command.action in _ALLOWED:
+                    self._send(command)
+        viewer.hang_up()
+        self._journal.call(partial(self._unseat, viewer))
+        self._seats.release()
+
+    def _seat(self, viewer: _Viewer, attended: bool) -> None:
+        if self._closed:
+            viewer.hang_up()
+            return
+        viewer.start(story_so_far(self._journal, with_samples=attended))
+        self._viewers.append(viewer)
+        (self._journal.viewers if attended else self._journal.sinks).append(viewer)
+
+    def _unseat(self, viewer: _Viewer) -> None:
+        for each in (self._viewers, self._journal.viewers, self._journal.sinks):
+            if viewer in each:
+                each.remove(viewer)
+
+
+class _Viewer:
+    """A sink."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._events: queue.SimpleQueue[ev.Event | None] = queue.SimpleQueue()
+        self._writer: threading.Thread | None = None
+        self._gone = False
+
+    def start(self, past: Iterator[bytes]) -> None:
+        self._events.put(ev.Link(connected=True))
+        self._writer = threading.Thread(target=self._write, args=(past,), name="viewer", daemon=True)
+        self._writer.start()
+
+    def handle(self, event: ev.Event, state: RunState) -> None:
+        behind = self._events.qsize()
+        if behind >= _DROP_FROM:
+            self.hang_up()
+        elif not self._gone and (behind < _THIN_FROM or not isinstance(event, ev.Sample | ev.Stack | ev.Output)):
+            self._events.put(event)
+
+    def close(self) -> None:
+        """The server sees it off."""
+
+    def finish(self, give_up_at: float) -> None:
+        self._events.put(None)
+        if self._writer:
+            self._writer.join(max(0.0, give_up_at - time.monotonic()))
+        self.hang_up()
+
+    def hang_up(self) -> None:
+        if not self._gone:
+            self._gone = True
+            self._events.put(None)
+            with contextlib.suppress(OSError):
+                self._connection.shutdown(socket.SHUT_RDWR)
+            self._connection.close()
+
+    def _write(self, past: Iterator[bytes]) -> None:
+        with contextlib.suppress(OSError, ValueError), self._connection.makefile("wb", 64 * 1024) as stream:
+            stream.writelines(past)
+            while event := self._events.get():
+                stream.write(codec.encode(event))
+                if self._events.empty():
+                    stream.flush()
+        self.hang_up()

@@ -1,0 +1,234 @@
+"""pytest with no probe in it: a run that was started without us, or whose command lost the probe on the way."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import psutil
+
+from gputop_tests.model import events as ev
+from gputop_tests.probe import protocol
+from gputop_tests.sources.runners import pytest_command
+from gputop_tests.sources.runners.base import Job, ProcessTree, Retired, Runner, TestBegan, TestFinished, Update
+from gputop_tests.sources.runners.pytest_position import Position, Reader
+
+_SERIAL = "Without xdist this ends the whole pytest run: its remaining tests do not run, and it writes no report."
+_CONTROLLER = "The whole pytest run ends, and it writes no report."
+# Time for the probe to say hello, in a process that may have one.
+_PROBE_GRACE_S = 5.0
+# A reading that takes longer is stuck, and the process is taken for what its command line says.
+_STUCK_S = 2.0
+# A kill is checked against the last poll, so a poll waits this long for readings that are fresh.
+_FRESH_S = 0.02
+_SWEEP_GAP_S, _SURVEY_GAP_S, _SCRIPT_GAP_S = 0.05, 1.0, 2.0
+_MAX_SCRIPTS = 64
+
+
+@dataclass
+class _Process:
+    pid: int
+    command: tuple[str, ...]
+    reader: Reader
+    is_worker: bool
+    # Nothing is read before then.
+    due_at: float
+    seen_at: float = field(default_factory=time.monotonic)
+    reading: threading.Lock = field(default_factory=threading.Lock)
+    job: Job | None = None
+    position: Position | None = None
+    began: float = 0.0
+    # Its stack matters. A controller's does not while it has a worker at work.
+    matters: bool = True
+
+
+class LivePytest(Runner):
+    def __init__(self) -> None:
+        self._processes: dict[int, _Process] = {}
+        # Those that another runner has taken, or that serve one of its workers.
+        self._others: set[int] = set()
+        self._surveyed: tuple[int, int] = (0, 0)
+        self._surveyed_at = self._swept_at = float("-inf")
+        self._warned = False
+
+    def poll(self, tree: ProcessTree, claimed: Mapping[int, Job], output: str) -> Iterator[Update]:
+        now, size = time.monotonic(), (len(tree.parents), len(claimed))
+        if size != self._surveyed or now - self._surveyed_at >= _SURVEY_GAP_S:
+            self._surveyed, self._surveyed_at = size, now
+            yield from self._survey(tree, claimed)
+        if not self._processes:
+            return
+        self._sweep(now)
+        workers = [each for each in self._processes.values() if each.is_worker]
+        for process in list(self._processes.values()):
+            if process.pid not in tree.parents or process.pid not in self._processes:
+                continue
+            if process.job or self._is_ready(process, tree, now):
+                own = (
+                    [] if process.is_worker else [each for each in workers if tree.parents.get(each.pid) == process.pid]
+                )
+                yield from self._follow(process, own, tree)
+
+    def forget(self, job: Job) -> None:
+        process = self._processes.get(job.pid)
+        if process and process.job is job:
+            del self._processes[job.pid]
+            self._others.add(job.pid)
+
+    def _survey(self, tree: ProcessTree, claimed: Mapping[int, Job]) -> Iterator[Update]:
+        parents = tree.parents
+        self._others &= parents.keys()
+        for pid, job in claimed.items():
+            if job.runner == "pytest" and pid not in self._others and not self._is_ours(job):
+                self._others.add(pid)
+                if (parent := parents.get(pid)) in parents and tree.command(parent) == tree.command(pid):
+                    # The probe's supervisor, and what else that has forked.
+                    self._others |= {parent, *(each for each in parents if parents[each] == parent)}
+        for pid, process in list(self._processes.items()):
+            if pid in self._others or process.reader.is_supervisor:
+                del self._processes[pid]
+                self._others.add(pid)
+                yield from [Retired(process.job)] if process.job else []
+            elif not process.job and (tree.command(pid) != process.command or self._is_nested(pid, tree, claimed)):
+                del self._processes[pid]
+        for pid in sorted(parents.keys() - self._others - self._processes.keys()):
+            if not self._is_nested(pid, tree, claimed):
+                self._consider(pid, tree)
+
+    def _is_ours(self, job: Job) -> bool:
+        return job.pid in self._processes and self._processes[job.pid].job is job
+
+    def _is_nested(self, pid: int, tree: ProcessTree, claimed: Mapping[int, Job]) -> bool:
+        """What a test starts is part of that test. Under ctest, though, pytest's own names say more."""
+        for depth, ancestor in enumerate((pid, *_ancestors(pid, tree))):
+            job = claimed.get(ancestor)
+            if job and job.runner != "ctest":
+                at_work = job.test is not None and job.phase != "collection"
+                hires = (
+                    depth == 1 and job.runner == "pytest" and (job.coordinator or job.name == "main") and not at_work
+                )
+                return not (hires and pytest_command.is_xdist_worker(tree.command(pid)))
+        return False
+
+    def _consider(self, pid: int, tree: ProcessTree) -> None:
+        command = tree.command(pid)
+        is_worker = pytest_command.is_xdist_worker(command)
+        is_pytest = is_worker or pytest_command.is_pytest(command)
+        if is_pytest or (pytest_command.is_python(command) and len(self._processes) < _MAX_SCRIPTS):
+            wait_s = _PROBE_GRACE_S - tree.age_s(pid) if _may_have_probe(pid) else 0.0
+            reader = Reader(pid, is_pytest, is_worker)
+            self._processes[pid] = _Process(pid, command, reader, is_worker, time.monotonic() + max(wait_s, 0.0))
+
+    def _sweep(self, now: float) -> None:
+        """Each sweep has a thread of its own, so a read that is stuck holds up only its own process."""
+        due = [each for each in self._processes.values() if each.due_at <= now and not each.reading.locked()]
+        if not due or now - self._swept_at < _SWEEP_GAP_S:
+            return
+        self._swept_at, glanced = now, threading.Event()
+
+        def read() -> None:
+            for process in due:
+                if process.reading.acquire(blocking=False):
+                    process.reader.glance()
+                    process.reading.release()
+                    if not process.reader.is_pytest:
+                        process.due_at = now + min(_SCRIPT_GAP_S, now - process.seen_at)
+            glanced.set()
+            for process in due:
+                if process.matters and process.reader.wants_study() and process.reading.acquire(blocking=False):
+                    try:
+                        process.reader.study()
+                    finally:
+                        process.reading.release()
+
+        # The run may have used up the limit on threads.
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=read, name="pytest", daemon=True).start()
+            glanced.wait(_FRESH_S)
+
+    def _is_ready(self, process: _Process, tree: ProcessTree, now: float) -> bool:
+        reader = process.reader
+        if not reader.is_pytest or now < process.due_at:
+            return False
+        patient = now - process.due_at < _STUCK_S
+        # A worker learns its name a moment after it starts.
+        if patient and (reader.position is None or (process.is_worker and not (reader.worker_name or reader.refused))):
+            return False
+        if process.is_worker and reader.has_environment and not reader.worker_name:
+            return False
+        for depth, pid in enumerate(_ancestors(process.pid, tree)):
+            if (outer := self._processes.get(pid)) is None:
+                continue
+            if depth == 0 and process.is_worker and outer.job and outer.job.coordinator:
+                return True
+            if outer.reader.is_pytest or (outer.reader.position is None and patient):
+                return False
+        return True
+
+    def _follow(self, process: _Process, workers: list[_Process], tree: ProcessTree) -> Iterator[Update]:
+        position, job = process.reader.position or Position("call"), process.job
+        hires = bool(workers) or (job.coordinator if job else pytest_command.asks_for_workers(process.command))
+        coordinates = not process.is_worker and not position.in_test and hires
+        if job is None or job.coordinator != coordinates:
+            job = process.job = self._new_job(process, coordinates, tree)
+            job.phase, job.idle, process.position = position.phase, position.idle, None
+            yield job
+        yield from self._warn(process.reader)
+        busy = [each.job for each in workers if each.job and not each.job.idle]
+        process.matters = not busy
+        if busy:
+            position = Position("collection" if all(each.phase == "collection" for each in busy) else "call")
+        before, process.position = process.position, position
+        if position == before:
+            return
+        job.test, job.phase, job.idle, job.tid = position.test, position.phase, position.idle, position.tid
+        job.steps += 1
+        job.finished = not position.in_test
+        ended, begun = (each.test if each and each.in_test else None for each in (before, position))
+        now = time.time()
+        if ended and ended != begun:
+            yield TestFinished(job, ended, now, "unknown", round(max(0.0, now - process.began), 3))
+        if begun and begun != ended:
+            process.began = now
+            yield TestBegan(job, begun, now)
+
+    def _new_job(self, process: _Process, coordinates: bool, tree: ProcessTree) -> Job:
+        if coordinates:
+            return Job("controller", process.pid, "pytest", _CONTROLLER, coordinator=True)
+        if not process.is_worker:
+            return Job("main", process.pid, "pytest", _SERIAL)
+        outcome = pytest_command.after_a_worker_dies(tree.command(tree.parents[process.pid]))
+        return Job(process.reader.worker_name or f"worker-{process.pid}", process.pid, "pytest", outcome)
+
+    def _warn(self, reader: Reader) -> Iterator[Update]:
+        if reader.refused and not self._warned:
+            self._warned = True
+            remedy = (
+                "On macOS that needs root: use sudo."
+                if sys.platform == "darwin"
+                else "Use sudo, or set kernel.yama.ptrace_scope to 0; in Docker, add --cap-add SYS_PTRACE."
+            )
+            summary = (
+                f"Cannot read pytest's worker names, tests or stacks: ptrace was refused. {remedy} "
+                "CPU, output and GPU checks continue."
+            )
+            yield ev.Notice(kind="no-test-names", summary=summary)
+
+
+def _ancestors(pid: int, tree: ProcessTree) -> Iterator[int]:
+    parents = tree.parents
+    for _ in parents:
+        if (pid := parents.get(pid, 0)) not in parents:
+            return
+        yield pid
+
+
+def _may_have_probe(pid: int) -> bool:
+    try:
+        return protocol.FOLDER_VARIABLE in psutil.Process(pid).environ()
+    except (psutil.Error, OSError):
+        return False

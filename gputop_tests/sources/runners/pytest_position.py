@@ -1,0 +1,186 @@
+"""Where a pytest process is, read from outside: from its environment, its stack, or failing both, its files."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import stat
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import psutil
+
+from gputop_tests.model.stacks import Frame, ThreadStack
+from gputop_tests.sources.counters import cpu_clock_s
+from gputop_tests.sources.live_environment import LiveEnvironment
+from gputop_tests.sources.runners import pytest_command
+from gputop_tests.sources.stacks import pyspy
+from gputop_tests.sources.stacks.tools import StackError
+
+MAX_NAME_CHARACTERS = 16_000
+
+_CURRENT = re.compile(r"(.+) \((setup|call|teardown)\)", re.DOTALL)
+_PHASE_HOOKS = {f"pytest_runtest_{phase}": phase for phase in ("setup", "call", "teardown")}
+_EXITING = {"pytest_sessionfinish", "pytest_unconfigure", "_ensure_unconfigure"}
+_WAITING = ("threading.py", "queue.py")
+_XDIST = ("execnet/", "xdist/", "<string>", "<remote exec>")
+# py-spy costs some 15 ms, so stacks are read when a process falls quiet outside a test, and then ever more rarely.
+_FIRST_GAP_S, _BUSY_GAP_S, _LONGEST_GAP_S = 0.5, 8.0, 16.0
+_QUIET_SHARE, _QUIET_FOR_S = 0.05, 0.2
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    phase: str
+    # During collection, the file being imported.
+    test: str | None = None
+    # An xdist worker that waits for a test, or for the others to finish.
+    idle: bool = False
+    tid: int | None = None
+
+    @property
+    def in_test(self) -> bool:
+        return self.test is not None and self.phase != "collection"
+
+
+def position_in_variable(value: str) -> Position | None:
+    found = _CURRENT.fullmatch(value)
+    return Position(found[2], found[1][:MAX_NAME_CHARACTERS]) if found else None
+
+
+def position_in_stacks(stacks: Sequence[ThreadStack], is_worker: bool, last_test: str | None) -> Position:
+    inside = [stack for stack in stacks if any(frame.file.startswith("_pytest/") for frame in stack.frames)]
+    lead = next(iter(inside), None) or next((stack for stack in stacks if stack.tid == stack.pid), None)
+    frames = lead.frames[::-1] if lead else ()
+    tid = lead.tid if lead and lead.tid != lead.pid else None
+    names = [frame.function.rpartition(".")[2] for frame in frames]
+    caller = next((frame for frame in reversed(frames) if frame.file not in _WAITING), None)
+    idle = is_worker and caller is not None and caller.file.startswith(_XDIST)
+    if phase := next(filter(None, map(_PHASE_HOOKS.get, names)), None):
+        return Position(phase, _test_in(frames, names, last_test), tid=tid)
+    if not _EXITING.isdisjoint(names):
+        return Position("exit", idle=idle, tid=tid)
+    if "pytest_runtestloop" in names:
+        return Position("call", idle=idle, tid=tid)
+    if inside:
+        imported = frames[names.index("import_path") :] if "import_path" in names else ()
+        file = next((frame.file for frame in imported if frame.function == "<module>"), None)
+        return Position("collection", file, idle, tid)
+    # The main program is at the bottom of the stack until the interpreter begins to exit.
+    starting = last_test is None and names[:1] in (["<module>"], ["_run_module_as_main"])
+    return Position("collection" if starting else "exit", idle=idle)
+
+
+def _test_in(frames: Sequence[Frame], names: list[str], last_test: str | None) -> str | None:
+    """For a test that has emptied its environment. A stack shows no parameters, but the last id seen may have them."""
+    own = (index for index, frame in enumerate(frames) if frame.own and names[index].startswith("test"))
+    if (index := next(own, None)) is None:
+        return None
+    if last_test and last_test.partition("[")[0].endswith(f"::{names[index]}"):
+        return last_test
+    return f"{frames[index].file}::{frames[index].function.replace('.', '::')}"
+
+
+class Reader:
+    """Keeps one process's ``position`` up to date. ``glance`` and ``study`` can block."""
+
+    def __init__(self, pid: int, is_pytest: bool, is_worker: bool) -> None:
+        self._pid = pid
+        self._is_worker = is_worker
+        self._environment = LiveEnvironment(pid)
+        self._last_test: str | None = None
+        self._cpu: tuple[float, float | None] = (time.monotonic(), cpu_clock_s(pid))
+        self._glanced_cpu_s: float | None = None
+        self._studied_cpu_s: float | None = None
+        self._studied_at, self._gap_s = time.monotonic() - _FIRST_GAP_S, _FIRST_GAP_S
+        self._is_quiet = self._is_named = False
+        # None until the first glance.
+        self.position: Position | None = None
+        # A script that calls pytest.main shows itself only by what pytest sets.
+        self.is_pytest = is_pytest
+        self.worker_name: str | None = None
+        self.has_environment = False
+        # It runs no tests: it is the probe's supervisor, left over from a monitor that is gone.
+        self.is_supervisor = False
+        self.stack_error: StackError | None = None
+
+    def glance(self) -> None:
+        """Cheap enough for several times a second."""
+        cpu_s = self._measure()
+        if cpu_s is not None and cpu_s == self._glanced_cpu_s:
+            return
+        self._glanced_cpu_s = cpu_s
+        variables = self._environment.read(inherited=False)
+        self.has_environment = variables is not None
+        variables = variables or {}
+        self.worker_name = self.worker_name or variables.get("PYTEST_XDIST_WORKER", "")[:100] or None
+        self.is_pytest |= "PYTEST_VERSION" in variables or "PYTEST_CURRENT_TEST" in variables
+        named = position_in_variable(variables.get("PYTEST_CURRENT_TEST", ""))
+        if named:
+            self._last_test, self._studied_at, self._gap_s = named.test, time.monotonic(), _FIRST_GAP_S
+            self.position = replace(named, tid=self.position.tid if self.position else None)
+        elif self.stack_error or self._environment.refused or self.position is None or self._is_named:
+            self.position = self._guess()
+        self._is_named = named is not None
+
+    def wants_study(self) -> bool:
+        if (
+            not self.is_pytest
+            or self._is_named
+            or self.position is None
+            or (self.stack_error or self._environment.refused)
+        ):
+            return False
+        if self._glanced_cpu_s is not None and self._glanced_cpu_s == self._studied_cpu_s:
+            return False
+        return time.monotonic() - self._studied_at >= (self._gap_s if self._is_quiet else _BUSY_GAP_S)
+
+    def study(self) -> None:
+        self._studied_at, self._gap_s = time.monotonic(), min(2 * self._gap_s, _LONGEST_GAP_S)
+        cpu_s = cpu_clock_s(self._pid)
+        try:
+            stacks = pyspy.read_stacks(self._pid)
+        except StackError as error:
+            self.stack_error = error if error.lasting else None
+            self.position = self._guess()
+            return
+        self._studied_cpu_s = cpu_s
+        frames = (frame for stack in stacks for frame in stack.frames)
+        self.is_supervisor = any(each.function == "supervise" and "probe/" in each.file for each in frames)
+        self.position = position_in_stacks(stacks, self._is_worker, self._last_test)
+
+    @property
+    def refused(self) -> bool:
+        return self._environment.refused or bool(self.stack_error and self.stack_error.refused)
+
+    def _measure(self) -> float | None:
+        now, cpu_s = time.monotonic(), cpu_clock_s(self._pid)
+        then, before_s = self._cpu
+        if now - then >= _QUIET_FOR_S:
+            self._is_quiet = cpu_s is None or before_s is None or cpu_s - before_s < _QUIET_SHARE * (now - then)
+            self._cpu = now, cpu_s
+            if not self._is_quiet:
+                self._gap_s = _FIRST_GAP_S if self.has_environment else 4 * _FIRST_GAP_S
+        return cpu_s
+
+    def _guess(self) -> Position:
+        """With no name and no stack. A worker counts as idle unless something shows that it is not."""
+        if not self.is_pytest:
+            return Position("collection")
+        if self._is_worker and not self.has_environment:
+            with contextlib.suppress(psutil.Error, OSError):
+                if test := pytest_command.titled_test(psutil.Process(self._pid).cmdline()):
+                    return Position("call", test[:MAX_NAME_CHARACTERS])
+        phase = "collection" if self.has_environment and self._last_test is None else "call"
+        return Position(phase, idle=self._is_worker and not _is_capturing(self._pid))
+
+
+def _is_capturing(pid: int) -> bool:
+    """pytest points standard output at a file with no name only while it runs or imports the user's code."""
+    try:
+        status = os.stat(f"/proc/{pid}/fd/1")
+    except OSError:
+        return False
+    return stat.S_ISREG(status.st_mode) and status.st_nlink == 0
