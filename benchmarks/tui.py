@@ -1,8 +1,9 @@
-"""What the TUI costs, on a real pseudo-terminal of 200x60, with made-up events.
+"""What the TUI costs, on a real pseudo-terminal of 200x60, with made-up events except in ``flood``.
 
-    python benchmarks/tui.py [keys] [cpu] [replay]
+    python benchmarks/tui.py [keys] [flood] [cpu] [replay]
 
 keys    the time from a key to its answer, with 192 workers, 64 GPUs and 50,000 lines of output a second
+flood   the same under a real ``run`` of one command that prints 50,000 lines a second
 cpu     the TUI's CPU with 192 workers and 64 GPUs, beside htop's on 192 processes
 replay  the time from starting ``replay`` on a six-hour recording of 16 workers to its incident on screen
 """
@@ -42,6 +43,13 @@ PAST_S, FUTURE_S = 30, 60
 KEYS = (("2", "What ran before"), ("3", "innermost first"), ("4", "all workers"), ("f", "paused"), ("f", "following"))
 KEYS += (("5", "Details"), ("1", "WORKER"), ("\x1b[B", "pid 4101"), ("\x1b[A", "pid 4100"), ("?", "STATES"))
 KEYS += (("?", "WORKER"), ("k", "not judged hung"), ("n", "WORKER"))
+FLOOD = """
+import time
+began = time.monotonic()
+for batch in range(3000):
+    print(f"\\x1b[32mbatch {batch}\\x1b[0m: loss 0.4312, rate 3e-4\\n" * 1000, end="", flush=True)
+    time.sleep(max(began + batch / 50 - time.monotonic(), 0))
+"""
 STAND_IN_WORKERS = """
 import os, sys, threading
 threading.stack_size(65536)
@@ -108,7 +116,9 @@ def session(*command: str) -> Iterator[Session]:
     try:
         yield started
     finally:
-        started.process.kill()
+        for process in (*started.process.children(recursive=True), started.process):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
         started.process.wait()
         os.close(started.master)
 
@@ -121,21 +131,33 @@ def drain(seconds: float, *sessions: Session) -> None:
 
 
 def keys(options: argparse.Namespace) -> bool:
-    answers: dict[str, list[float]] = {}
     with session(sys.executable, __file__, "--show", "50000") as tui:
         tui.wait_for("pid 4100")
-        drain(2, tui)
-        for key, text in KEYS * 6:
-            began = time.monotonic()
-            os.write(tui.master, key.encode())
-            tui.wait_for(text)
-            answers.setdefault(f"{key!r} -> {text}", []).append(time.monotonic() - began)
-            drain(0.27, tui)
+        return time_keys("keys", tui, KEYS)
+
+
+def flood(options: argparse.Namespace) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["-m", "gputop_tests", "run", "--out", folder, "--", sys.executable, "-c", FLOOD]
+        with session(sys.executable, *command) as tui:
+            tui.wait_for("batch")
+            return time_keys("flood", tui, KEYS[:7])
+
+
+def time_keys(part: str, tui: Session, presses: tuple[tuple[str, str], ...]) -> bool:
+    answers: dict[str, list[float]] = {}
+    drain(2, tui)
+    for key, text in presses * 6:
+        began = time.monotonic()
+        os.write(tui.master, key.encode())
+        tui.wait_for(text)
+        answers.setdefault(f"{key!r} -> {text}", []).append(time.monotonic() - began)
+        drain(0.27, tui)
     for name, times in answers.items():
         print(f"  {name:28} median {statistics.median(times) * 1000:4.0f} ms, worst {max(times) * 1000:4.0f} ms")
     every = sorted(each for times in answers.values() for each in times)
     high = every[len(every) * 95 // 100]
-    print(f"keys: median {statistics.median(every) * 1000:.0f} ms, 95th percentile {high * 1000:.0f} ms (target 100)")
+    print(f"{part}: median {statistics.median(every) * 1000:.0f} ms, 95th percentile {high * 1000:.0f} ms (target 100)")
     return high <= KEY_TARGET_S
 
 
@@ -182,7 +204,7 @@ def replay(options: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    parts = {"keys": keys, "cpu": cpu, "replay": replay}
+    parts = {"keys": keys, "flood": flood, "cpu": cpu, "replay": replay}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--threads", type=int, default=16, help="in each process that htop watches (default 16)")

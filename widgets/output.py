@@ -12,6 +12,7 @@ from gputop_tests.widgets.lines import Line, clean, folded, joined
 from gputop_tests.widgets.scene import Scene
 
 SCOPES = ("worker", "workers", "run")
+_FILLER = re.compile(r"([=_ -])\1{11,}")
 
 
 def _last_rows(raw: Sequence[str], width: int, height: int, needle: str = "", current: bool = False) -> list[Line]:
@@ -46,7 +47,9 @@ class OutputTail(Panel):
         own = past.output if past and len(past.output) else None
         whose = clean(self.scene.selected or "", 16) if own else "run"
         self.heading = [("Output", "bold @screen.show('output')"), (f" {whose}", "accent")]
-        rows = _last_rows((own or self.scene.history.run_output).tail(height + LOOK_BACK), width, height)
+        raw = (own or self.scene.history.run_output).tail(height + LOOK_BACK)
+        # The run draws its rules and padding for the whole terminal's width.
+        rows = _last_rows([_FILLER.sub(r"\1" * 4, line) if len(line) > width else line for line in raw], width, height)
         return rows or placeholder("Nothing has been printed.", width, height)
 
 

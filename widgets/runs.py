@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from gputop_tests.model.text import duration, plural
+from gputop_tests.model.text import plural
 from gputop_tests.model.timeline import mean
 from gputop_tests.widgets.canvas import Canvas, Panel, window
 from gputop_tests.widgets.charts import sparkline
@@ -12,7 +12,7 @@ from gputop_tests.widgets.health import FAILED, Health, failed_count, health_of
 from gputop_tests.widgets.lines import Line, centred, clean, fit, joined, paragraph, spread, under
 from gputop_tests.widgets.scene import Scene
 from gputop_tests.widgets.summary import BRAND, command_of, done_of, pill, progress_bar
-from gputop_tests.widgets.words import clock, label_of, natural, percent, verdict_of
+from gputop_tests.widgets.words import clock, label_of, natural, percent, rough, verdict_of
 
 _LOGO = (
     "┏━┓┏━┓╻ ╻╺┳╸┏━┓┏━┓   ╺┳╸┏━╸┏━┓╺┳╸┏━┓",
@@ -113,6 +113,6 @@ def _rows(scene: Scene, health: Health, width: int) -> list[Line]:
         ]
     else:
         left_s = scene.history.time_left_s() if health.rank >= FAILED else None
-        left = f" About {duration(max(left_s, 1))} left." if left_s else f" {health.detail}"
+        left = f" About {rough(left_s)} left." if left_s else f" {health.detail}"
         story = [(clean(health.summary + left).strip(), "muted")]
     return [spread(name, joined(figures, (" ", "")), width), [(" " * (15 if width >= 100 else 1), ""), *story]]

@@ -12,7 +12,7 @@ from gputop_tests.model.text import plural
 from gputop_tests.widgets.canvas import Panel, placeholder
 from gputop_tests.widgets.lines import Line, clean, fit, joined, under
 from gputop_tests.widgets.scene import Scene
-from gputop_tests.widgets.words import label_of, place_of, test_of, verdict_of
+from gputop_tests.widgets.words import label_of, place_of, status_of, test_of, verdict_of
 
 _TOKEN = re.compile(
     r"""(?P<faint>\#.*)|(?P<good>"[^"]*"|'[^']*')|(?P<warn>\b\d[\w.]*)"""
@@ -34,7 +34,8 @@ def frame_lines(frames: Sequence[Frame], state: RunState, width: int, colour: st
             lines.append([(f"  {function}", "faint")])
             continue
         style = "bold text" if frame.own else "violet/80" if frame.native else "muted"
-        place = clean(place_of(frame, state), width - len(function) - 4)
+        place, room = place_of(frame, state), width - len(function) - 4
+        place = clean(place if len(place) <= room else place.rpartition("/")[2], room)
         mark = ("▶ ", colour) if frame is culprit else ("  ", "")
         lines.append([mark, (function, style), (f"  {place}", "accent" if frame.own else "faint")])
         if frame.own and frame.source:
@@ -84,7 +85,8 @@ class StackPanel(Panel):
             # Quick tests end before they are sampled; an empty panel would flicker.
             frames, self.footnote = worker.stack.frames, [("from an earlier test", "faint")]
         if not frames:
-            return placeholder(why_no_stack(state), width, height)
+            is_resting = status_of(worker) in ("idle", "ending")
+            return placeholder("No test is running." if is_resting else why_no_stack(state), width, height)
         lines = frame_lines(frames, state, width, label_of(verdict).style if verdict else "accent")
         # Deep in a library, the user's own line matters more than the frames between it and the top.
         own = next((y for y, line in enumerate(lines) if line[0][0] == "▶ "), 0)

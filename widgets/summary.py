@@ -6,7 +6,6 @@ import shlex
 from collections.abc import Sequence
 
 from gputop_tests.model.state import RunState
-from gputop_tests.model.text import duration
 from gputop_tests.widgets.canvas import Canvas
 from gputop_tests.widgets.charts import stacked_bar
 from gputop_tests.widgets.health import FAILED, Health, failed_count, health_of, open_verdicts
@@ -23,7 +22,7 @@ from gputop_tests.widgets.lines import (
     width_of,
 )
 from gputop_tests.widgets.scene import Scene
-from gputop_tests.widgets.words import OUTCOMES, clock, outcome_look, status_of, test_id
+from gputop_tests.widgets.words import OUTCOMES, clock, outcome_look, rough, status_of, test_id
 
 BRAND: Line = [(" gputop", "bold teal"), ("-tests ", "bold accent")]
 
@@ -76,9 +75,11 @@ class Tabs(Canvas):
         flag: Line = [("read-only", "violet")] if state.start and state.start.readonly else []
         elapsed: Line = [(f"{clock(self.scene.elapsed_s)} ", "bold")]
         left = first_that_fits(width - 9 - width_of(others), [*BRAND, (" ", ""), *tabs], tabs)
+        room = width - width_of(left + joined([label, flag, others, elapsed])) - 4
+        command = [(command_of(state), "faint")]
         right = first_that_fits(
             width - width_of(left) - 1,
-            joined([[(command_of(state), "faint")], label, flag, others, elapsed]),
+            joined([fit(command, min(width_of(command), max(room, 16))), label, flag, others, elapsed]),
             joined([label, flag, others, elapsed]),
             joined([others, elapsed]),
             others or elapsed,
@@ -120,7 +121,7 @@ class Progress(Canvas):
     def _time_left(self) -> Line:
         state = self.scene.state
         if (left_s := self.scene.history.time_left_s()) is not None:
-            return [(f"~{duration(max(left_s, 1))} left", "text")]
+            return [(f"~{rough(left_s)} left", "text")]
         if state.end is None and open_verdicts(state):
             return [("held up", "warn")]
         collecting = any(w.sample and w.sample.phase == "collection" and not w.ended for w in state.workers.values())
@@ -179,11 +180,12 @@ class Banner(Canvas):
 
 
 class Notices(Canvas):
-    """The latest warning of each kind. All of them, in full, are on the events page."""
+    """The latest warning of each kind, until it has been read in full on the events page."""
 
     def __init__(self, scene: Scene) -> None:
         super().__init__()
         self.scene = scene
+        self.read_until = float("-inf")
 
     def messages(self) -> list[str]:
         state, playback = self.scene.state, self.scene.playback
@@ -192,7 +194,7 @@ class Notices(Canvas):
         timed = [(notice.time, notice.summary) for notice in latest.values()]
         timed += [(state.kernel[-1].time, f"Kernel: {state.kernel[-1].summary}")] if state.kernel else []
         damage = [playback.damage] if playback and playback.damage else []
-        return damage + [summary for _, summary in sorted(timed, reverse=True)]
+        return damage + [summary for at, summary in sorted(timed, reverse=True) if at > self.read_until]
 
     def wanted_height(self, width: int, limit: int) -> int:
         return min(len(self._wrapped(width)), limit)
@@ -203,7 +205,9 @@ class Notices(Canvas):
             messages = self.messages()
             if len(messages) > 1:
                 rows = [[(" ▲ ", "warn"), (clean(message), "warn")] for message in messages]
-            rows[height - 1 :] = [spread(rows[min(height, len(rows)) - 1], [("more: 6 ", "muted")], width)]
+            rows[height - 1 :] = [
+                spread(rows[min(height, len(rows)) - 1], [("6", "bold accent"), (" read ", "muted")], width)
+            ]
         return [under("@screen.show('events')", row) for row in rows]
 
     def _wrapped(self, width: int) -> list[Line]:

@@ -132,7 +132,7 @@ class TimelinePanel(Panel):
             name = clean(lane.worker, self._gutter - 2)
             style = "bold accent" if is_chosen else "faint" if lane.ended_at else "muted"
             lines.append([("▌" if is_chosen else " ", "accent"), *fit([(name, style)], self._gutter - 1)])
-            lines[-1] += _lane_line(lane, scale, timeline.end, cursor)
+            lines[-1] += _lane_line(lane, scale, timeline.end, cursor, len(lines) // pitch)
             lines += [[]] * (pitch - 1)
         return lines[: height - len(loads)] + loads
 
@@ -193,7 +193,7 @@ class TimelinePanel(Panel):
         return lines
 
 
-def _lane_line(lane: Lane, scale: _Scale, now: float, cursor: Span | None) -> Line:
+def _lane_line(lane: Lane, scale: _Scale, now: float, cursor: Span | None, row: int) -> Line:
     """Each column shows the test at its middle; failures, the cursor and verdicts are then drawn over that."""
     cells: list[Span | Mark | None] = []
     shades: dict[int, int] = {}
@@ -206,7 +206,7 @@ def _lane_line(lane: Lane, scale: _Scale, now: float, cursor: Span | None) -> Li
             at = bisect_right(lane.spans, middle + step / 2, key=_START) - 1
         if at >= 0 and (lane.spans[at].end or now) >= middle - step / 2:
             cells.append(lane.spans[at])
-            shades[id(lane.spans[at])] = at % 2
+            shades[id(lane.spans[at])] = (at + row) % 2
         else:
             cells.append(None)
     verdicts = [mark for mark in lane.marks if isinstance(mark.event, ev.Verdict)]

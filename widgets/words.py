@@ -9,6 +9,7 @@ from functools import lru_cache
 from gputop_tests.model import events as ev
 from gputop_tests.model.stacks import Frame
 from gputop_tests.model.state import RunState, Worker
+from gputop_tests.model.text import duration
 from gputop_tests.widgets.lines import Line, clean
 
 
@@ -127,6 +128,11 @@ def brief(seconds: float) -> str:
     return f"{whole // 60}m{whole % 60:02}" if whole < 3600 else f"{whole // 3600}h{whole // 60 % 60:02}"
 
 
+def rough(seconds: float) -> str:
+    """For an estimate, which should not look exact."""
+    return "1 min" if 55 <= seconds < 90 else duration(max(seconds, 120) if seconds >= 90 else -(-seconds // 5) * 5)
+
+
 def brief_size(count: float | None) -> str:
     if count is None:
         return "?"
@@ -145,7 +151,7 @@ def test_id(test: str, width: int, style: str = "") -> Line:
         return [(clean(test, width), style)]
     file = file if len(file) <= room else file.rpartition("/")[2]
     if len(file) > room:
-        return [(clean(name, width), style)]
+        return [(clean(name if len(name) <= width else name.removeprefix("test_"), width), style)]
     return [(file + mark, "muted" if style else "faint"), (name, style)]
 
 

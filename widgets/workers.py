@@ -157,7 +157,9 @@ class WorkerTable(Panel):
         if width >= 100 or (width >= 74 and not has_gpus):
             columns.append(_Column("wait", 9 if width < 170 else 15, _wait))
         if width >= 114 + 6 * with_usual or (width >= 100 and not has_gpus):
-            columns.append(_Column("top frame", 12 if width < 130 else 17 if width < 170 else 32, _top_frame))
+            columns.append(
+                _Column("top frame", 12 if width < 130 and has_gpus else 17 if width < 170 else 32, _top_frame)
+            )
         # In a terminal too narrow even for these, the last columns give way to the test's name.
         while (spare := width - sum(column.width + 1 for column in columns) + 1) < 16 and len(columns) > 4:
             columns.pop()
@@ -285,4 +287,5 @@ def _top_frame(worker: Worker, width: int) -> Line:
     if stack is None or worker.ended or not test_of(worker) or stack.test != test_of(worker):
         return []
     frame = next((frame for frame in stack.frames if frame.file), None)
-    return [(clean(frame.function), "muted")] if frame else []
+    name = clean(frame.function) if frame else ""
+    return [(name if len(name) <= width else name.rpartition(".")[2], "muted")]

@@ -104,7 +104,7 @@ class History:
         mean_s = self._timed_s / self._timed_tests
         started = state.finished_tests + sum(bool(worker.running) for worker in state.workers.values())
         remaining = [
-            max((mean_s if test.usual_s is None else test.usual_s) - (state.now - test.time), 0.0)
+            _remaining_s(mean_s if test.usual_s is None else test.usual_s, state.now - test.time)
             for worker in able
             if (test := worker.running)
         ]
@@ -152,3 +152,8 @@ class History:
             past.profile[place] += max(event.time - past.profiled_at, 0.01)
         past.profile_samples += 1
         past.profiled_at = event.time
+
+
+def _remaining_s(expected_s: float, age_s: float) -> float:
+    """The further a test overruns, the longer it is likely to go on."""
+    return max(expected_s - age_s, (age_s - expected_s) / 2)

@@ -130,10 +130,13 @@ class RunScreen(BaseScreen):
         self._selection.settle(follow=self._tabs.page == "overview")
         width, height = self.app.size
         troubled, is_overview = health_of(self.scene).rank < FAILED, self._tabs.page == "overview"
+        notice_rows = 1 if not is_overview else 3 if height >= 34 else 2 - troubled
+        if self._tabs.page == "events":
+            self._notices.read_until = self.scene.state.now
         heights = {
             self._progress: 2 if height >= 34 else 1,
             self._banner: 1 + (is_overview and (troubled or height >= 28)) + 2 * (height >= 34),
-            self._notices: self._notices.wanted_height(width, (3 if height >= 34 else 2) if is_overview else 1),
+            self._notices: self._notices.wanted_height(width, notice_rows),
             self._scrubber: int(self.scene.playback is not None),
         }
         for strip, rows in heights.items():

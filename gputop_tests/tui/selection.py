@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 
 from gputop_tests.model.ports import Command
+from gputop_tests.model.state import Worker
 from gputop_tests.tui.watch import Watch
 from gputop_tests.widgets.health import open_verdicts
 from gputop_tests.widgets.words import natural, status_of
@@ -42,11 +43,17 @@ class Selection:
         untouched = self._chosen_at == float("-inf")
         if worst and (worker is None or (worst != self._worst and is_free)):
             scene.selected = worst
-        elif worker is None or (untouched and (worker.ended or worker.start.coordinator)):
+        elif worker is None or (untouched and follow and _dullness(worker) > 0):
             workers = scene.state.workers
-            ranks = {name: (each.ended, each.start.coordinator, natural(name)) for name, each in workers.items()}
+            ranks = {name: (_dullness(each), not each.incident, natural(name)) for name, each in workers.items()}
             scene.selected = min(ranks, key=ranks.__getitem__, default=None)
         self._worst = worst if follow else self._worst
         if scene.selected and scene.selected != self._focused and scene.is_live:
             self._focused = scene.selected
             self._run.feed.send(Command("focus", scene.selected))
+
+
+def _dullness(worker: Worker) -> int:
+    if worker.incident:
+        return 0
+    return 3 if worker.ended else 2 if worker.start.coordinator else int(status_of(worker) in ("idle", "ending"))

@@ -120,6 +120,8 @@ def test_time_left_counts_only_able_workers_and_knows_a_long_test():
     assert history.time_left_s() == 21 * 10
     history.apply(ev.TestStart(time=T0 + 20, worker="gw0", test="long", usual_s=900))
     assert history.time_left_s() == 20 * 10 + 900
+    history.apply(ev.Sample(time=T0 + 20 + 1000))
+    assert history.time_left_s() == 20 * 10 + 50
 
 
 def test_the_profile_weighs_time_not_samples():

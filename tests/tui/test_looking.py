@@ -170,3 +170,16 @@ async def test_every_page_survives_every_size():
                 await viewer.press(page)
                 assert {sum(segment.cell_length for segment in strip) for strip in viewer.strips} == {size[0]}
                 assert size[0] < 30 or "LIKELY HANG" in viewer.text
+
+
+@in_loop
+async def test_a_warning_stays_on_screen_until_it_has_been_read():
+    feed = ListFeed([*story(seconds=5), ev.Notice(time=T0 + 5, kind="limit", summary="Few descriptors are left.")])
+    async with viewing(feed) as viewer:
+        await viewer.press("2")
+        assert "Few descriptors" in viewer.text
+        await viewer.press("6", "1")
+        assert "Few descriptors" not in viewer.text
+        feed.events.append(ev.Notice(time=NOW, kind="limit", summary="None are left."))
+        await viewer.settle()
+        assert "None are left." in viewer.text

@@ -7,15 +7,15 @@ from gpu_trees import GIB
 
 class Device:
     def __init__(self, tree, index):
-        self.tree, self._index = tree, index
+        self.tree, self.index = tree, index
 
     def hold(self, gib):
-        self.tree.use(gpu=self._index, held=int(gib * GIB))
-        self.tree.set_vram(int(gib * GIB) * self.tree.partitions, gpu=self._index)
+        self.tree.use(gpu=self.index, held=int(gib * GIB))
+        self.tree.set_vram(int(gib * GIB) * self.tree.partitions, gpu=self.index)
 
     def load(self, busy_pct):
-        self.tree.set_load(int(busy_pct), gpu=self._index)
-        self.tree.write(self.tree.card(self._index) / "hwmon/hwmon0/temp1_input", int(41000 + 330 * busy_pct))
+        self.tree.set_load(int(busy_pct), gpu=self.index)
+        self.tree.write(self.tree.card(self.index) / "hwmon/hwmon0/temp1_input", int(41000 + 330 * busy_pct))
 
 
 def compile_module(device, dice):
@@ -26,7 +26,7 @@ def compile_module(device, dice):
 def dispatch(device, name):
     dice = random.Random(name)
     compile_module(device, dice)
-    device.hold(dice.uniform(8, 22))
+    device.hold(8 + device.index * 5 % 14)
     level = dice.uniform(55, 92)
     for step in range(dice.randint(4, 18)):
         device.load(min(level + 12 * math.sin(step / 2) + dice.uniform(-6, 6), 100))
