@@ -108,8 +108,8 @@ class LocalRuns:
         while len(self._ended) > MAX_ENDED:
             oldest = self._ended.popleft()
             self._runs = [each for each in self._runs if each is not oldest]
-            # A runner sees thousands of runs, and only the recordings of those with an incident are worth its disk.
-            if self._watch_all and not oldest.state.incidents:
+            # A runner sees thousands of runs, and nothing else prunes a folder that --out named.
+            if self._watch_all and self._settings.out and not oldest.state.incidents:
                 shutil.rmtree(oldest.folder, ignore_errors=True)
 
 

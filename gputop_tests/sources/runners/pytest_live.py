@@ -85,7 +85,7 @@ class LivePytest(Runner):
         for pid, job in claimed.items():
             if job.runner == "pytest" and pid not in self._others and not self._is_ours(job):
                 self._others.add(pid)
-                if (parent := parents.get(pid)) in parents and tree.command(parent) == tree.command(pid):
+                if (parent := parents.get(pid, 0)) in parents and tree.command(parent) == tree.command(pid):
                     # The probe's supervisor, and what else that has forked.
                     self._others |= {parent, *(each for each in parents if parents[each] == parent)}
         for pid, process in list(self._processes.items()):

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 import psutil
 
 from gputop_tests.model.stacks import Frame, ThreadStack
+from gputop_tests.sources import procfs
 from gputop_tests.sources.counters import cpu_clock_s
 from gputop_tests.sources.live_environment import LiveEnvironment
 from gputop_tests.sources.runners import pytest_command
@@ -90,28 +91,68 @@ class Reader:
         self._pid = pid
         self._is_worker = is_worker
         self._environment = LiveEnvironment(pid)
+        self._found: Position | None = None
         self._last_test: str | None = None
-        self._cpu: tuple[float, float | None] = (time.monotonic(), cpu_clock_s(pid))
-        self._glanced_cpu_s: float | None = None
-        self._studied_cpu_s: float | None = None
+        # The process's CPU clock at the last glance. While it stands still, nothing in it has changed.
+        self._cpu_s: float | None = None
+        # How long the thread that runs the tests has wanted a CPU: when last measured, and when last studied.
+        self._measured: tuple[float, float | None] = (time.monotonic(), self._demand_s())
+        self._studied_demand_s: float | None = None
         self._studied_at, self._gap_s = time.monotonic() - _FIRST_GAP_S, _FIRST_GAP_S
         self._is_quiet = self._is_named = False
-        # None until the first glance.
-        self.position: Position | None = None
+        self._stack_error: StackError | None = None
         # A script that calls pytest.main shows itself only by what pytest sets.
         self.is_pytest = is_pytest
         self.worker_name: str | None = None
         self.has_environment = False
         # It runs no tests: it is the probe's supervisor, left over from a monitor that is gone.
         self.is_supervisor = False
-        self.stack_error: StackError | None = None
+
+    @property
+    def position(self) -> Position | None:
+        """None until the first glance. Whatever was last seen, a worker whose thread is at work is not idle."""
+        found = self._found
+        return replace(found, idle=False) if found and found.idle and not self._is_quiet else found
+
+    @property
+    def refused(self) -> bool:
+        return self._environment.refused or bool(self._stack_error and self._stack_error.refused)
 
     def glance(self) -> None:
         """Cheap enough for several times a second."""
-        cpu_s = self._measure()
-        if cpu_s is not None and cpu_s == self._glanced_cpu_s:
+        before_s, self._cpu_s = self._cpu_s, cpu_clock_s(self._pid)
+        has_run = self._cpu_s is None or self._cpu_s != before_s
+        if has_run:
+            self._read_environment()
+        if not self._is_named and self.is_pytest and (has_run or not self._is_quiet):
+            self._measure()
+
+    def wants_study(self) -> bool:
+        if not self.is_pytest or self._is_named or self._found is None or self._is_blind:
+            return False
+        if self._measured[1] is not None and self._measured[1] == self._studied_demand_s:
+            return False
+        return time.monotonic() - self._studied_at >= (self._gap_s if self._is_quiet else _BUSY_GAP_S)
+
+    def study(self) -> None:
+        self._studied_at, self._gap_s = time.monotonic(), min(2 * self._gap_s, _LONGEST_GAP_S)
+        demand_s = self._demand_s()
+        try:
+            stacks = pyspy.read_stacks(self._pid)
+        except StackError as error:
+            self._stack_error = error if error.lasting else None
+            self._found = self._guess()
             return
-        self._glanced_cpu_s = cpu_s
+        self._studied_demand_s = demand_s
+        frames = (frame for stack in stacks for frame in stack.frames)
+        self.is_supervisor = any(each.function == "supervise" and "probe/" in each.file for each in frames)
+        self._found = position_in_stacks(stacks, self._is_worker, self._last_test)
+
+    @property
+    def _is_blind(self) -> bool:
+        return bool(self._stack_error or self._environment.refused)
+
+    def _read_environment(self) -> None:
         variables = self._environment.read(inherited=False)
         self.has_environment = variables is not None
         variables = variables or {}
@@ -120,60 +161,36 @@ class Reader:
         named = position_in_variable(variables.get("PYTEST_CURRENT_TEST", ""))
         if named:
             self._last_test, self._studied_at, self._gap_s = named.test, time.monotonic(), _FIRST_GAP_S
-            self.position = replace(named, tid=self.position.tid if self.position else None)
-        elif self.stack_error or self._environment.refused or self.position is None or self._is_named:
-            self.position = self._guess()
+            self._found, self._is_quiet = replace(named, tid=self._found.tid if self._found else None), False
+        elif self._is_blind or self._found is None or self._is_named:
+            self._found = self._guess()
         self._is_named = named is not None
 
-    def wants_study(self) -> bool:
-        if (
-            not self.is_pytest
-            or self._is_named
-            or self.position is None
-            or (self.stack_error or self._environment.refused)
-        ):
-            return False
-        if self._glanced_cpu_s is not None and self._glanced_cpu_s == self._studied_cpu_s:
-            return False
-        return time.monotonic() - self._studied_at >= (self._gap_s if self._is_quiet else _BUSY_GAP_S)
-
-    def study(self) -> None:
-        self._studied_at, self._gap_s = time.monotonic(), min(2 * self._gap_s, _LONGEST_GAP_S)
-        cpu_s = cpu_clock_s(self._pid)
-        try:
-            stacks = pyspy.read_stacks(self._pid)
-        except StackError as error:
-            self.stack_error = error if error.lasting else None
-            self.position = self._guess()
-            return
-        self._studied_cpu_s = cpu_s
-        frames = (frame for stack in stacks for frame in stack.frames)
-        self.is_supervisor = any(each.function == "supervise" and "probe/" in each.file for each in frames)
-        self.position = position_in_stacks(stacks, self._is_worker, self._last_test)
-
-    @property
-    def refused(self) -> bool:
-        return self._environment.refused or bool(self.stack_error and self.stack_error.refused)
-
-    def _measure(self) -> float | None:
-        now, cpu_s = time.monotonic(), cpu_clock_s(self._pid)
-        then, before_s = self._cpu
+    def _measure(self) -> None:
+        now, (then, before_s) = time.monotonic(), self._measured
         if now - then >= _QUIET_FOR_S:
-            self._is_quiet = cpu_s is None or before_s is None or cpu_s - before_s < _QUIET_SHARE * (now - then)
-            self._cpu = now, cpu_s
+            self._measured = now, (demand_s := self._demand_s())
+            self._is_quiet = demand_s is None or before_s is None or demand_s - before_s < _QUIET_SHARE * (now - then)
             if not self._is_quiet:
                 self._gap_s = _FIRST_GAP_S if self.has_environment else 4 * _FIRST_GAP_S
-        return cpu_s
+
+    def _demand_s(self) -> float | None:
+        """Time in line for a CPU counts too, or a busy machine would make everything look quiet."""
+        tid = (self._found and self._found.tid) or self._pid
+        nanoseconds = sum(map(int, procfs.read(f"/proc/{self._pid}/task/{tid}/schedstat").split()[:2]))
+        if nanoseconds:
+            return nanoseconds / 1e9
+        with contextlib.suppress(psutil.Error, OSError):
+            return float(sum(psutil.Process(self._pid).cpu_times()[:2]))
+        return None
 
     def _guess(self) -> Position:
-        """With no name and no stack. A worker counts as idle unless something shows that it is not."""
-        if not self.is_pytest:
-            return Position("collection")
+        """With no name and no stack. A quiet worker counts as idle unless something shows that it is not."""
         if self._is_worker and not self.has_environment:
             with contextlib.suppress(psutil.Error, OSError):
                 if test := pytest_command.titled_test(psutil.Process(self._pid).cmdline()):
                     return Position("call", test[:MAX_NAME_CHARACTERS])
-        phase = "collection" if self.has_environment and self._last_test is None else "call"
+        phase = "call" if self._is_blind or self._last_test else "collection"
         return Position(phase, idle=self._is_worker and not _is_capturing(self._pid))
 
 

@@ -1,0 +1,195 @@
+"""One short look at a process tree, for ``dump``. A run's owner has watched for longer, so it is asked first."""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import psutil
+
+from gputop_tests.engine import ownership
+from gputop_tests.engine.attached import Attached
+from gputop_tests.engine.control_client import OwnerLine
+from gputop_tests.engine.journal import Journal
+from gputop_tests.engine.monitor import Monitor
+from gputop_tests.model import events as ev
+from gputop_tests.model.errors import UserError
+from gputop_tests.model.gpus import Gpu
+from gputop_tests.model.ports import Command
+from gputop_tests.model.processes import Call
+from gputop_tests.model.settings import Settings
+from gputop_tests.model.stacks import Frame, StackGroup
+from gputop_tests.model.state import RunState, Worker
+from gputop_tests.sources.discovery import Found
+from gputop_tests.sources.runners import outside_runners
+
+_QUIET_S, _LOOK_S = 1.5, 2.4
+# On so short a look, any timer but a very distant one has to be given its chance.
+_TIMER_HORIZON_S = 600.0
+_LONGEST_LOOK_S, _OWNER_PATIENCE_S, _DUMP_PATIENCE_S = 8.0, 5.0, 25.0
+_WORST_FIRST = ("hang", "suspect", "waiting", "suspended", "debugger", "ending", "working", "idle")
+
+# Takes the time to wait, and gives None once there will be no more.
+_Read = Callable[[float], Sequence[ev.Event] | None]
+
+
+@dataclass(frozen=True)
+class Sight:
+    """One worker. The field names are those of ``dump --json``."""
+
+    worker: str
+    pid: int
+    status: str
+    test: str | None
+    phase: str
+    quiet_s: float
+    summary: str
+    kind: str | None = None
+    confidence: str | None = None
+    remedy: str | None = None
+    facts: tuple[str, ...] = ()
+    chain: tuple[str, ...] = ()
+    place: Frame | None = None
+    stacks: tuple[StackGroup, ...] = ()
+
+
+@dataclass(frozen=True)
+class Glance:
+    watched_s: float
+    by_owner: bool
+    sights: list[Sight]
+    gpus: tuple[Gpu, ...]
+    warnings: list[str]
+
+
+def take_glance(run: Found, settings: Settings) -> Glance:
+    if owner := ownership.find_owner(run.pid):
+        line = owner.connection and OwnerLine(owner.connection, attended=False)
+        if line and not settings.readonly and (glance := _ask_owner(run, line)):
+            return glance
+        if line:
+            line.close()
+        # A pause that the owner knows nothing of would look like progress to it.
+        settings = replace(settings, readonly=True)
+    return _look(run, settings)
+
+
+def _ask_owner(run: Found, line: OwnerLine) -> Glance | None:
+    state, joined = RunState(), time.time()
+    # Without a recording's samples, each worker's status comes with the next one.
+    _follow(
+        line.read, state, lambda: state.link is not None and state.now > joined and _sampled(state), _OWNER_PATIENCE_S
+    )
+    try:
+        family = {run.pid, *(child.pid for child in run.handle.children(recursive=True))}
+    except psutil.Error:
+        return None
+    workers = [worker for worker in _live(state) if worker.start.pid in family]
+    if state.start is None or state.link is None or not workers or joined - state.start.time < _LOOK_S:
+        return None
+    return _conclude(line.read, line.send, state, workers, by_owner=True)
+
+
+def _look(run: Found, settings: Settings) -> Glance:
+    journal, inbox, target = Journal(None), _Inbox(), Attached(run)
+    journal.sinks.append(inbox)
+    runners = [target.logs, *outside_runners()]
+    monitor = Monitor(
+        target, replace(settings, hang_after=_QUIET_S), journal, runners, timer_horizon_s=_TIMER_HORIZON_S
+    )
+    engine = threading.Thread(target=monitor.run, name="engine", daemon=True)
+    engine.start()
+    state = RunState()
+
+    def seen_enough() -> bool:
+        since = max((worker.start.time for worker in _live(state)), default=state.now)
+        # On a busy machine the verdict on a quiet worker comes late, and it may be a proof.
+        rows = [worker.sample for worker in _live(state) if worker.sample]
+        undecided = any(row.status == "waiting" and row.wait != Call.SLEEP.value for row in rows)
+        return _sampled(state) and state.now - since >= _LOOK_S * (2 if undecided else 1)
+
+    try:
+        _follow(inbox.read, state, seen_enough, _LONGEST_LOOK_S)
+        if state.end:
+            raise UserError(f"Process {run.pid} ended while it was being watched.")
+        return _conclude(inbox.read, monitor.send, state, _live(state), by_owner=False)
+    finally:
+        monitor.leave()
+        engine.join(3.0)
+
+
+def _conclude(
+    read: _Read, send: Callable[[Command], None], state: RunState, workers: list[Worker], by_owner: bool
+) -> Glance:
+    watched_s = state.now - state.start.time if state.start else 0.0
+    # The dump's own pause must not change what is said of the time before it.
+    before = [(worker, replace(worker)) for worker in workers]
+    busy = [(worker, was) for worker, was in before if not was.sample or was.sample.status != "idle"]
+    for worker, _ in busy:
+        send(Command("dump", worker.start.worker))
+
+    def answered() -> bool:
+        return all(
+            now.ended or (now.dump is not was.dump and now.dump and now.dump.reason == "user") for now, was in busy
+        )
+
+    _follow(read, state, answered, _DUMP_PATIENCE_S)
+    sights = [_sight(was, now.dump if now.dump is not was.dump else None, by_owner) for now, was in before]
+    sights.sort(key=lambda each: _WORST_FIRST.index(each.status) if each.status in _WORST_FIRST else 0)
+    warnings = list(dict.fromkeys(notice.summary for notice in state.notices if notice.kind != "no-gpu"))
+    return Glance(watched_s, by_owner, sights, state.gpus, warnings)
+
+
+def _sight(worker: Worker, dump: ev.Dump | None, by_owner: bool) -> Sight:
+    name = worker.start.worker
+    row = worker.sample or ev.WorkerSample(name, "working", "call")
+    verdict = worker.incident.event if worker.incident else None
+    summary = f"{name} has no test to run." if row.status == "idle" else f"{name} could not be read."
+    sight = Sight(name, worker.start.pid, row.status, row.test, row.phase, row.quiet_s, summary)
+    if told := dump or (verdict if isinstance(verdict, ev.Verdict) else None):
+        sight = replace(sight, summary=told.summary, facts=told.facts, chain=told.chain, place=told.place)
+        sight = replace(sight, test=told.test, phase=told.phase, stacks=told.stacks)
+    if not isinstance(verdict, ev.Verdict):
+        return sight
+    confidence = verdict.confidence if isinstance(verdict, ev.Hang) else None
+    if by_owner or confidence == "certain":
+        return replace(sight, status=verdict.type, kind=verdict.kind, confidence=confidence, remedy=verdict.remedy)
+    # Only a proof holds after a few seconds.
+    return replace(sight, status="working" if verdict.kind == "spin" else "waiting")
+
+
+def _follow(read: _Read, state: RunState, done: Callable[[], bool], patience_s: float) -> None:
+    give_up_at = time.monotonic() + patience_s
+    while not done() and state.end is None and time.monotonic() < give_up_at and (events := read(0.2)) is not None:
+        for event in events:
+            state.apply(event)
+
+
+def _live(state: RunState) -> list[Worker]:
+    return [worker for worker in state.workers.values() if not worker.ended]
+
+
+def _sampled(state: RunState) -> bool:
+    return all(worker.sample for worker in _live(state))
+
+
+class _Inbox:
+    """A sink that hands the events to another thread."""
+
+    def __init__(self) -> None:
+        self._events: queue.SimpleQueue[ev.Event] = queue.SimpleQueue()
+
+    def handle(self, event: ev.Event, state: RunState) -> None:
+        self._events.put(event)
+
+    def read(self, wait_s: float) -> list[ev.Event]:
+        try:
+            return [self._events.get(timeout=wait_s)]
+        except queue.Empty:
+            return []
+
+    def close(self) -> None:
+        pass
