@@ -1,0 +1,1 @@
+"""Watches runs on another host or in a container: the engine works there, and everything that speaks works here."""

@@ -1,0 +1,127 @@
+"""From a bare shell on the far side to a running agent."""
+
+from __future__ import annotations
+
+import getpass
+import json
+import math
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from gputop_tests.model.codec import BadLine
+from gputop_tests.model.errors import UserError
+from gputop_tests.model.text import one_line
+from gputop_tests.remote import loader, parts, wire
+from gputop_tests.remote.connection import Connection, LinkError
+from gputop_tests.remote.platforms import Platform
+
+CONNECT_PATIENCE_S, STEP_PATIENCE_S = 30.0, 90.0
+
+_PYTHONS = (
+    "python3 python python3.14 python3.13 python3.12 python3.11 python3.10 "
+    "/usr/local/bin/python3 /opt/homebrew/bin/python3 /opt/*/bin/python3 /opt/hostedtoolcache/Python/*/*/bin/python3 "
+    '"$HOME"/*conda3/bin/python3 "$HOME"/miniforge3/bin/python3 "$HOME"/.pyenv/versions/*/bin/python3 '
+    '"$HOME"/.local/share/uv/python/*/bin/python3'
+)
+_PROBE = "import sys,zlib;assert sys.version_info>=(3,10);print(sys.executable)"
+_RECEIVER = "import sys;print('@gputop ready 0 0',flush=True);i=sys.stdin.buffer;exec(i.read(int(i.readline())))"
+_NO_PYTHON = wire.pack("error", wire.Text("It has no Python 3.10 or newer. Install one, or put it on the PATH there."))
+_SUDO_PROMPT = "[gputop-sudo-prompt]"
+
+_T = TypeVar("_T")
+
+
+class Refused(UserError):
+    """The far side was reached, and will not watch."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Missing:
+    parts: tuple[str, ...]
+
+
+class Sudo:
+    """One host's password stays in memory, for reconnections."""
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._password: str | None = None
+
+    def words(self, may_prompt: bool) -> list[str]:
+        return ["sudo", "-H", *(["-S", "-p", _SUDO_PROMPT] if may_prompt or self._password else ["-n"]), "--"]
+
+    def password(self, may_prompt: bool, was_wrong: bool) -> bytes:
+        if was_wrong:
+            self._password = None
+        if self._password is None and may_prompt:
+            try:
+                self._password = getpass.getpass(f"{'Wrong password. ' * was_wrong}sudo password on {self._label}: ")
+            except EOFError:
+                raise LinkError("sudo needs a password.") from None
+        if self._password is None:
+            raise LinkError("sudo did not accept the password.", needs_a_person=True)
+        return self._password.encode(errors="surrogateescape") + b"\n"
+
+
+def log_in(connection: Connection, sudo: Sudo | None, may_prompt: bool) -> None:
+    """Returns once Python runs there, when all prompts are over."""
+    connection.send(_script(sudo.words(may_prompt) if sudo else []))
+    answered = False
+    while not ((message := connection.receive(0.1)) and message.kind in ("ready", "error")):
+        if sudo and _SUDO_PROMPT.encode() in connection.stderr:
+            connection.stderr = b""
+            connection.send(sudo.password(may_prompt, was_wrong=answered))
+            answered = True
+        connection.check(math.inf if may_prompt else CONNECT_PATIENCE_S)
+    _raise_if_error(message)
+    connection.forget_stderr()
+
+
+def start_agent(connection: Connection, watch: wire.Watch, warn: Callable[[str], None]) -> wire.Hello:
+    connection.send(_sized(Path(loader.__file__).read_bytes()))
+    platform = _answer(connection, "platform", Platform)
+    if not platform.is_supported:
+        raise UserError(f"It runs {one_line(f'{platform.system} on {platform.machine}', 60)}, not Linux or macOS.")
+    needed = {part.name: part for part in parts.for_platform(platform, warn)}
+    connection.send(json.dumps(list(needed)).encode() + b"\n")
+    missing = _answer(connection, "missing", _Missing).parts
+    for name, part in needed.items():
+        if name in missing:
+            connection.send(_sized(part.archive()))
+    # The loader's reads are buffered, so nothing more is sent until the agent has taken over.
+    _raise_if_error(connection.expect("beat", STEP_PATIENCE_S))
+    connection.send(wire.pack("watch", watch))
+    return _answer(connection, "hello", wire.Hello, Refused)
+
+
+def _script(sudo: list[str]) -> bytes:
+    """Constant text. It is a single line, which the shell has read in full before Python takes over its input."""
+    start = f'exec {shlex.join(sudo)} "$found" -I -S -c {shlex.quote(_RECEIVER)} gputop-tests-agent'
+    probe = f'found=$("$each" -I -S -c {shlex.quote(_PROBE)} </dev/null 2>/dev/null)'
+    fail = f"echo {shlex.quote(_NO_PYTHON.decode().strip())}"
+    return f"\nfor each in {_PYTHONS}; do {probe} && {start}; done; {fail}; exit 1\n".encode()
+
+
+def _sized(data: bytes) -> bytes:
+    return b"%d\n%s" % (len(data), data)
+
+
+def _answer(connection: Connection, kind: str, shape: type[_T], refusal: type[UserError] = UserError) -> _T:
+    message = connection.expect(kind, STEP_PATIENCE_S)
+    _raise_if_error(message, refusal)
+    return _read(message, shape)
+
+
+def _raise_if_error(message: wire.Message, refusal: type[UserError] = UserError) -> None:
+    if message.kind == "error":
+        raise refusal(one_line(_read(message, wire.Text).text))
+
+
+def _read(message: wire.Message, shape: type[_T]) -> _T:
+    try:
+        return message.read(shape)
+    except BadLine:
+        raise LinkError("Its answer made no sense. Something may be altering the connection's data.") from None

@@ -1,0 +1,155 @@
+"""One process that carries messages to and from the far side."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import selectors
+import subprocess
+import threading
+import time
+from collections import deque
+
+from gputop_tests.model.text import one_line
+from gputop_tests.remote import wire
+from gputop_tests.remote.route import Route
+
+MAX_STDERR_BYTES = 4096
+_CHUNK_BYTES = 65536
+_NEEDS_A_PERSON = re.compile(r"Permission denied \(|Host key verification failed|(password|terminal) is required")
+
+
+class LinkError(Exception):
+    """``needs_a_person`` means that a password or a confirmation might help, and that trying again will not."""
+
+    def __init__(self, message: str, needs_a_person: bool = False) -> None:
+        super().__init__(message)
+        self.needs_a_person = needs_a_person
+
+
+class Connection:
+    """Other threads may use only ``send``."""
+
+    def __init__(self, route: Route, may_prompt: bool, leaving: threading.Event) -> None:
+        self._program = os.path.basename(route.prefix[0])
+        self._leaving = leaving
+        try:
+            self._process = subprocess.Popen(
+                route.command(may_prompt),
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env={name: value for name, value in os.environ.items() if name != "GPUTOP_WEBHOOK"},
+                # Without a terminal, neither it nor a jump host's ssh can prompt over the TUI.
+                start_new_session=not may_prompt,
+            )
+        except OSError as error:
+            raise LinkError(f"{self._program} cannot be run: {error.strerror}.") from None
+        assert self._process.stdin and self._process.stdout and self._process.stderr
+        self._stdin, self._stdout, self._stderr = self._process.stdin, self._process.stdout, self._process.stderr
+        self._selector = selectors.DefaultSelector()
+        for pipe in (self._stdin, self._stdout, self._stderr):
+            os.set_blocking(pipe.fileno(), False)
+        for pipe in (self._stdout, self._stderr):
+            self._selector.register(pipe, selectors.EVENT_READ)
+        self._outgoing = bytearray()
+        self._sending = threading.Lock()
+        self._incoming: deque[wire.Message] = deque()
+        self._ended = False
+        self.unpacker = wire.Unpacker()
+        self.stderr = b""
+        self.heard_at = time.monotonic()
+
+    def send(self, data: bytes) -> None:
+        with self._sending:
+            self._outgoing += data
+            self._flush()
+
+    def receive(self, wait_s: float) -> wire.Message | None:
+        """The next message, if one comes in time. Raises LinkError after the last one."""
+        if not self._incoming:
+            if self._ended:
+                raise self._failure()
+            self._exchange(wait_s)
+        return self._incoming.popleft() if self._incoming else None
+
+    def expect(self, kind: str, patience_s: float) -> wire.Message:
+        """Wait for a step of the start-up. An ``error`` message is returned too."""
+        self.heard_at = time.monotonic()
+        while not ((message := self.receive(0.2)) and message.kind in (kind, "error")):
+            self.check(patience_s)
+        return message
+
+    def check(self, patience_s: float) -> None:
+        if self._leaving.is_set() or time.monotonic() - self.heard_at > patience_s:
+            raise LinkError(f"No answer for {patience_s:.0f} s.")
+
+    def forget_stderr(self) -> None:
+        """Banners and the noise of start-up files explain no later failure."""
+        self._read_stderr()
+        self.stderr = b""
+
+    def close(self, wait_s: float = 0.0) -> None:
+        """The far side stops when its input ends. It gets ``wait_s`` to do so."""
+        with self._sending:
+            self._stdin.close()
+        give_up_at = time.monotonic() + wait_s
+        while not self._ended and time.monotonic() < give_up_at:
+            self._exchange(0.05)
+        # ssh restores the terminal on SIGTERM. A prefix that runs as another user takes no signal from us.
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            self._process.terminate()
+            self._process.wait(0.5)
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            self._process.kill()
+            self._process.wait(0.5)
+        for each in (self._selector, self._stdout, self._stderr):
+            each.close()
+
+    def _exchange(self, wait_s: float) -> None:
+        with self._sending:
+            is_blocked = self._flush()
+        if is_blocked:
+            self._selector.register(self._stdin, selectors.EVENT_WRITE)
+        ready = [key.fileobj for key, _ in self._selector.select(wait_s)]
+        if is_blocked:
+            self._selector.unregister(self._stdin)
+        if self._stderr in ready:
+            self._read_stderr()
+        if self._stdout in ready:
+            data = os.read(self._stdout.fileno(), _CHUNK_BYTES)
+            self._ended = not data
+            self._incoming += self.unpacker.feed(data)
+        # A long upload that moves is a sign of life; mere noise is not.
+        if self._incoming or self._stdin in ready:
+            self.heard_at = time.monotonic()
+
+    def _flush(self) -> bool:
+        """Whether anything is left to write."""
+        try:
+            while self._outgoing:
+                del self._outgoing[: os.write(self._stdin.fileno(), self._outgoing[:_CHUNK_BYTES])]
+        except BlockingIOError:
+            return True
+        except (OSError, ValueError):
+            self._outgoing.clear()
+        return False
+
+    def _read_stderr(self) -> None:
+        with contextlib.suppress(BlockingIOError, KeyError):
+            data = os.read(self._stderr.fileno(), _CHUNK_BYTES)
+            self.stderr = (self.stderr + data)[-MAX_STDERR_BYTES:]
+            if not data:
+                self._selector.unregister(self._stderr)
+
+    def _failure(self) -> LinkError:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        self._read_stderr()
+        said = self.stderr.decode(errors="replace")
+        lines = [line.rstrip(".") + "." for each in said.split("\n") if (line := one_line(each, 300).strip())]
+        code = self._process.returncode
+        ending = f"{self._program} exited with code {code}." if code and code > 0 else "The connection closed."
+        return LinkError(" ".join(lines[-2:]) or ending, bool(_NEEDS_A_PERSON.search(said)))

@@ -1,0 +1,84 @@
+"""This side's copy of one remote run: its recording, its evidence and the sinks that speak of it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from gputop_tests.engine.journal import Journal
+from gputop_tests.model import events as ev
+from gputop_tests.model.ports import Sink
+from gputop_tests.model.text import plain
+from gputop_tests.remote import wire
+from gputop_tests.remote.stitch import Stitcher
+
+MAX_EVIDENCE_FILES = 2000
+_MAX_UNHOOKED = 64
+_USUAL_NAME = re.compile(r"evidence/\d+-(?P<worker>[\w-]+?)-(?P<label>(?:test-)?[a-z]{1,20})\.txt", re.ASCII)
+
+
+class Mirror(Journal):
+    """No path that the far side sends is used as one: every file here is named on this side."""
+
+    def __init__(self, folder: Path, readonly: bool) -> None:
+        super().__init__(folder)
+        # These sinks join at ``joined_at``: alerts go out for verdicts that still hold, not for an owner's history.
+        self.alerts: list[Sink] = []
+        self.joined_at = 0.0
+        self._readonly = readonly
+        self._stitcher = Stitcher(self.state)
+        # By engine and its name for the file.
+        self._evidence: dict[tuple[float | None, str], str] = {}
+        self._uncleared_hangs: set[int] = set()
+        self._unhooked: dict[float, ev.Hang] = {}
+
+    @property
+    def saw_lasting_hang(self) -> bool:
+        return bool(self._uncleared_hangs)
+
+    def take(self, event: ev.Event) -> None:
+        for each in self._stitcher.take(self._localised(event)):
+            if isinstance(each, ev.Hang):
+                self._uncleared_hangs.add(each.id)
+                self._unhooked = dict([*self._unhooked.items(), (each.time, each)][-_MAX_UNHOOKED:])
+            elif isinstance(each, ev.Cleared):
+                self._uncleared_hangs.discard(each.id)
+            if self.alerts and self.state.start and each.time >= self.joined_at:
+                self._start_alerts(self.state.start)
+            self.emit(each)
+
+    def take_evidence(self, evidence: wire.Evidence) -> None:
+        key = self._stitcher.origin, evidence.name[:200]
+        if key not in self._evidence and len(self._evidence) >= MAX_EVIDENCE_FILES:
+            self.warn_once("remote", f"Only the first {MAX_EVIDENCE_FILES} evidence files of a run are copied.")
+            return
+        name = self._evidence.get(key)
+        if name is None:
+            usual = _USUAL_NAME.fullmatch(key[1])
+            name = self.recorder.evidence_name(*(usual.groups() if usual else ("remote", "evidence")))
+        if self.recorder.save(name, plain(evidence.text[: wire.MAX_EVIDENCE_CHARACTERS])):
+            self._evidence[key] = name
+
+    def claim_for_hook(self, hang: ev.Event) -> ev.Hang | None:
+        """This side's copy of the hang, if it is this run's and no hook has had it."""
+        return self._unhooked.pop(hang.time, None)
+
+    def warn(self, kind: str, summary: str, worker: str | None = None) -> None:
+        """At the run's own time, since the two clocks may differ."""
+        self.call(lambda: self.emit(ev.Notice(time=self.state.now, kind=kind, summary=summary, worker=worker)))
+
+    def _start_alerts(self, start: ev.RunStart) -> None:
+        while self.alerts:
+            self.sinks.append(sink := self.alerts.pop(0))
+            for event in (start, *(incident.event for incident in self.state.open_incidents)):
+                with self.guard(type(sink).__name__):
+                    sink.handle(event, self.state)
+
+    def _localised(self, event: ev.Event) -> ev.Event:
+        if isinstance(event, ev.RunStart):
+            out = str(self.recorder.folder or "")
+            return replace(event, out=out, mode="attach", readonly=event.readonly or self._readonly)
+        if isinstance(event, ev.Verdict | ev.Dump | ev.Kill | ev.Crash) and event.evidence is not None:
+            return replace(event, evidence=self._evidence.get((self._stitcher.origin, event.evidence[:200])))
+        return event

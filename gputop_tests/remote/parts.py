@@ -1,0 +1,129 @@
+"""What the far side is sent: our code and its libraries, each as an archive with a name that tells its version."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import re
+import threading
+import zipfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib import metadata, util
+from pathlib import Path
+
+import gputop_tests
+from gputop_tests.model.errors import UserError
+from gputop_tests.remote import wheels
+from gputop_tests.remote.platforms import Platform
+from gputop_tests.sources.stacks import tools
+
+# By module, the libraries in pure Python that the engine can do without.
+_OPTIONAL = {"pynvml": "nvidia-ml-py", "watchdog": "watchdog"}
+_NEAR_ONLY = ("tui", "widgets")
+# Hosts connect side by side, and most need the same parts.
+_packing = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    archive: Callable[[], bytes]
+
+
+def for_platform(platform: Platform, warn: Callable[[str], None]) -> list[Part]:
+    parts = [_sources("gputop_tests"), _psutil(platform)]
+    parts += [_sources(module) for module, library in _OPTIONAL.items() if _suits_python(library, platform)]
+    try:
+        parts.append(_py_spy(platform.for_static_programs()))
+    except UserError as error:
+        warn(f"{error} Watching goes on, with stacks only if py-spy is installed there.")
+    return parts
+
+
+@cache
+def _sources(module: str) -> Part:
+    """A module's Python files, which suit any platform."""
+    files = {
+        name: path.read_bytes()
+        for name, path in _files(module).items()
+        if name.endswith(".py") and not name.startswith(tuple(f"gputop_tests/{each}/" for each in _NEAR_ONLY))
+    }
+    digest = hashlib.sha256()
+    for name, content in files.items():
+        digest.update(b"%s %d %s" % (name.encode(), len(content), content))
+    version = f"-{gputop_tests.__version__}" if module == "gputop_tests" else ""
+    return _part(f"{module}{version}-{digest.hexdigest()[:16]}", lambda: files)
+
+
+@cache
+def _psutil(platform: Platform) -> Part:
+    version, tag = _installed("psutil", platform)
+    if tag:
+        return _part(f"psutil-{version}-{tag}", partial(_read, _files("psutil")))
+    wheel = wheels.fetch("psutil", version, platform)
+    return _part(wheel.stem, lambda: {name: data for name, data in wheels.read(wheel) if name.startswith("psutil/")})
+
+
+@cache
+def _py_spy(platform: Platform) -> Part:
+    version, tag = _installed("py-spy", platform)
+    if tag and (program := tools.find("py-spy")):
+        return _part(f"py_spy-{version}-{tag}", partial(_read, {"py-spy": Path(program)}))
+    wheel = wheels.fetch("py-spy", version, platform)
+    return _part(
+        wheel.stem, lambda: {Path(name).name: data for name, data in wheels.read(wheel) if "/scripts/" in name}
+    )
+
+
+def _installed(library: str, platform: Platform) -> tuple[str, str | None]:
+    """Its version here, and its tag if this build works there too."""
+    try:
+        found = metadata.distribution(library)
+    except metadata.PackageNotFoundError:
+        raise UserError(f"{library} is not installed beside gputop-tests, so it cannot be sent.") from None
+    tags = [line[4:].strip() for line in (found.read_text("WHEEL") or "").splitlines() if line.startswith("Tag:")]
+    # A system's own package has no tags.
+    if not tags and platform == Platform.here():
+        return found.version, f"{platform.abi}-{platform.tags()[0]}"
+    return found.version, next(filter(platform.accepts, tags), None)
+
+
+def _suits_python(library: str, platform: Platform) -> bool:
+    try:
+        needs = "".join(metadata.metadata(library).get_all("Requires-Python") or ())
+    except metadata.PackageNotFoundError:
+        return False
+    oldest = re.search(r">=\s*3\.(\d+)", needs)
+    return not oldest or int(oldest[1]) <= platform.python_minor
+
+
+def _files(module: str) -> dict[str, Path]:
+    spec = util.find_spec(module)
+    assert spec and spec.origin
+    origin = Path(spec.origin)
+    if not spec.submodule_search_locations:
+        return {origin.name: origin}
+    paths = sorted(path for path in origin.parent.rglob("*") if path.suffix in (".py", ".so"))
+    return {str(path.relative_to(origin.parent.parent)): path for path in paths}
+
+
+def _read(files: Mapping[str, Path]) -> dict[str, bytes]:
+    return {name: path.read_bytes() for name, path in files.items()}
+
+
+def _part(name: str, contents: Callable[[], Mapping[str, bytes]]) -> Part:
+    @cache
+    def pack() -> bytes:
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            for file, content in contents().items():
+                archive.writestr(file, content)
+        return buffer.getvalue()
+
+    def archive() -> bytes:
+        with _packing:
+            return pack()
+
+    return Part(name, archive)

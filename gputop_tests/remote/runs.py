@@ -1,0 +1,207 @@
+"""The runs of one host, across all the connections to it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from gputop_tests.model import codec
+from gputop_tests.model import events as ev
+from gputop_tests.model.ports import Command, Feed, Sink
+from gputop_tests.model.state import RunState
+from gputop_tests.model.text import plural
+from gputop_tests.remote import wire
+from gputop_tests.remote.feed import RemoteFeed
+from gputop_tests.remote.mirror import Mirror
+
+MAX_LIVE_RUNS = 64
+KEEP_ENDED_RUNS = 5
+# A run that the far side has not named this long after a reconnection has ended meanwhile.
+FIND_AGAIN_S = 15.0
+
+_NO_RUN = "No test run there yet. It will show when one starts."
+_ENDED_UNSEEN = "The run ended while the connection was down."
+
+
+@dataclass(frozen=True)
+class Outlets:
+    """Where a host's news goes."""
+
+    # A mirror with its sinks, for a run that has just been found.
+    new_mirror: Callable[[ev.RunStart], Mirror]
+    # For what concerns the host while it has no run. None when the TUI shows it.
+    console: Sink | None
+    hook: Callable[[ev.Event, Callable[[str, str], None]], str] | None = None
+
+
+@dataclass
+class Run:
+    identity: str
+    mirror: Mirror
+    feed: RemoteFeed
+    # Its number in the present connection.
+    number: int | None = None
+
+
+class HostRuns:
+    """Belongs to the host's thread. Other threads may read ``feeds`` and the counts."""
+
+    def __init__(self, label: str, outlets: Outlets, send: Callable[[bytes], None]) -> None:
+        self._label = label
+        self._outlets = outlets
+        self._send = send
+        self.live: list[Run] = []
+        self.feeds: Sequence[Feed] = ()
+        self.found = 0
+        self.saw_lasting_hang = False
+        self._ended: list[Run] = []
+        self._vacant = RemoteFeed(label)
+        self._announced: dict[int, wire.RunInfo] = {}
+        self._link = ev.Link(connected=False)
+        self._connected_at = math.inf
+        self._idle_detail = _NO_RUN
+        self._warnings: list[str] = []
+        self._hooks = threading.Semaphore(4)
+        self._tell_host(self._link, quietly=True)
+
+    def connected(self) -> None:
+        self._connected_at = time.monotonic()
+        self.link(True)
+
+    def disconnected(self, why: str, quietly: bool = False) -> None:
+        self._connected_at, self._announced = math.inf, {}
+        for run in self.live:
+            run.number = None
+        self.link(False, why, quietly)
+
+    def link(self, connected: bool, detail: str = "", quietly: bool = False) -> None:
+        if (connected, detail) == (self._link.connected, self._link.detail):
+            return
+        self._link = ev.Link(connected=connected, detail=detail)
+        for run in self.live:
+            run.mirror.emit(self._link)
+        self._tell_host(self._link, quietly=quietly or bool(self.live))
+
+    def warn(self, summary: str) -> None:
+        """Said once in each run, those still to come included."""
+        if summary not in self._warnings:
+            self._warnings.append(summary)
+            for run in self.live:
+                run.mirror.warn("remote", summary)
+
+    def take(self, message: wire.Message) -> None:
+        """Raises BadLine."""
+        run = next((run for run in self.live if run.number == message.run), None)
+        if message.kind == "run":
+            info = message.read(wire.RunInfo)
+            if run:
+                run.feed.can_act = info.can_act
+            elif len(self._announced) < MAX_LIVE_RUNS:
+                self._announced[message.run] = info
+        elif message.kind == "beat":
+            self._count_unreadable(message.read(wire.Beat).unreadable)
+        elif message.kind == "evidence" and run:
+            run.mirror.take_evidence(message.read(wire.Evidence))
+        elif message.kind == "hook" and (event := codec.decode(message.body)):
+            self._start_hook(event, message.run)
+        elif message.kind == "event" and (event := codec.decode(message.body)):
+            if isinstance(event, ev.RunStart) and message.run in self._announced:
+                run = self._find(event, message.run)
+            if run:
+                run.mirror.take(event)
+                if run.mirror.state.end:
+                    self._retire(run)
+
+    def tend(self) -> None:
+        for run in list(self.live):
+            run.mirror.serve(0)
+            if run.number is None and time.monotonic() - self._connected_at > FIND_AGAIN_S:
+                self.end_unseen(run)
+
+    def end_unseen(self, run: Run) -> None:
+        run.mirror.warn("remote", _ENDED_UNSEEN)
+        run.mirror.serve(0)
+        run.mirror.emit(ev.RunEnd(time=run.mirror.state.now, exit_code=None))
+        self._retire(run)
+
+    def close(self) -> None:
+        for run in list(self.live):
+            self._retire(run)
+        if self._outlets.console:
+            self._outlets.console.close()
+
+    def _count_unreadable(self, count: int) -> None:
+        detail = f"Other users have {plural(count, 'test run')} there; to see those, add --sudo." if count else _NO_RUN
+        if detail != self._idle_detail:
+            self._idle_detail = detail
+            self._tell_host(self._link, quietly=True)
+            if count and self._outlets.console:
+                self._outlets.console.handle(ev.Notice(kind="remote", summary=detail), RunState())
+
+    def _find(self, start: ev.RunStart, number: int) -> Run | None:
+        info = self._announced.pop(number)
+        run = next((run for run in self.live if run.identity == info.identity), None)
+        if run is None and len(self.live) >= MAX_LIVE_RUNS:
+            self.warn(f"Only {MAX_LIVE_RUNS} runs of one host are watched at a time.")
+            return None
+        if run is None:
+            run = Run(info.identity, self._outlets.new_mirror(start), self._vacant)
+            self._vacant = RemoteFeed(self._label)
+            run.mirror.joined_at = info.joined_at
+            run.feed.lead_to(partial(self._command, run))
+            if not self._outlets.console:
+                run.mirror.viewers.append(run.feed)
+            run.mirror.emit(self._link)
+            for summary in self._warnings:
+                run.mirror.warn("remote", summary)
+            self.live.append(run)
+            self.found += 1
+            self._tell_host(self._link, quietly=True)
+        run.number, run.feed.can_act = number, info.can_act
+        return run
+
+    def _retire(self, run: Run) -> None:
+        run.mirror.close()
+        self.saw_lasting_hang |= run.mirror.saw_lasting_hang
+        self._ended = [*self._ended, run][-KEEP_ENDED_RUNS:]
+        self.live.remove(run)
+        self._tell_host(self._link, quietly=True)
+
+    def _command(self, run: Run, command: Command) -> None:
+        """On the TUI's thread. Nothing is queued for a link that is down: the person saw an older state."""
+        if (number := run.number) is not None and self._link.connected:
+            self._send(wire.pack("command", command, number))
+        elif command.action != "focus":
+            run.mirror.warn("refused", f"Nothing was done: there is no connection to {self._label}.", command.worker)
+
+    def _start_hook(self, event: ev.Event, number: int) -> None:
+        """The hook gets the event as it was recorded here, so it runs only for a hang that was reported."""
+        hook, send = self._outlets.hook, self._send
+
+        def work(verdict: ev.Event, mirror: Mirror) -> None:
+            assert hook
+            with self._hooks, mirror.guard("the hook"):
+                send(wire.pack("hooked", wire.Text(hook(verdict, mirror.warn)[: wire.MAX_HOOK_CHARACTERS]), number))
+
+        for run in self.live if hook and isinstance(event, ev.Hang) else ():
+            if verdict := run.mirror.claim_for_hook(event):
+                with contextlib.suppress(RuntimeError):
+                    threading.Thread(target=work, args=(verdict, run.mirror), name="hook", daemon=True).start()
+                    return
+        send(wire.pack("hooked", wire.Text(""), number))
+
+    def _tell_host(self, link: ev.Link, quietly: bool) -> None:
+        if not self._outlets.console:
+            self._vacant.poll()
+            self._vacant.handle(
+                ev.Link(connected=True, detail=self._idle_detail) if link.connected else link, RunState()
+            )
+        elif not quietly:
+            self._outlets.console.handle(link, RunState())
+        shows_host = not self.live and not (self._ended and link.connected)
+        self.feeds = (*(run.feed for run in (*self._ended, *self.live)), *[self._vacant] * shows_host)

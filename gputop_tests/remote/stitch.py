@@ -1,0 +1,123 @@
+"""Joins the tellings of one run, one for each connection, into a single story in which nothing happens twice.
+
+After a reconnection the far side starts again from ``RunStart``. Either it repeats the story of a monitor that owns
+the run there, or a new engine finds the same workers, tests and hangs afresh.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import replace
+
+from gputop_tests.model import events as ev
+from gputop_tests.model.state import RunState, Worker
+
+# The time that a new engine gets to find the workers again, and then to reach the same verdict.
+FIND_WORKERS_S = 10.0
+REPEAT_VERDICT_FACTOR = 1.5
+
+
+class Stitcher:
+    """The caller applies the events that ``take`` returns to ``state`` before it calls again."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self._ids = itertools.count(1)
+        # When the engine that is now speaking started; it tells one engine from another.
+        self.origin: float | None = None
+        self._local_ids: dict[int, int] = {}
+        # The time of the latest event, and of the latest before the present telling.
+        self._latest = self._told_until = -math.inf
+        self._is_successor = False
+        # What an earlier engine reported and this one has yet to confirm: workers, and workers with a verdict.
+        self._unseen: set[str] = set()
+        self._carried: set[str] = set()
+        self._said: set[tuple[str, str]] = set()
+
+    def take(self, event: ev.Event) -> list[ev.Event]:
+        if isinstance(event, ev.RunStart):
+            return self._start(event)
+        if self.origin is None or self._state.end or event.time <= self._told_until:
+            return []
+        if not isinstance(event, ev.Link):
+            self._latest = max(self._latest, event.time)
+        match event:
+            case ev.Verdict():
+                return self._verdict(event)
+            case ev.Cleared():
+                known = self._local_ids.pop(event.id, None)
+                return [] if known is None else [replace(event, id=known)]
+        return self._continue(event) if self._is_successor else [event]
+
+    def _start(self, event: ev.RunStart) -> list[ev.Event]:
+        is_first, is_repeat, self.origin = self.origin is None, event.time == self.origin, event.time
+        self._told_until = self._latest if is_repeat else -math.inf
+        if not is_first and not is_repeat:
+            state = self._state
+            self._is_successor, self._local_ids, self._latest = True, {}, -math.inf
+            self._unseen = {name for name, worker in state.workers.items() if not worker.ended}
+            self._carried = {name for name, worker in state.workers.items() if worker.incident}
+            self._said = {(each.kind, each.summary) for each in state.notices}
+            self._said |= {(each.kind, each.summary) for each in state.kernel}
+        return [event] if is_first else []
+
+    def _verdict(self, event: ev.Verdict) -> list[ev.Event]:
+        old = self._carried_verdict(event.worker)
+        if old and (old.type, old.pid, old.test) == (event.type, event.pid, event.test):
+            self._carried.discard(event.worker)
+            self._local_ids[event.id] = old.id
+            return []
+        self._local_ids[event.id] = next(self._ids)
+        return [*self._withdraw(event.worker, event.time), replace(event, id=self._local_ids[event.id])]
+
+    def _continue(self, event: ev.Event) -> list[ev.Event]:
+        match event:
+            case ev.WorkerStart() if event.worker in self._unseen:
+                self._unseen.discard(event.worker)
+                if (worker := self._worker(event.worker)) and worker.start.pid == event.pid:
+                    return []
+                return [ev.WorkerEnd(time=event.time, worker=event.worker), event]
+            case ev.TestStart():
+                if (worker := self._worker(event.worker)) and worker.running and worker.running.test == event.test:
+                    return []
+                return [*self._withdraw(event.worker, event.time), event]
+            case ev.TestEnd():
+                return [*self._withdraw(event.worker, event.time), event]
+            case ev.Collected() if self._state.total_tests:
+                return []
+            case ev.Notice() | ev.KernelMessage() if (event.kind, event.summary) in self._said:
+                self._said.discard((event.kind, event.summary))
+                return []
+            case ev.Sample():
+                return self._sample(event)
+        return [event]
+
+    def _sample(self, event: ev.Sample) -> list[ev.Event]:
+        assert self.origin is not None and self._state.start
+        watched_s, news = event.time - self.origin, list[ev.Event]()
+        if watched_s > FIND_WORKERS_S:
+            news += [ev.WorkerEnd(time=event.time, worker=name) for name in sorted(self._unseen)]
+            self._unseen.clear()
+        samples = []
+        for sample in event.workers:
+            hang_after_s = sample.hang_after_s or self._state.start.hang_after_s
+            if watched_s > FIND_WORKERS_S + REPEAT_VERDICT_FACTOR * hang_after_s:
+                news += self._withdraw(sample.worker, event.time)
+            elif old := self._carried_verdict(sample.worker):
+                sample = replace(sample, status=old.type, quiet_s=old.quiet_s + max(event.time - old.time, 0.0))
+            samples.append(sample)
+        return [*news, replace(event, workers=tuple(samples))]
+
+    def _withdraw(self, name: str, time: float) -> list[ev.Event]:
+        old = self._carried_verdict(name)
+        self._carried.discard(name)
+        return [ev.Cleared(time=time, id=old.id)] if old else []
+
+    def _carried_verdict(self, name: str) -> ev.Verdict | None:
+        worker = self._worker(name) if name in self._carried else None
+        verdict = worker.incident.event if worker and worker.incident else None
+        return verdict if isinstance(verdict, ev.Verdict) else None
+
+    def _worker(self, name: str) -> Worker | None:
+        return self._state.workers.get(name)

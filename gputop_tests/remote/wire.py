@@ -1,0 +1,133 @@
+"""The messages between the two sides: one a line, as ``@gputop KIND RUN JSON``.
+
+A shell's start-up files may print anything, so text without the mark is skipped.
+
+    far to near:  hello, error, beat, hook, and for one run: run, event, evidence
+    near to far:  watch, beat, bye, hooked, and for one run: command
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from typing import TypeVar
+
+from gputop_tests.model import codec
+
+MARK = b"@gputop "
+MAX_LINE_BYTES = codec.MAX_LINE_BYTES
+# At four bytes each they still fit in a line.
+MAX_EVIDENCE_CHARACTERS = 900_000
+MAX_HOOK_CHARACTERS = 300_000
+BEAT_EVERY_S = 1.0
+# The far side gives up first, so that it no longer owns the run when its successor arrives.
+STALE_AFTER_S, FAR_PATIENCE_S, NEAR_PATIENCE_S = 5.0, 15.0, 20.0
+
+_HEAD = re.compile(re.escape(MARK) + rb"([a-z-]{1,20}) (\d{1,9}) ")
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    kind: str
+    # Numbered by the far side, for one connection. 0 when the message is about no run.
+    run: int
+    body: bytes
+
+    def read(self, shape: type[_T]) -> _T:
+        """Raises BadLine."""
+        try:
+            fields = json.loads(self.body)
+        except (ValueError, RecursionError):
+            raise codec.BadLine("not JSON") from None
+        return codec.from_plain(shape, fields)
+
+
+@dataclass(frozen=True, slots=True)
+class Watch:
+    """The settings that the far side needs. Webhook URLs and the hook's command never leave the near side."""
+
+    pid: int | None
+    # Null at first. After a reconnection, the run that was singled out before, or empty if none was.
+    identity: str | None
+    watch_all: bool
+    headless: bool
+    hang_after: float
+    on_hang: str
+    test_timeout: float | None
+    deadline: float | None
+    slow_factor: float | None
+    readonly: bool
+    sysfs: str
+    log: tuple[str, ...]
+    hook: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Hello:
+    runs: int
+
+
+@dataclass(frozen=True, slots=True)
+class Beat:
+    # Test runs that belong to other users.
+    unreadable: int
+
+
+@dataclass(frozen=True, slots=True)
+class RunInfo:
+    """Comes before the run's events, and again when ``can_act`` changes."""
+
+    # The same for one run in every connection.
+    identity: str
+    can_act: bool
+    # When this connection was made, by the far side's clock. Earlier events are history that an owner retells.
+    joined_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """Comes before the event that names it, and again whenever the file changes."""
+
+    name: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+
+
+def pack(kind: str, body: object = None, run: int = 0) -> bytes:
+    """``body`` is a dataclass, or an event's line."""
+    if not isinstance(body, bytes):
+        body = json.dumps(body, default=codec.to_plain, ensure_ascii=kind != "evidence").encode() + b"\n"
+    return b"%s%s %d %s" % (MARK, kind.encode(), run, body)
+
+
+class Unpacker:
+    """Cuts a stream into messages. A line over the limit is dropped whole, without being held in memory."""
+
+    def __init__(self) -> None:
+        self._partial = bytearray()
+        self._overlong = False
+        self.dropped = 0
+
+    def feed(self, data: bytes) -> list[Message]:
+        messages = []
+        *ends, rest = data.split(b"\n")
+        for end in ends:
+            self._add(end)
+            if head := _HEAD.search(self._partial):
+                messages.append(Message(head[1].decode(), int(head[2]), bytes(self._partial[head.end() :])))
+            self._partial, self._overlong = bytearray(), False
+        self._add(rest)
+        return messages
+
+    def _add(self, data: bytes) -> None:
+        if not self._overlong and len(self._partial) + len(data) > MAX_LINE_BYTES:
+            self._partial, self._overlong = bytearray(), True
+            self.dropped += 1
+        if not self._overlong:
+            self._partial += data
