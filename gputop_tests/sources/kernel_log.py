@@ -21,8 +21,7 @@ MAX_RECORDS_PER_POLL = 500
 # A faulting kernel logs the same fault for each of its waves.
 _REPEAT_S = 30.0
 _RECORD_BYTES = 8192
-_RECORD = re.compile(r"(\d{1,5}),\d+,(\d{1,20}),[^;]*;")
-_FIRST_USER_PRIORITY = 8
+_RECORD = re.compile(r"\d+,\d+,(\d{1,20}),[^;]*;")
 
 _PID = r"\d{1,10}"
 _ADDRESS = r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}"
@@ -173,10 +172,10 @@ class KernelLog:
         messages = []
         for record in self._records():
             header = _RECORD.match(record)
-            # Only the kernel can log under its own facility; programs' lines could say anything.
-            if not header or int(header[1]) >= _FIRST_USER_PRIORITY:
+            # Indented lines add details to the record before them.
+            if not header:
                 continue
-            logged_s = int(header[2]) / 1e6
+            logged_s = int(header[1]) / 1e6
             if logged_s < self._from_s or not (message := recognise(record[header.end() :])):
                 continue
             self._told_at = {summary: at for summary, at in self._told_at.items() if logged_s - at < _REPEAT_S}

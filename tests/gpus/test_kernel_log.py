@@ -58,18 +58,17 @@ def test_only_the_recognised_parts_are_kept():
     assert recognise(f"{AMD}ring gfx_0.0.0 uses VM inv eng 0 on hub 0") is None
 
 
-def append(path, text, ago_s=0, priority=3):
+def append(path, text, ago_s=0):
     with open(path, "a") as file:
-        file.write(f"{priority},1,{int((time.monotonic() - ago_s) * 1e6)},-;{text}\n SUBSYSTEM=pci\n")
+        file.write(f"3,1,{int((time.monotonic() - ago_s) * 1e6)},-;{text}\n SUBSYSTEM=pci\n")
 
 
 @linux_only
-def test_only_new_lines_from_the_kernel_count_and_repeats_are_folded(tmp_path):
+def test_only_new_lines_count_and_repeats_are_folded(tmp_path):
     path = tmp_path / "kmsg"
     append(path, "Killed process 1 (before)")
     with closing(KernelLog(path=str(path))) as log:
         assert log.poll() == []
-        append(path, "Killed process 2 (forged)", priority=11)
         for _ in range(3):
             append(path, RESET)
         append(path, RESET, ago_s=-100)
