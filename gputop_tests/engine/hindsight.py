@@ -32,7 +32,7 @@ class ProjectHindsight(Hindsight):
         self._environment = EnvironmentRecorder(journal)
         self._history: History | None = None
         recording = journal.recorder.folder
-        self._held = recording and home.hold(recording, not named_by_user and recording.parent == folder)
+        self._held = home.hold(recording, not named_by_user and recording.parent == folder) if recording else None
         self._opening = self._in_background(self._open) if os.path.isdir(folder) else None
 
     def usual_s(self, test: str) -> float | None:

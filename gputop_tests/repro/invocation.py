@@ -1,0 +1,74 @@
+"""A command as a trial runs it and as a person would type it."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from gputop_tests.model.text import one_line
+
+PLUGIN = "repro_order"
+
+
+@dataclass(frozen=True)
+class Invocation:
+    words: tuple[str, ...]
+    cwd: str
+    # With this, a plugin in the trial's folder has any pytest run just these tests, in this order.
+    forced_order: tuple[str, ...] | None = None
+    # The plugin then lets only these test files be imported.
+    only_files: tuple[str, ...] | None = None
+
+    def prepare(self, folder: Path, variables: dict[str, str]) -> dict[str, str]:
+        """Returns the variables to run it with."""
+        if self.forced_order is None:
+            return variables
+        shutil.copyfile(Path(__file__).with_name("order_plugin.py"), folder / f"{PLUGIN}.py")
+        wanted = {"tests": self.forced_order, "files": self.only_files}
+        (folder / f"{PLUGIN}.json").write_text(json.dumps(wanted, indent=1))
+        return variables | {
+            name: separator.join(filter(None, [value, variables.get(name)]))
+            for name, value, separator in _additions(folder)
+        }
+
+    def shell(self, folder: Path | None = None) -> str:
+        """For a shell that is in ``cwd``."""
+        additions = _additions(folder) if folder and self.forced_order is not None else []
+        settings = [
+            f"{name}={quote(value)}" + (f'"{separator}${name}"' if os.environ.get(name) else "")
+            for name, value, separator in additions
+        ]
+        return " ".join([*settings, join(self.words)])
+
+
+def quote(word: str) -> str:
+    if one_line(word, len(word)) == word:
+        return shlex.quote(word)
+    # Control characters would act on the terminal that shows them.
+    data = word.encode(errors="surrogateescape" if _is_passable(word) else "replace")
+    return "$'" + "".join(chr(b) if 32 <= b < 127 and b not in b"\\'" else f"\\x{b:02x}" for b in data) + "'"
+
+
+def join(words: Iterable[str]) -> str:
+    return " ".join(map(quote, words))
+
+
+def can_pass(words: Iterable[str]) -> bool:
+    """Whether the system can take these as arguments or paths."""
+    return all(map(_is_passable, words))
+
+
+def _is_passable(word: str) -> bool:
+    try:
+        return b"\0" not in os.fsencode(word)
+    except UnicodeError:
+        return False
+
+
+def _additions(folder: Path) -> list[tuple[str, str, str]]:
+    return [("PYTHONPATH", str(folder), os.pathsep), ("PYTEST_PLUGINS", PLUGIN, ",")]

@@ -1,0 +1,112 @@
+"""Shrinks a list that makes something stick to the few items that are needed, also when it sticks only now and then.
+
+A hit is proof. A miss may be luck, so once any is seen to be, each list is tried often enough to suit the rate.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+Items = tuple[str, ...]
+
+# The chance of missing a list that does stick.
+RISK = 0.02
+HITS_FOR_A_RATE = 3
+
+
+@dataclass
+class Tally:
+    hits: int = 0
+    tries: int = 0
+
+
+# Tries a list up to so many times, or until it has stuck so many times.
+Attempt = Callable[[Items, int, int], Tally]
+
+
+class _Unsteady(Exception):
+    """A list that has stuck before has not stuck this time."""
+
+
+class Search:
+    """``best`` has always been seen to stick. ``most_tries`` limits the tries of any one list at a time."""
+
+    def __init__(self, attempt: Attempt, most_tries: int) -> None:
+        self._attempt = attempt
+        self._most_tries = most_tries
+        self.tallies: dict[Items, Tally] = {}
+        self.best: Items | None = None
+
+    def sticks(self, items: Items, tries: int | None = None, hits: int = 1) -> bool:
+        found = self._attempt(items, tries or self.tries_needed(), hits)
+        self.note(items, found)
+        return found.hits > 0
+
+    def note(self, items: Items, found: Tally) -> None:
+        tally = self.tallies.setdefault(items, Tally())
+        tally.hits += found.hits
+        tally.tries += found.tries
+        if found.hits and (self.best is None or len(items) <= len(self.best)):
+            self.best = items
+
+    def pooled(self) -> Tally:
+        """Over every list that is known to stick."""
+        sticking = [tally for tally in self.tallies.values() if tally.hits]
+        return Tally(sum(tally.hits for tally in sticking), sum(tally.tries for tally in sticking))
+
+    def is_rare(self) -> bool:
+        return self.pooled().hits < self.pooled().tries
+
+    def tries_needed(self) -> int:
+        if not self.is_rare():
+            return 1
+        pooled = self.pooled()
+        # Lists count only once they have stuck, which flatters the rate; so it is taken a little low.
+        rate = max(pooled.hits - math.sqrt(pooled.hits) / 2, 0.5) / (pooled.tries + 1)
+        return min(math.ceil(math.log(RISK) / math.log(1 - rate)), self._most_tries)
+
+    def shrink(self) -> Items:
+        assert self.best is not None
+        if not self.is_rare():
+            try:
+                self._narrow()
+                # The empty list's one miss is all that stands against it, and this is the cheapest trial there is.
+                if self.best and self.sticks((), 1):
+                    raise _Unsteady
+                self._recheck()
+                return self.best
+            except _Unsteady:
+                pass
+        if (lacking := HITS_FOR_A_RATE - self.pooled().hits) > 0:
+            self.sticks(self.best, self._most_tries * lacking, lacking)
+        if self.best and not self.sticks(()):
+            self._narrow()
+        # A miss that was only luck leaves in an item that is not needed, or hides that none is.
+        for item in self.best if len(self.best) > 1 else ():
+            self.sticks(tuple(each for each in self.best if each != item))
+        return self.best
+
+    def _narrow(self) -> None:
+        """Find the earliest item that is needed by bisection, then the next, until those found are enough."""
+        assert self.best is not None
+        needed: Items = ()
+        rest, was_first = self.best, False
+        while rest:
+            # needed + rest[low:] sticks, and needed + rest[high:] does not.
+            low, high = 0, len(rest)
+            while high - low > 1:
+                # Where every item is needed, as when each leaks a little, this finds them at one trial each.
+                middle = 1 if was_first and low == 0 else (low + high) // 2
+                low, high = (middle, high) if self.sticks(needed + rest[middle:]) else (low, middle)
+            needed, rest, was_first = (*needed, rest[low]), rest[low + 1 :], low == 0
+            if not rest or self.sticks(needed):
+                return
+            if len(needed).bit_count() == 1 and not self.is_rare():
+                self._recheck()
+
+    def _recheck(self) -> None:
+        assert self.best is not None
+        if not self.sticks(self.best, 1):
+            raise _Unsteady

@@ -1,0 +1,165 @@
+"""Runs trials, several at once if asked, within a time budget."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import selectors
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gputop_tests.engine.launch import initial_environment
+from gputop_tests.model import codec
+from gputop_tests.model.errors import UserError
+from gputop_tests.recording import home
+from gputop_tests.repro.invocation import Invocation
+from gputop_tests.repro.plan import Outcome, Plan
+from gputop_tests.repro.referee import Rules
+
+_CLEAN_UP_S = 15.0
+
+
+class Stopped(Exception):
+    """The budget has run out, or a signal has come. Its text says which."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    invocation: Invocation
+    folder: Path
+    outcome: Outcome
+
+
+@dataclass
+class _Running:
+    process: subprocess.Popen[bytes]
+    folder: Path
+    reply: bytearray = field(default_factory=bytearray)
+
+
+class Trials:
+    def __init__(self, folder: Path, jobs: int, budget_s: float | None, sysfs: Path, tick: Callable[[], None]) -> None:
+        self.folder = folder
+        self.count = 0
+        # Set by a signal handler.
+        self.stop_reason: str | None = None
+        self.survivors: list[int] = []
+        # As the latest trial recorded it.
+        self.environment: dict[str, dict[str, str]] = {}
+        self.jobs = jobs
+        self._ends_at = time.monotonic() + budget_s if budget_s else None
+        self._sysfs = sysfs.absolute()
+        self._tick = tick
+        self._numbers = itertools.count(1)
+        self._variables = initial_environment()
+        # A monitor inside the command must send no alerts either.
+        self._variables.pop("GPUTOP_WEBHOOK", None)
+
+    def repeat(
+        self, invocation: Invocation, rules: Rules, times: int, take: Callable[[Trial], bool], log: str | None = None
+    ) -> None:
+        """Until ``take`` returns True. Trials that are under way then finish, or slow ones would be undercounted."""
+        left = times
+        with selectors.DefaultSelector() as running:
+            try:
+                while left or running.get_map():
+                    self._check_stop()
+                    while left and len(running.get_map()) < self.jobs:
+                        left -= 1
+                        self._start(running, invocation, rules, log)
+                    for key, _ in running.select(0.2):
+                        if chunk := os.read(key.fd, 1 << 16):
+                            key.data.reply += chunk
+                            continue
+                        running.unregister(key.fd)
+                        outcome = self._finish(key.data)
+                        self.count += 1
+                        left *= not take(Trial(invocation, key.data.folder, outcome))
+                    self._tick()
+            finally:
+                self._cancel([key.data for key in running.get_map().values()])
+
+    def output_of(self, invocation: Invocation, rules: Rules) -> str:
+        """For a command that is not a trial, but must be just as safe to interrupt."""
+        log = self.folder / f"output-{os.getpid()}.log"
+
+        def take(trial: Trial) -> bool:
+            discard(trial.folder)
+            return True
+
+        try:
+            self.repeat(invocation, rules, 1, take, str(log))
+            self.count -= 1
+            return log.read_text(errors="replace") if log.exists() else ""
+        finally:
+            log.unlink(missing_ok=True)
+
+    def _check_stop(self) -> None:
+        if self._ends_at and time.monotonic() > self._ends_at:
+            self.stop_reason = self.stop_reason or "the time budget ran out"
+        if self.stop_reason:
+            raise Stopped(self.stop_reason)
+
+    def _start(self, running: selectors.BaseSelector, invocation: Invocation, rules: Rules, log: str | None) -> None:
+        try:
+            folder = self._new_folder()
+            variables = invocation.prepare(folder, self._variables)
+            plan = Plan(invocation.words, invocation.cwd, variables, str(folder), str(self._sysfs), rules, log)
+            # In a session of its own, so that Ctrl-C reaches only us, and away from the project's modules.
+            process = subprocess.Popen(
+                [sys.executable, "-m", f"{__package__}.trial"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                cwd="/",
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise UserError(f"Cannot start a trial in {self.folder}: {error.strerror}.") from None
+        assert process.stdin and process.stdout
+        running.register(process.stdout, selectors.EVENT_READ, _Running(process, folder))
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(json.dumps(plan, default=codec.to_plain).encode() + b"\n")
+            process.stdin.flush()
+
+    def _new_folder(self) -> Path:
+        while True:
+            folder = self.folder / f"trial-{next(self._numbers)}"
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir(mode=0o700)
+                # Otherwise it would keep the folder above it from being pruned.
+                (folder / home.DISPOSABLE).write_text(folder.name)
+                return folder
+
+    def _finish(self, trial: _Running) -> Outcome:
+        trial.process.communicate()
+        try:
+            outcome = codec.from_plain(Outcome, json.loads(trial.reply))
+        except ValueError:
+            outcome = Outcome(problem=f"A trial's monitor died with exit code {trial.process.returncode}.")
+        self.survivors += outcome.survivors
+        self.environment = outcome.environment
+        if outcome.problem:
+            discard(trial.folder)
+            raise UserError(outcome.problem)
+        return outcome
+
+    def _cancel(self, trials: list[_Running]) -> None:
+        for trial in trials:
+            trial.process.terminate()
+        for trial in trials:
+            try:
+                trial.process.communicate(timeout=_CLEAN_UP_S)
+            except subprocess.TimeoutExpired:
+                self.survivors.append(trial.process.pid)
+            discard(trial.folder)
+
+
+def discard(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
