@@ -27,6 +27,12 @@ _SIGNALS = {
 }
 
 
+def fatal_report(output: str) -> str:
+    """faulthandler's last report."""
+    start = output.rfind("Fatal Python error: ")
+    return output[start:].partition("Extension modules")[0] if start >= 0 else ""
+
+
 def signal_in(output: str) -> int | None:
     """From faulthandler's report, for a worker whose exit status only its parent saw."""
     found = _FATAL.findall(output)

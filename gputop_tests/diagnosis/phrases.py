@@ -15,7 +15,6 @@ _STATES = {
     Call.FIFO_OPEN: "is blocked opening a FIFO whose other end nobody has opened",
     Call.SIGNAL: "is idle, waiting for a signal",
     Call.CONNECT: "is connecting",
-    Call.UNKNOWN: "is in a wait that cannot be made out",
 }
 _PIPE_CALLS, _PIPES = (Call.READ, Call.WRITE, Call.POLL), (Thing.PIPE_DATA, Thing.PIPE_ROOM)
 _UNANSWERED = {
@@ -110,6 +109,8 @@ class Phrases:
             return f"keeps waking from its {wait.call.value} with almost nothing to do{loop}"
         if unanswered := next(filter(None, map(_unanswered, wait.awaited)), None):
             return unanswered
+        if wait.call is Call.UNKNOWN:
+            return f"is blocked{self._inside(thread).removeprefix(',') or ' in a wait that cannot be made out'}"
         if wait.call in _STATES:
             return _STATES[wait.call]
         if wait.call in _PIPE_CALLS and wait.awaited and all(each.thing in _PIPES for each in wait.awaited):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from gputop_tests.diagnosis import causes, explanation
 from gputop_tests.diagnosis.case import Case, Finding, Level
 from gputop_tests.diagnosis.gpu import GpuActivity, activity
-from gputop_tests.diagnosis.waits import Chain, WaitGraph
+from gputop_tests.diagnosis.waits import Chain, WaitGraph, belongs_to_runner
 from gputop_tests.model.processes import Call, Thing, Thread
 from gputop_tests.model.stacks import ThreadStack
 
@@ -178,7 +178,7 @@ def _stacks_show_no_timeouts(case: Case) -> bool:
     process = case.scene.processes[case.pid]
     if all(thread.wait.timed is not None for thread in process.threads):
         return False
-    waiting = [stack for stack in process.stacks if not any("execnet/" in frame.file for frame in stack.frames[:1])]
+    waiting = [stack for stack in process.stacks if stack.tid == case.tid or not belongs_to_runner(stack)]
     return (
         len(process.stacks) >= len(process.threads)
         and all(stack.frames and _UNTIMED_SOURCE.search(stack.frames[0].source) for stack in waiting)

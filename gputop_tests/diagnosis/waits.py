@@ -162,7 +162,7 @@ class WaitGraph:
         if any(pid in case.harness for awaited in wait.awaited for pid in awaited.pids):
             return True
         if stack:
-            return stack.name.startswith("pytest_timeout") or _only_in(stack, ("execnet/", "pytest_rerunfailures"))
+            return belongs_to_runner(stack)
         if case.watchdog_at_s is None or wait.expires_s is None:
             return False
         return abs(wait.expires_s - case.watchdog_at_s) < _WATCHDOG_SLACK_S
@@ -194,6 +194,11 @@ class WaitGraph:
         others = [each for each in self._processes[step.target.pid].threads if each is not step.target]
         unread = self.stack(step.target) is None
         return not any(unread or self.stack(each) for each in others if not self._is_runners(each))
+
+
+def belongs_to_runner(stack: ThreadStack) -> bool:
+    """For any thread but the test's own."""
+    return stack.name.startswith("pytest_timeout") or _only_in(stack, ("execnet/", "pytest_rerunfailures"))
 
 
 def _only_beats(thread: Thread, stack: ThreadStack) -> bool:

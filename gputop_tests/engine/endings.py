@@ -30,6 +30,7 @@ class Endings:
         self.roster = Roster(run, runners, self._on_death)
         self._under_way: list[tuple[Watch | None, Iterator[_Processes], _Processes]] = []
         self._ended_at: dict[int, float] = {}
+        self._last_fatal = ""
         self.ended_a_test = False
         # The root survived SIGKILL, so its exit is not to be waited for.
         self.gave_up = False
@@ -143,8 +144,11 @@ class Endings:
     def _crashed(self, watch: Watch, number: int | None, output: str) -> None:
         run, job, state = self._run, watch.job, self._run.journal.state
         # faulthandler writes past pytest's capture, into the run's own output.
-        fatal = run.last_output[run.last_output.rfind("Fatal Python error") :] if number else ""
-        number = number or crashes.signal_in(run.last_output[-2048:])
+        fatal = crashes.fatal_report(run.last_output)
+        if fatal == self._last_fatal:
+            fatal = ""
+        self._last_fatal = fatal or self._last_fatal
+        number = number or (None if watch.death else crashes.signal_in(fatal))
         kernel = [each for each in state.kernel if each.pid == job.pid]
         subject = f"{watch.name}, in {job.test}," if job.test else watch.name
         warnings = [*watch.warnings, *run.warnings]

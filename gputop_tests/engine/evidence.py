@@ -9,6 +9,7 @@ import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 import psutil
 
@@ -22,6 +23,7 @@ from gputop_tests.model.render import stack_text
 from gputop_tests.model.stacks import StackGroup, ThreadStack
 from gputop_tests.model.text import duration, one_line, plain, size
 from gputop_tests.sources.gpus import GPU_VARIABLES
+from gputop_tests.sources.live_environment import LiveEnvironment
 from gputop_tests.sources.stacks import native, pyspy
 from gputop_tests.sources.stacks.tools import StackError
 
@@ -29,6 +31,17 @@ NATIVE_BUDGET_S, TOOL_TIMEOUT_S = 15.0, 8.0
 OUTPUT_LINES = 30
 # A tool would block on these, or fight another for them.
 _UNPAUSABLE = (Call.STOPPED, Call.SUSPENDED, Call.DEBUGGER)
+
+
+class Care(Enum):
+    """Whose system calls a pause must not be able to interrupt."""
+
+    # It may be healthy, and nobody asked.
+    EVERY_THREAD = auto()
+    # A person asked. Libraries' background event loops have to cope with Ctrl-Z, and so cope with this.
+    MAIN_THREAD = auto()
+    # It is hung, or about to be ended.
+    NONE = auto()
 
 
 @dataclass
@@ -54,15 +67,15 @@ def quick(watch: Watch, scene: Scene, finding: Finding) -> Evidence:
 
 
 def thorough(
-    run: Run, watch: Watch, scene: Scene, finding: Finding, handles: Mapping[int, psutil.Process], doomed: bool
+    run: Run, watch: Watch, scene: Scene, finding: Finding, handles: Mapping[int, psutil.Process], care: Care
 ) -> Evidence:
-    """With native frames, which takes a pause. Unless the family is ``doomed``, that must not be able to hurt it."""
+    """With native frames, which takes a pause."""
     evidence, found = Evidence(finding), {}
     give_up_at = time.monotonic() + NATIVE_BUDGET_S
     for pid in sorted(handles.keys() & scene.processes.keys(), key=lambda pid: pid != watch.job.pid):
         process = scene.processes[pid]
         found[pid] = process.stacks
-        if reason := _why_not_pause(run, process, doomed, give_up_at):
+        if reason := _why_not_pause(run, process, care, give_up_at):
             evidence.notes.append(f"No native frames for pid {pid}: {reason}.")
         else:
             with actions.pausing(handles[pid]):
@@ -76,7 +89,8 @@ def thorough(
     else:
         evidence.groups = _group(watch, scene, found)
     with contextlib.suppress(psutil.Error, OSError, KeyError):
-        variables = handles[watch.job.pid].environ()
+        with contextlib.closing(LiveEnvironment(watch.job.pid)) as live:
+            variables = live.read() or handles[watch.job.pid].environ()
         evidence.variables = {name: variables[name] for name in GPU_VARIABLES if name in variables}
     return evidence
 
@@ -96,7 +110,7 @@ def render(run: Run, watch: Watch, title: str, evidence: Evidence) -> str:
         "Facts": finding.facts,
         "Changed since this test last passed": evidence.changes,
         "Stacks, innermost first": stack_text(evidence.groups).splitlines(),
-        "Not read": list(dict.fromkeys(evidence.notes)),
+        "Not read": [*dict.fromkeys(evidence.notes), *run.unread],
         "Last output": last_lines(output),
         f"Tests that this worker ran before (the last {len(earlier)} of {watch.tests_finished})": earlier,
         "GPU history, oldest first": _gpu_history(run, watch),
@@ -116,12 +130,13 @@ def last_lines(output: str) -> list[str]:
     return plain(output.replace("\r\n", "\n").replace("\r", "\n")).strip("\n").splitlines()[-OUTPUT_LINES:]
 
 
-def _why_not_pause(run: Run, process: Process, doomed: bool, give_up_at: float) -> str | None:
+def _why_not_pause(run: Run, process: Process, care: Care, give_up_at: float) -> str | None:
     if run.settings.readonly:
         return "--readonly forbids the pause that they need"
     if any(thread.uninterruptible or thread.wait.call in _UNPAUSABLE for thread in process.threads):
         return "it cannot be paused in this state"
-    if not doomed and any(thread.wait.fragile for thread in process.threads):
+    guarded = [each for each in process.threads if care is Care.EVERY_THREAD or each.tid == process.pid]
+    if care is not Care.NONE and any(thread.wait.fragile for thread in guarded):
         return "a pause could interrupt one of its system calls, and it may be healthy"
     return "the family is too large to read them all in time" if time.monotonic() > give_up_at else None
 

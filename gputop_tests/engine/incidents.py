@@ -14,7 +14,7 @@ from gputop_tests.diagnosis.verdict import diagnose
 from gputop_tests.engine import evidence as evidences
 from gputop_tests.engine.background import Lane
 from gputop_tests.engine.endings import Endings
-from gputop_tests.engine.evidence import Evidence
+from gputop_tests.engine.evidence import Care, Evidence
 from gputop_tests.engine.judge import Judge
 from gputop_tests.engine.roster import Roster
 from gputop_tests.engine.run import Run
@@ -36,6 +36,7 @@ class Incidents:
         self._roster = roster
         self._endings = endings
         self._hook = hook
+        self._is_brief_look = timer_horizon_s is not None
         self.judge = Judge(run, roster, self._on_finding, timer_horizon_s)
         self._lane = Lane("evidence", run.journal, width=3, patience_s=5.0, give_up_s=_DUMP_PATIENCE_S)
         self._hooks = Lane("the hook", run.journal, width=2, patience_s=35.0, give_up_s=40.0)
@@ -64,7 +65,7 @@ class Incidents:
         phase, family = watch.job.phase, watch.family
         observer = self._roster.new_observer(watch.job, watch.handle)
         case = self.judge.case(watch, watch.history, time.monotonic())
-        handles, doomed = self._handles(watch), then is not None or isinstance(watch.verdict, ev.Hang)
+        handles, care = self._handles(watch), Care.NONE if then else self._care(watch, Care.MAIN_THREAD)
         unread = watch.finding or Finding(Level.WAITING, "unseen", summary=f"{watch.name} was running {test}.")
         best = [evidences.quick(watch, watch.history.scene or Scene(0.0), unread)]
         finished = False
@@ -79,7 +80,7 @@ class Incidents:
             if process and not dying:
                 finding = diagnose(replace(case, history=trails.extend(case.history, scene)))
                 best[0] = evidences.quick(watch, scene, watch.finding if watch.verdict and watch.finding else finding)
-                best[0] = evidences.thorough(run, watch, scene, best[0].finding, handles, doomed)
+                best[0] = evidences.thorough(run, watch, scene, best[0].finding, handles, care)
             best[0].changes = run.hindsight.changes(test, run.journal.state) if test else ()
 
         def done(_: None = None) -> None:
@@ -140,6 +141,7 @@ class Incidents:
         title += f" ({finding.kind})"
         name = run.journal.recorder.evidence_name(watch.name, finding.level.value)
         watch.collecting, watch.report = True, None
+        care = self._care(watch, Care.EVERY_THREAD)
         announced: list[ev.Verdict | None] = []
 
         def save(evidence: Evidence) -> tuple[str, str | None]:
@@ -157,7 +159,7 @@ class Incidents:
                 announced.append(None)
 
         def work() -> Evidence:
-            evidence = evidences.thorough(run, watch, scene, finding, handles, doomed=is_hang)
+            evidence = evidences.thorough(run, watch, scene, finding, handles, care)
             evidence.changes = run.hindsight.changes(test, run.journal.state) if test else ()
             return evidence
 
@@ -203,6 +205,11 @@ class Incidents:
             watch.verdict = ev.Suspect(**fields)
         journal.emit(watch.verdict)
         return watch.verdict
+
+    def _care(self, watch: Watch, if_healthy: Care) -> Care:
+        finding = watch.finding
+        is_hung = finding and finding.level is Level.HANG and (finding.certain or not self._is_brief_look)
+        return Care.NONE if is_hung else if_healthy
 
     def _handles(self, watch: Watch) -> dict[int, Any]:
         tracked = self._run.table.tracked

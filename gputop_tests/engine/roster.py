@@ -32,6 +32,8 @@ class Roster:
         self._claimed: dict[int, Job] = {}
         self._families_as_of: object = None
         self.junit_paths: set[str] = set()
+        # A worker has left with a test that its runner never finished.
+        self.left_unfinished = False
 
     def poll(self, output: str = "") -> None:
         for runner in self._runners:
@@ -91,6 +93,7 @@ class Roster:
         del self._run.watches[job.pid]
         self._claimed.pop(job.pid, None)
         self._families_as_of = None
+        self.left_unfinished |= watch.running is not None or (watch.ending and watch.cancelled)
         if job.junit_path:
             self.junit_paths.add(job.junit_path)
         for fd in job.output_files:
@@ -145,11 +148,14 @@ class Roster:
         rival = run.watches.get(job.pid)
         if rival and self._runners.index(rival.runner) < self._runners.index(runner):
             return
-        for watch in [each for each in run.watches.values() if each is rival or each.job.stand_in]:
-            self.finish_test(watch, "unknown")
-            self.remove(watch)
         # A worker that has come and gone between two polls still has its tests recorded.
         handle = run.table.tracked[job.pid].handle if run.table.adopt(job.pid) else None
+        # Seen from outside, the probe's supervisor looks like a pytest of its own.
+        parent = run.watches.get(run.table.parents.get(job.pid, 0))
+        twin = parent if parent and parent.runner is not runner and parent.job.runner == job.runner else None
+        for watch in [each for each in run.watches.values() if each in (rival, twin) or each.job.stand_in]:
+            self.finish_test(watch, "unknown")
+            self.remove(watch)
         for watch in [each for each in run.watches.values() if each.name == job.name]:
             if watch.ending or not watch.handle or not watch.handle.is_running():
                 self._on_death(watch)

@@ -41,6 +41,8 @@ class Run:
     last_output: str = ""
     # The kinds of limit that the run has come near.
     warnings: set[str] = field(default_factory=set)
+    # Sources that are unavailable, for the evidence: a log that cannot be read is not a clean one.
+    unread: list[str] = field(default_factory=list)
 
     def find(self, name: str) -> Watch | None:
         return next((watch for watch in self.watches.values() if watch.name == name), None)

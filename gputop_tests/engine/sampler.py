@@ -31,6 +31,7 @@ class Sampler:
         self.gpus = GpuWatcher(run.settings.sysfs, interval_s)
         self._gpu_warnings = GpuWarnings()
         self._kernel = KernelLog()
+        run.unread += filter(None, [self._kernel.unavailable])
         self._limits = limits.RunLimits(run.target.pid)
         self._limits_at = self._gpus_at = 0.0
         self._named: set[str] = set()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -84,7 +85,7 @@ class Shutdown:
         if self.deadline_passed:
             self._junit("The run passed its deadline.")
         elif self._cancelled_at is not None:
-            self._junit("The run was cancelled.")
+            self._junit("The run was cancelled.", interrupted=self._endings.roster.left_unfinished)
         elif self._run.journal.state.incidents and not all(map(self._is_pytests_own, self._junit_paths())):
             self._junit("The run ended before this test did.")
 
@@ -119,14 +120,18 @@ class Shutdown:
             return False
         return changed >= self._began and changed != self._ours.get(path)
 
-    def _junit(self, reason: str) -> None:
+    def _junit(self, reason: str, interrupted: bool = False) -> None:
+        """The file that pytest writes on Ctrl-C has the ``interrupted`` test as a nameless pass."""
         journal, folder = self._run.journal, self._run.journal.recorder.folder
         if folder is None or self._write_junit is None:
             return
         journal.recorder.flush()
         for path in sorted({str(folder / layout.JUNIT), *self._junit_paths()}):
             try:
-                if not self._is_pytests_own(path):
+                is_pytests = self._is_pytests_own(path)
+                if is_pytests and interrupted:
+                    shutil.copyfile(path, folder / layout.PYTESTS_JUNIT)
+                if interrupted or not is_pytests:
                     os.makedirs(os.path.dirname(path), exist_ok=True)
                     self._write_junit(Path(path), Recording(folder, [layout.EVENTS]).read(), reason)
                     self._ours[path] = os.stat(path).st_mtime

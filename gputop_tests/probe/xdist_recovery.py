@@ -171,11 +171,17 @@ def _feed_replacements(scheduler: Any) -> None:
 def _withdraw_pass(plugins: pytest.PytestPluginManager, failure: Any) -> None:
     """A test that hangs in teardown has been counted already."""
     terminal: Any = plugins.getplugin("terminalreporter")
-    passes = terminal.stats.get("passed", [])
-    earlier = next((r for r in reversed(passes) if r.nodeid == failure.nodeid and r.node is failure.node), None)
+
+    def counted(category: str) -> Any:
+        reports = reversed(terminal.stats.get(category, []))
+        return next((each for each in reports if each.nodeid == failure.nodeid and each.node is failure.node), None)
+
+    earlier = counted("passed")
     if earlier is None:
-        failure.when = "teardown"
+        # pytest calls a second failure an error in teardown.
+        failure.when = "teardown" if any(map(counted, ("failed", "skipped", "xfailed"))) else "call"
         return
+    passes = terminal.stats["passed"]
     passes.remove(earlier)
     if not passes:
         del terminal.stats["passed"]

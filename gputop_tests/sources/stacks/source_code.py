@@ -27,7 +27,7 @@ def python_stack(
     pid: int, tid: int | None, name: str, raw: Iterable[Frame], owns_gil: bool = False, running: bool = False
 ) -> ThreadStack:
     """``raw`` frames have full paths; the result's are short, and the user's own carry their source line."""
-    cwd = procfs.link(f"/proc/{pid}/cwd") or os.environ.get("PWD", ".")
+    cwd = procfs.link(f"/proc/{pid}/cwd") or procfs.link("/proc/self/cwd") or os.environ.get("PWD", ".")
     frames: list[Frame] = []
     # A loop counts only if no installed package lies between it and the wait: else that package is the one retrying.
     may_wake, retries, loop, past_caller = False, False, "", False

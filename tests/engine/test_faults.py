@@ -1,0 +1,336 @@
+"""Whatever goes wrong with the monitor, a healthy run finishes as it would have."""
+
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from gpu_trees import AmdTree
+from harness import MONITOR, PYTEST, linux_only, wait_for
+
+from gputop_tests.engine import actions
+from gputop_tests.sources.process_table import ProcessTable
+
+pytestmark = linux_only
+
+GATED = """
+    import os, time
+    def test_first():
+        open("ready", "w").close()
+        while not os.path.exists("go"):
+            sum(bytes(1_000_000))
+            time.sleep(0.01)
+    def test_loud(capsys):
+        with capsys.disabled():
+            print("x" * 3_000_000)
+"""
+STUCK = "import threading\ndef test_stuck():\n    threading.Event().wait()\ndef test_next(): pass"
+JUNIT = [*PYTEST, "--junitxml=junit.xml"]
+PASSED = [("test_first", "passed"), ("test_loud", "passed")]
+
+
+def until_ready(project):
+    wait_for((project.folder / "ready").exists, "the first test")
+
+
+def warnings(project):
+    return [line for line in project.read("log.err").split("\n") if "warning" in line and "No GPU" not in line]
+
+
+def with_patch(project, patch, *arguments):
+    """The real monitor, after a few lines that break a part of it."""
+    project.write("patched.py", f"{patch}\nimport sys\nfrom gputop_tests.cli import main\nsys.exit(main())")
+    return project.start([sys.executable, "patched.py", "run", "--out=out", "--sysfs=sysfs", *arguments])
+
+
+def test_the_run_outlives_a_monitor_killed_with_sigkill(project):
+    project.write("test_it.py", GATED)
+    (project.folder / "temp").mkdir()
+    monitor = project.watch(*JUNIT, options=["--on-hang=kill"], env={"TMPDIR": str(project.folder / "temp")})
+    project.first("test_start")
+    monitor.kill()
+    monitor.wait()
+    project.write("go", "")
+    wait_for(lambda: not project.survivors(), project.survivors)
+    assert project.junit() == PASSED
+    assert "2 passed" in project.read("log.out")
+    assert project.events()[0]["type"] == "run_start"
+    assert not list((project.folder / "temp").glob("gputop-*/channel"))
+
+
+def test_a_closed_stdout(project):
+    project.write("test_it.py", GATED)
+    monitor = project.watch(*JUNIT, stdout=subprocess.PIPE)
+    monitor.stdout.close()
+    project.write("go", "")
+    assert project.finish(monitor) == 0
+    assert project.junit() == PASSED
+    assert len(warnings(project)) == 1
+
+
+def test_no_standard_streams_at_all(project):
+    project.write("test_it.py", GATED)
+    project.write("go", "")
+    assert project.finish(project.start(["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *MONITOR, "run", "--", *JUNIT])) == 0
+    assert project.junit() == PASSED
+
+
+def test_a_reader_that_stalls_is_not_a_hang_and_loses_nothing(project):
+    project.write("test_it.py", GATED)
+    project.write("go", "")
+    monitor = project.watch(*JUNIT, options=["--on-hang=kill"], hang_after=1, stdout=subprocess.PIPE)
+    wait_for(lambda: len(project.events("test_start")) == 2, "the loud test")
+    seen = project.read("out/samples.jsonl").count('"sample"')
+    wait_for(lambda: project.read("out/samples.jsonl").count('"sample"') > seen + 4, "several times --hang-after")
+    assert monitor.stdout.read().count(b"x") >= 3_000_000
+    assert project.finish(monitor) == 0
+    assert project.events("hang", "suspect") == []
+
+
+def test_a_closed_terminal_under_the_tui(project):
+    project.write("test_it.py", GATED)
+    ours, theirs = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    monitor = project.start([*MONITOR, "run", "--out=out", "--", *JUNIT], env={"TERM": "xterm"}, **streams)
+    os.close(theirs)
+    assert os.read(ours, 1)
+    until_ready(project)
+    os.close(ours)
+    monitor.send_signal(signal.SIGHUP)
+    project.write("go", "")
+    assert project.finish(monitor) == 0
+    assert project.junit() == PASSED
+
+
+def test_a_bug_in_the_tui_leaves_the_run_going_headless(project):
+    project.write("test_it.py", GATED)
+    project.write("go", "")
+    patch = (
+        "from gputop_tests import tui\nfrom gputop_tests.cli import run\n"
+        "run.wants_tui = lambda settings: True\ntui.show = lambda *_, **__: 1 / 0"
+    )
+    assert project.finish(with_patch(project, patch, "--", *JUNIT)) == 0
+    assert "2 passed" in project.read("log.out")
+    assert "ZeroDivisionError" in project.read("log.err")
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        "reporters.console.Console.handle",
+        "sources.gpus.watcher.GpuWatcher.poll",
+        "sources.gpus.watcher.GpuWatcher.__init__",
+        "sources.process_table.ProcessTable.refresh",
+        "sources.runners.pytest_probe.ProbedPytest.poll",
+    ],
+)
+def test_a_bug_in_any_part_does_not_end_the_tests(project, part):
+    project.write("test_it.py", GATED)
+    module = f"gputop_tests.{part.rsplit('.', 2)[0]}"
+    patch = f"import {module}\ngputop_tests.{part} = lambda *_, **__: 1 / 0"
+    monitor = with_patch(project, patch, "--on-hang=kill", "--hang-after=1", "--", *JUNIT)
+    until_ready(project)
+    wait_for(lambda: "ZeroDivisionError" in project.read("out/events.jsonl") + project.read("log.err"), "the report")
+    project.write("go", "")
+    assert project.finish(monitor) == 0
+    assert project.junit() == PASSED
+    assert "Traceback" not in project.read("log.err")
+
+
+@pytest.mark.parametrize("behaviour", ["exec sleep 600", "kill -SEGV $$", "echo '[{]'"])
+def test_a_broken_py_spy_costs_only_its_stacks(project, behaviour):
+    project.write("test_it.py", STUCK)
+    # The monitor prefers the copy beside its own script.
+    project.write("py-spy", f"#!/bin/sh\n{behaviour}\n").chmod(0o755)
+    patch = "import os, sys\nsys.argv[0] = os.path.abspath(sys.argv[0])"
+    assert project.finish(with_patch(project, patch, "--on-hang=kill", "--hang-after=1", "--", *JUNIT)) == 1
+    assert project.junit() == [("test_next", "passed"), ("test_stuck", "failure")]
+    assert "threading.Event().wait()" in project.read("junit.xml")
+    wait_for(lambda: not project.survivors(), project.survivors)
+
+
+def test_a_tool_that_dies_while_attaching_does_not_leave_its_target_stopped(project):
+    target = psutil.Process(project.start(["sleep", "600"]).pid)
+    with actions.pausing(target):
+        target.suspend()
+        wait_for(lambda: target.status() == psutil.STATUS_STOPPED, "the stop")
+    wait_for(lambda: target.status() != psutil.STATUS_STOPPED, "it to be resumed")
+
+
+def test_the_gpu_helper_is_replaced_when_it_dies(project):
+    tree = AmdTree.build(project.folder / "sysfs")
+    project.write("test_it.py", GATED)
+    monitor = project.watch(*JUNIT, options=["--on-hang=kill"])
+    until_ready(project)
+    helpers = wait_for(lambda: [c for c in psutil.Process(monitor.pid).children() if "amd" in c.cmdline()], "the helper")
+    helpers[0].kill()
+    tree.set_load(63)
+    wait_for(lambda: '"busy_pct":63' in project.read("out/samples.jsonl"), "a new reading")
+    project.write("go", "")
+    assert project.finish(monitor) == 0
+
+
+def test_an_out_folder_that_cannot_be_made(project):
+    project.write("test_it.py", STUCK)
+    project.write("file", "")
+    monitor = project.watch(*JUNIT, options=["--out=file/out", "--on-hang=kill"], hang_after=1)
+    assert project.finish(monitor) == 1
+    (warning,) = warnings(project)
+    assert "Cannot write the recording" in warning
+    assert "threading.Event().wait()" in project.read("junit.xml")
+
+
+def can_mount():
+    return shutil.which("unshare") and subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode == 0
+
+
+@pytest.mark.skipif(not can_mount(), reason="needs a mount namespace")
+@pytest.mark.parametrize("setting", ["GPUTOP_OUT=small/out", "TMPDIR=$PWD/small"])
+def test_a_full_disk(project, setting):
+    project.write(
+        "test_it.py",
+        """
+        import subprocess, time, pytest
+        def test_fills_the_disk():
+            subprocess.run("cat /dev/zero > small/filler", shell=True)
+        @pytest.mark.parametrize("turn", range(100))
+        def test_many(turn):
+            time.sleep(0.04)
+        """,
+    )
+    script = f'mkdir small; mount -t tmpfs -o size=256k small small; {setting} exec "$@"'
+    command = [*MONITOR, "run", "--test-timeout=3", "--on-hang=kill", "--", *JUNIT, "-s"]
+    assert project.finish(project.start(["unshare", "-rm", "sh", "-c", script, "sh", *command])) == 0
+    assert len(project.junit()) == 101
+    assert len(warnings(project)) == 1
+
+
+def test_a_reused_pid_is_not_signalled(project):
+    if subprocess.run(["unshare", "-rpf", "--mount-proc", "true"], capture_output=True).returncode:
+        pytest.skip("needs a PID namespace")
+    project.write(
+        "reuse.py",
+        """
+        import signal, subprocess, time
+        from gputop_tests.engine import actions
+        from gputop_tests.sources.process_table import ProcessTable
+
+        first = subprocess.Popen(["sleep", "600"])
+        table = ProcessTable(first.pid)
+        handle = table.tracked[first.pid].handle
+        first.kill(), first.wait()
+        # Start times are counted in ticks of 10 ms.
+        time.sleep(0.05)
+        with open("/proc/sys/kernel/ns_last_pid", "w") as last:
+            last.write(str(first.pid - 1))
+        second = subprocess.Popen(["sleep", "600"])
+        assert second.pid == first.pid
+        actions.send(handle, signal.SIGKILL)
+        table.refresh()
+        assert not table.parents
+        second.terminate()
+        print(second.wait())
+        """,
+    )
+    done = project.call(["unshare", "-rpf", "--mount-proc", sys.executable, "reuse.py"])
+    assert (done.stdout, done.stderr) == (f"{-signal.SIGTERM}\n", "")
+
+
+@pytest.mark.parametrize("jump_s", [86_400, -86_400])
+def test_a_jump_of_the_wall_clock_fires_no_budget(project, jump_s):
+    project.write("test_it.py", GATED)
+    patch = f"import os, time\nreal = time.time\ntime.time = lambda: real() + {jump_s} * os.path.exists('ready')"
+    monitor = with_patch(project, patch, "--on-hang=kill", "--test-timeout=600", "--deadline=600", "--", *JUNIT)
+
+    def samples_since_the_jump():
+        samples = map(json.loads, project.read("out/samples.jsonl").split("\n")[:-1])
+        return sum(abs(sample["time"] - time.time()) > 3600 for sample in samples)
+
+    wait_for(lambda: samples_since_the_jump() > 2, "ticks after the jump")
+    project.write("go", "")
+    assert project.finish(monitor) == 0
+    assert project.events("hang", "suspect", "kill") == []
+
+
+def test_processes_that_come_and_go_leave_nothing_in_the_table(project):
+    shell = project.start(["sh", "-c", "for n in $(seq 2000); do true & sleep 0; done; touch done; exec sleep 600"])
+    table = ProcessTable(shell.pid)
+    wait_for(lambda: table.refresh() or (project.folder / "done").exists(), "the loop")
+    wait_for(lambda: table.refresh() or list(table.tracked) == [shell.pid], lambda: table.tracked)
+
+
+def test_workers_that_come_and_go_by_the_thousand(project):
+    # Real processes on the real channel; starting pytest this often would take a quarter of an hour.
+    project.write(
+        "churn.py",
+        """
+        import os
+        from gputop_probe.channel import Channel
+
+        channel = Channel(os.environ["GPUTOP_PROBE"])
+        for number in range(2000):
+            if os.fork() == 0:
+                channel.pid = os.getpid()
+                channel.send("hello", {"name": f"gw{number}", "session": 1, "resumable": False, "stack_signal": None})
+                channel.send("start", f"test_{number}")
+                channel.send("end", "passed")
+                channel.send("exit")
+                os._exit(0)
+            os.wait()
+        """,
+    )
+    assert project.finish(project.watch(sys.executable, "churn.py", options=["--on-hang=kill"])) == 0
+    assert len(project.events("test_end")) == 2000
+    assert len(project.events("worker_start")) == len(project.events("worker_end"))
+    assert (project.events("crash", "hang"), warnings(project)) == ([], [])
+
+
+def test_garbled_lines_on_the_probes_channel(project):
+    project.write(
+        "test_it.py",
+        """
+        import glob, os
+        def test_garbles():
+            with open(glob.glob("temp/gputop-*/channel")[0], "ab") as channel:
+                channel.write(b'\\xff\\x00\\n[1,2]\\n{}\\n[%d,"start",1,7]\\n["torn' % os.getpid())
+        def test_after():
+            pass
+        """,
+    )
+    (project.folder / "temp").mkdir()
+    assert project.finish(project.watch(*PYTEST, env={"TMPDIR": str(project.folder / "temp")})) == 0
+    assert [each["outcome"] for each in project.events("test_end")] == ["passed", "passed"]
+    assert len(warnings(project)) == 1
+
+
+def test_nothing_that_a_run_leaves_is_open_to_other_users(project):
+    project.write("test_it.py", STUCK)
+    (project.folder / "temp").mkdir()
+    (project.folder / "out").mkdir(mode=0o755)
+    project.watch(*PYTEST, hang_after=1, env={"TMPDIR": str(project.folder / "temp")}, umask=0)
+    project.first("hang")
+    made = [*(project.folder / "out").rglob("*"), *(project.folder / "temp").glob("gputop-*")]
+    assert len(made) >= 5
+    assert [path for path in made if path.stat().st_mode & 0o077] == []
+
+
+def test_evidence_holds_no_locals_and_no_secrets(project):
+    project.write(
+        "test_it.py",
+        """
+        import os, subprocess
+        def test_it():
+            local = os.environ["API_TOKEN"]
+            subprocess.run(["sh", "-c", "kill -STOP $$", local])
+        """,
+    )
+    project.watch(*PYTEST, hang_after=1, env={"API_TOKEN": "hunter2", "HIP_VISIBLE_DEVICES": "3"})
+    evidence = project.read(f"out/{project.first('hang')['evidence']}")
+    assert "HIP_VISIBLE_DEVICES=3" in evidence
+    assert not [path for path in (project.folder / "out").rglob("*.*") if b"hunter2" in path.read_bytes()]
