@@ -88,8 +88,8 @@ def _going(scene: Scene) -> Health:
     counts = [f"{statuses.count(s)} {s}" for s in ("working", "waiting", "idle", "starting", "ending") if s in statuses]
     summary = f"Nothing is stuck: {', '.join(counts)}."
     longest = max(workers, key=lambda worker: time_in_test_s(worker, state.now) or 0.0)
-    age_s = time_in_test_s(longest, state.now)
-    detail = _last_incident(state) or (f"Longest now: {test_of(longest)}, {duration(age_s)}" if age_s else "")
+    age_s = time_in_test_s(longest, state.now) or 0.0
+    detail = _last_incident(state) or (f"Longest now: {test_of(longest)}, {duration(age_s)}" if age_s >= 5 else "")
     if failed := failed_count(state):
         return Health(FAILED, "running", "good", f"{summary} {plural(failed, 'test')} failed.", detail)
     return Health(FINE, "healthy", "good", summary, detail)

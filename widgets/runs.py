@@ -9,9 +9,9 @@ from gputop_tests.model.timeline import mean
 from gputop_tests.widgets.canvas import Canvas, Panel, window
 from gputop_tests.widgets.charts import sparkline
 from gputop_tests.widgets.health import FAILED, Health, failed_count, health_of
-from gputop_tests.widgets.lines import Line, centred, clean, fit, joined, paragraph, spread, under
+from gputop_tests.widgets.lines import Line, centred, clean, fit, joined, paragraph, spread, under, width_of
 from gputop_tests.widgets.scene import Scene
-from gputop_tests.widgets.summary import BRAND, command_of, done_of, pill, progress_bar
+from gputop_tests.widgets.summary import BRAND, command_of, done_of, name_of, pill, progress_bar
 from gputop_tests.widgets.words import clock, label_of, natural, percent, rough, verdict_of
 
 _LOGO = (
@@ -33,7 +33,7 @@ class Waiting(Canvas):
 
     def draw(self, width: int, height: int) -> list[Line]:
         logo = [centred([(row[:18], "teal"), (row[18:], "accent")], width) for row in _LOGO]
-        room = min(width - 4, 76)
+        room = min(width - 4, 100)
         margin = " " * ((width - min(max(map(len, self._text.splitlines())), room)) // 2)
         rows = [
             [(margin, ""), *row]
@@ -96,15 +96,15 @@ def _rows(scene: Scene, health: Health, width: int) -> list[Line]:
     figures: list[Line] = []
     if state.start:
         failed = failed_count(state)
-        figures = [progress_bar(state, 10 if width < 100 else 24), [(f"{done_of(state):>11}", "")]]
+        figures = [progress_bar(state, 10 if width < 130 else 24), [(f"{done_of(state):>11}", "")]]
         figures.append(fit([(f"✗ {failed}" if failed else "", "bad")], 5))
         if width >= 120:
             spark = sparkline([point.mean_pct for point in scene.history.loads], 12)
             load = f" {percent(mean(gpu.busy_pct for gpu in state.gpus)):>4}"
             figures.append(fit([("GPU ", "faint"), (spark, "teal/80"), (load, "")] if state.gpus else [], 21))
         figures.append([(f"{clock(scene.elapsed_s):>8}", "muted")])
-    name = [*fit(pill(health), 15), (clean(scene.label, 40), "bold")]
-    name += [(f"  {command_of(state)}", "muted")] if command_of(state) not in scene.label else []
+    name = [*fit(pill(health), 15), (name_of(scene), "bold"), ("  ", "")]
+    name.append((clean(command_of(state), width - width_of(name) - width_of(joined(figures, (" ", ""))) - 2), "muted"))
     worker = state.workers.get(health.worker or "")
     if worker and (verdict := verdict_of(worker)):
         story = [

@@ -34,6 +34,14 @@ def command_of(state: RunState) -> str:
     return clean(shlex.join([program.rpartition("/")[2], *arguments]))
 
 
+def name_of(scene: Scene) -> str:
+    """What tells this run from others, beyond its command: a host, a recording's folder or a pid."""
+    start = scene.state.start
+    if start is None or not start.command or start.command[0] not in scene.label:
+        return clean(scene.label, 40)
+    return clean(f"{scene.label.partition(start.command[0])[0].strip()} pid {start.pid}".strip(), 40)
+
+
 def progress_bar(state: RunState, width: int) -> Line:
     counts = dict.fromkeys(("good", "accent", "muted", "bad"), 0)
     for outcome, count in state.outcomes.items():
@@ -71,7 +79,7 @@ class Tabs(Canvas):
             tabs += under(f"@screen.show('{page}') {'on:accent/28' * (page == self.page)}", tab)
         others = self._others()
         named = self.scene.playback or others or (state.start and state.start.mode != "run")
-        label: Line = [(clean(self.scene.label, 40), "muted")] if named else []
+        label: Line = [(name_of(self.scene), "muted")] if named else []
         flag: Line = [("read-only", "violet")] if state.start and state.start.readonly else []
         elapsed: Line = [(f"{clock(self.scene.elapsed_s)} ", "bold")]
         left = first_that_fits(width - 9 - width_of(others), [*BRAND, (" ", ""), *tabs], tabs)
@@ -106,6 +114,7 @@ class Progress(Canvas):
         share = min(100 * state.finished_tests // state.total_tests, 100) if state.total_tests else None
         shared = joined([[(f"{share}%", "bold")], [(done_of(state), "muted")]]) if share is not None else done
         counts = [(look, state.outcomes[name]) for name, look in OUTCOMES.items() if state.outcomes[name]]
+        counts = [(look, count) for look, count in counts if look is not OUTCOMES["unknown"]]
         worded = [[(f"{look.glyph} {count} {look.word}", look.style)] for look, count in counts]
         terse = [[(f"{look.glyph} {count}", look.style)] for look, count in counts]
         left = self._time_left()
