@@ -24,6 +24,10 @@ PATIENCE_S = 90
 _OUTER = ("GPUTOP_", "PYTEST_", "GITHUB_", "GITLAB_", "BUILDKITE", "CI", "COV_CORE_", "NO_COLOR")
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
+needs_namespaces = pytest.mark.skipif(
+    subprocess.run("unshare -rmpf --mount-proc true", shell=True, capture_output=True).returncode != 0,
+    reason="needs user, mount and PID namespaces",
+)
 
 
 def wait_for(condition, what="the condition", timeout_s=PATIENCE_S):

@@ -84,20 +84,23 @@ def _with_tui(target: Launched, settings: Settings, journal: Journal, monitor: M
     codes: list[int | None] = []
     engine = threading.Thread(target=lambda: codes.append(monitor.run(_exit_code)), name="engine")
     engine.start()
+    failure = None
     try:
         tui.show(lambda: [feed], owns_run=True)
     except Exception as error:
-        journal.report_bug("the TUI", error)
+        failure = error
 
     def hand_over() -> None:
         journal.viewers.remove(feed)
         with relay.lock:
             _show_unseen(target, journal)
             relay.destination = 1
-        if journal.state.end is None:
+        if journal.state.end is None or failure:
             journal.sinks.insert(0, Console(settings, mid_line=target.mid_line))
         elif summary := closing_summary(journal.state):
             _write(f"{summary}\n")
+        if failure:
+            journal.report_bug("the TUI", failure)
 
     journal.call(hand_over)
     engine.join()

@@ -69,15 +69,29 @@ def run(command: list[str], settings: Settings) -> int:
         print(f"gputop-tests: {one_line(str(error))}", file=sys.stderr)
         return exit_codes.NOT_FOUND if error.not_found else exit_codes.CANNOT_RUN
 
-    # The engine loads while the command starts.
-    from gputop_tests.cli.launched import watch
-
     try:
+        # The engine loads while the command starts.
+        from gputop_tests.cli.launched import watch
+
         return watch(target, settings, probe, with_tui, early, problem)
+    except Exception as error:
+        return _see_out_unwatched(target, error)
     finally:
         target.close()
         if probe and target.exit_code is not None:
             probe.remove()
+
+
+def _see_out_unwatched(target: Launched, error: Exception) -> int:
+    print(f"gputop-tests: the monitor failed ({one_line(repr(error))}). The command runs on.", file=sys.stderr)
+    for number in (*CANCELLING, *PASSED_ON):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _frame: target.signal(number))
+    if target.relays[0].destination is None:
+        target.relays[0].destination = 1
+    target.wait()
+    target.drain()
+    return exit_codes.MONITOR_FAILED
 
 
 def wants_tui(settings: Settings) -> bool:

@@ -64,6 +64,10 @@ def _rule(case: Case, graph: WaitGraph, chain: Chain, lead: Thread) -> _Ruling:
             return doubt
         if restless := next((each for each in chain.awaited if _just_moved(case, each)), None):
             return Level.WAITING, "quiet", restless
+    blind = not _stacks_show_no_timeouts(case)
+    for thread in (*chain.awaited, *chain.background):
+        if (blind or thread.pid != case.pid) and _may_time_out(case, thread):
+            return Level.SUSPECT, "unseen-wait", thread
     return Level.HANG, causes.kind_of_hang(case, graph, chain), chain.end
 
 
@@ -113,8 +117,6 @@ def _doubt(case: Case, graph: WaitGraph, chain: Chain, lead: Thread) -> _Ruling 
             if wait.call is Call.UNKNOWN or any(_is_unseen(case, pid) for each in wait.awaited for pid in each.pids):
                 return Level.SUSPECT, "unseen-wait", thread
     for thread in (*chain.awaited, *chain.background):
-        if (blind or thread.pid != case.pid) and _may_time_out(case, thread):
-            return Level.SUSPECT, "unseen-wait", thread
         if any(each.thing is Thing.REMOTE for each in thread.wait.awaited):
             return Level.SUSPECT, "remote-wait", thread
     if gpu_doubt:

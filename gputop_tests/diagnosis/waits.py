@@ -128,10 +128,12 @@ class WaitGraph:
     def _helpers(self, waiter: Thread) -> list[Thread]:
         """Python's locks record no owner, so the threads that may be working for this one are told by their stacks."""
         process = self._processes[waiter.pid]
-        if waiter is not self._speaker(waiter.pid) and not self._delegates(waiter):
+        if waiter is not self._speaker(waiter.pid) and not self._delegates(waiter) and not process.stacks_failed:
             return []
         others = [each for each in process.threads if each is not waiter and not self._is_runners(each)]
         others = [each for each in others if not self.gil_holder(each)]
+        if process.stacks_failed:
+            return others
         if self.stack(waiter) is None:
             return [each for each in others if each.wait.call is Call.SLEEP or self._has_run(each)]
         stacks = [(each, stack) for each in others if (stack := self.stack(each))]

@@ -62,7 +62,8 @@ class Launched(Target):
         self._terminals = [reader for reader, _, _ in streams if os.isatty(reader)]
         self._keeper_lost = False
         self.on_exit: Callable[[], None] = lambda: None
-        threading.Thread(target=self._wait, name="exit", daemon=True).start()
+        self._waiter = threading.Thread(target=self._hear_exit, name="exit", daemon=True)
+        self._waiter.start()
 
     def has_ended(self, root_is_alive: bool) -> bool:
         return self.exit_code is not None or (self._keeper_lost and not root_is_alive)
@@ -93,7 +94,10 @@ class Launched(Target):
     def close(self) -> None:
         self.signal(keeper.DONE)
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
+        self._waiter.join()
+
+    def _hear_exit(self) -> None:
         try:
             self.exit_code = int(self._replies.readline())
         except (OSError, ValueError):

@@ -61,7 +61,8 @@ class Observer:
             if not found and pid == self._job.pid and may_signal and self._can_take_signal(process):
                 found = self.ask_probe(again=False)
             disturbed = actions.disturbed_at.get(pid, -1.0) >= self._scene_at
-            processes[pid] = replace(process, stacks=found or (), disturbed=disturbed)
+            failed = stacks and not found and (self._shallow or self._stacks.get(pid, (None, None))[1] != ())
+            processes[pid] = replace(process, stacks=found or (), stacks_failed=failed, disturbed=disturbed)
         self._stacks = {pid: entry for pid, entry in self._stacks.items() if pid in processes}
         self._scene_at = scene.at_s
         worker = processes.get(self._job.pid)
@@ -99,7 +100,8 @@ class Observer:
             return ()
         if again or self._asked[0] != job.steps:
             self._asked = job.steps, actions.ask_for_stacks(self._handle, job.stack_signal, job.stack_file)
-            self._stacks[job.pid] = cpu_clock_s(job.pid), self._asked[1]
+            if self._asked[1]:
+                self._stacks[job.pid] = cpu_clock_s(job.pid), self._asked[1]
             return self._asked[1]
         return ()
 

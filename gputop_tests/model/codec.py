@@ -34,7 +34,20 @@ _dumps = json.JSONEncoder(separators=(",", ":"), default=to_plain, check_circula
 
 
 def encode(event: Event) -> bytes:
-    return _dumps({"v": FORMAT_VERSION, "type": event.type, **vars(event)}).encode() + b"\n"
+    line = _dumps({"v": FORMAT_VERSION, "type": event.type, **vars(event)})
+    most = 4096
+    while len(line) >= MAX_LINE_BYTES:
+        line, most = _dumps(_cut(json.loads(line), most)), most // 2
+    return line.encode() + b"\n"
+
+
+def _cut(value: Any, most: int) -> Any:
+    """With the ends of long lists and texts dropped, since a reader would skip the whole line."""
+    if isinstance(value, dict):
+        return {key: _cut(each, most) for key, each in list(value.items())[: max(most, 64)]}
+    if isinstance(value, list):
+        return [_cut(each, most) for each in value[:most]]
+    return value[: max(most, 64)] if isinstance(value, str) else value
 
 
 def decode(line: bytes | str) -> Event | None:

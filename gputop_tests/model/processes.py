@@ -115,8 +115,10 @@ class Process:
     threads: tuple[Thread, ...]
     # The start of its command line, as far as that cannot hold a secret: "pip install".
     step: str = ""
-    # Empty when it is not Python, is not ours or could not be read.
+    # Empty when it is not Python, or they were not asked for or could not be read.
     stacks: tuple[ThreadStack, ...] = ()
+    # It is Python, and they could not be read.
+    stacks_failed: bool = False
     # Sent and received over all its TCP connections.
     tcp_bytes: int = 0
     # It was paused or signalled by the monitor since it was last seen, so its threads' wake-ups mean nothing.

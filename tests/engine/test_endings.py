@@ -1,12 +1,10 @@
 """Budgets, cancelled jobs and crashes."""
 
 import os
-import shutil
 import signal
-import subprocess
 
 import pytest
-from harness import PYTEST, linux_only, wait_for
+from harness import PYTEST, linux_only, needs_namespaces, wait_for
 
 pytestmark = linux_only
 
@@ -192,11 +190,7 @@ def test_a_dead_workers_child_does_not_hold_up_the_run(project):
     wait_for(lambda: not project.survivors(), project.survivors)
 
 
-def can_mount():
-    return shutil.which("unshare") and subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode == 0
-
-
-@pytest.mark.skipif(not can_mount(), reason="needs a mount namespace")
+@needs_namespaces
 def test_a_nearly_full_dev_shm_gives_a_warning(project):
     script = "mount -t tmpfs -o size=1m small /dev/shm; head -c 1000000 /dev/zero > /dev/shm/big; sleep 600"
     project.watch("unshare", "-rm", "sh", "-c", script)

@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import time
 import psutil
 import pytest
 from gpu_trees import AmdTree
-from harness import MONITOR, PYTEST, linux_only, wait_for
+from harness import MONITOR, PYTEST, linux_only, needs_namespaces, wait_for
 
 from gputop_tests.engine import actions
 from gputop_tests.sources.process_table import ProcessTable
@@ -138,7 +137,7 @@ def test_a_bug_in_any_part_does_not_end_the_tests(project, part):
     until_ready(project)
     wait_for(lambda: "ZeroDivisionError" in project.read("out/events.jsonl") + project.read("log.err"), "the report")
     project.write("go", "")
-    assert project.finish(monitor) == 0
+    assert project.finish(monitor) == (125 if part.endswith("__init__") else 0)
     assert project.junit() == PASSED
     assert "Traceback" not in project.read("log.err")
 
@@ -168,7 +167,9 @@ def test_the_gpu_helper_is_replaced_when_it_dies(project):
     project.write("test_it.py", GATED)
     monitor = project.watch(*JUNIT, options=["--on-hang=kill"])
     until_ready(project)
-    helpers = wait_for(lambda: [c for c in psutil.Process(monitor.pid).children() if "amd" in c.cmdline()], "the helper")
+    helpers = wait_for(
+        lambda: [c for c in psutil.Process(monitor.pid).children() if "amd" in c.cmdline()], "the helper"
+    )
     helpers[0].kill()
     tree.set_load(63)
     wait_for(lambda: '"busy_pct":63' in project.read("out/samples.jsonl"), "a new reading")
@@ -186,11 +187,7 @@ def test_an_out_folder_that_cannot_be_made(project):
     assert "threading.Event().wait()" in project.read("junit.xml")
 
 
-def can_mount():
-    return shutil.which("unshare") and subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode == 0
-
-
-@pytest.mark.skipif(not can_mount(), reason="needs a mount namespace")
+@needs_namespaces
 @pytest.mark.parametrize("setting", ["GPUTOP_OUT=small/out", "TMPDIR=$PWD/small"])
 def test_a_full_disk(project, setting):
     project.write(
@@ -211,9 +208,8 @@ def test_a_full_disk(project, setting):
     assert len(warnings(project)) == 1
 
 
+@needs_namespaces
 def test_a_reused_pid_is_not_signalled(project):
-    if subprocess.run(["unshare", "-rpf", "--mount-proc", "true"], capture_output=True).returncode:
-        pytest.skip("needs a PID namespace")
     project.write(
         "reuse.py",
         """

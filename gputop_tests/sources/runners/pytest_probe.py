@@ -53,7 +53,7 @@ class ProbedPytest(Runner):
         for line in self._lines():
             try:
                 pid, kind, at, *values = json.loads(line)
-                updates += self._message(_checked(int, pid), kind, float(at), values)
+                updates += self._message(_checked(int, pid), kind, _moment(at), values)
             except (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError):
                 updates += self._warn_garbled()
         self._take_capture_files()
@@ -129,7 +129,7 @@ class ProbedPytest(Runner):
             _leave_test(job, idle=process.is_xdist_worker)
             return [finished] if finished else []
         elif kind == "collecting":
-            job.test, process.began = values[0] and _checked(str, values[0]), at
+            job.test, process.began = None if values[0] is None else _checked(str, values[0]), at
         elif kind == "collected":
             return self._collected(process, _checked(int, values[0]), _checked(int, values[1]))
         elif kind == "configured":
@@ -240,6 +240,12 @@ def _apply_marker(job: Job, marker: dict[str, Any]) -> list[Update]:
         summary = f"The gputop marker on {job.test} is wrong: {error} That test is not judged."
         return [ev.Notice(kind="marker", summary=summary)]
     return []
+
+
+def _moment(value: Any) -> float:
+    if not 0 <= value < 2**40:
+        raise ValueError("not a time")
+    return float(value)
 
 
 def _checked(kind: type, value: Any) -> Any:

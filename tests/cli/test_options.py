@@ -1,0 +1,57 @@
+import pytest
+from harness import MONITOR
+
+from gputop_tests.cli import COMMANDS
+
+
+def hang_after(project, *flags, env=None):
+    assert project.call([*MONITOR, "run", "--out=out", *flags, "--", "true"], env=env).returncode == 0
+    return project.first("run_start")["hang_after_s"]
+
+
+def test_a_flag_beats_the_environment_which_beats_the_file(project):
+    assert hang_after(project) == 60
+    project.write("pyproject.toml", '[tool.gputop-tests]\nhang-after = "1h30m"')
+    assert hang_after(project) == 5400
+    assert hang_after(project, env={"GPUTOP_HANG_AFTER": "5m"}) == 300
+    assert hang_after(project, "--hang-after=90", env={"GPUTOP_HANG_AFTER": "5m"}) == 90
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows(project, encoding):
+    (project.folder / "pyproject.toml").write_bytes("[tool.gputop-tests]\r\nhang_after = 7\r\n".encode(encoding))
+    assert hang_after(project) == 7
+
+
+@pytest.mark.parametrize(
+    ("flags", "file", "words"),
+    [
+        (["--hang-after=soon"], "", "--hang-after: 'soon' is not a time"),
+        (["--on-hang=explode"], "", "neither dump nor kill"),
+        (["--readonly", "--deadline=1"], "", "cannot go with --deadline"),
+        (["--webhok=https://example.invalid/hunter2"], "", "--webhok"),
+        (["--webhook=hunter2"], "", "webhook"),
+        ([], "[tool.gputop-tests]\nhang-afer = 3", "no key 'hang-afer'"),
+        ([], "[tool.gputop-tests\n", "not valid TOML"),
+    ],
+)
+def test_bad_usage_names_its_cause_and_starts_nothing(project, flags, file, words):
+    project.write("pyproject.toml", file)
+    done = project.call([*MONITOR, "run", *flags, "--", "touch", "started"])
+    assert (done.returncode, done.stderr.count("\n")) == (125, 1)
+    assert words in done.stderr
+    assert "hunter2" not in done.stderr
+    assert not (project.folder / "started").exists()
+
+
+@pytest.mark.parametrize(("arguments", "code"), [(["run"], 125), (["pytest"], 2), (["report", "nowhere"], 2)])
+def test_exit_codes_for_bad_usage(project, arguments, code):
+    done = project.call([*MONITOR, *arguments])
+    assert (done.returncode, done.stderr.count("\n")) == (code, 1)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_help_with_examples(project, command):
+    done = project.call([*MONITOR, command, "--help"])
+    assert done.returncode == 0
+    assert f"gputop-tests {command}" in done.stdout.partition("examples:")[2]

@@ -1,0 +1,187 @@
+"""What must hold of the pure diagnosis, whatever the scene."""
+
+from dataclasses import replace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gputop_tests.diagnosis import trails
+from gputop_tests.diagnosis.case import Case, Level
+from gputop_tests.diagnosis.progress import Meter
+from gputop_tests.diagnosis.verdict import diagnose
+from gputop_tests.model.gpus import Gpu, GpuUse
+from gputop_tests.model.processes import Awaited, Call, Process, Scene, Thing, Thread, Usage, Wait
+from gputop_tests.model.stacks import Frame, ThreadStack
+
+HANG_AFTER_S = 60.0
+WORKER, CHILD, OUTSIDER = PIDS = (100, 200, 300)
+seeded = settings(derandomize=True, deadline=None, max_examples=400, database=None)
+
+_THINGS = {
+    Call.FUTEX: [None, None, Thing.MUTEX, Thing.SHARED_MEMORY],
+    Call.READ: [Thing.PIPE_DATA, Thing.SOCKET, Thing.REMOTE, Thing.TERMINAL],
+    Call.WRITE: [Thing.PIPE_ROOM],
+    Call.POLL: [Thing.PIPE_DATA, Thing.SOCKET],
+    Call.CHILD: [Thing.CHILD],
+    Call.FILE_LOCK: [Thing.FILE_LOCK],
+}
+_CALLS = [*_THINGS, Call.FUTEX, Call.FUTEX, Call.SLEEP, Call.EVENT_LOOP, Call.SIGNAL, Call.GPU, Call.STOPPED]
+
+
+@st.composite
+def waits(draw, pid, tids):
+    call = draw(st.sampled_from(_CALLS))
+    thing = draw(st.sampled_from(_THINGS.get(call, [None])))
+    can_time_out = call in (Call.FUTEX, Call.POLL, Call.EVENT_LOOP)
+    lengths = (
+        [None, None, 5.0, 300.0, 9000.0] if can_time_out else [5.0, 300.0, 9000.0] if call is Call.SLEEP else [None]
+    )
+    length_s = draw(st.sampled_from(lengths))
+    if thing is Thing.MUTEX:
+        owner = draw(st.sampled_from([*tids, None]))
+        awaited = [Awaited(thing, pids=(pid,), tid=owner) if owner else Awaited(thing, dead=True)]
+    elif thing in (Thing.REMOTE, Thing.TERMINAL):
+        awaited = [Awaited(thing, hidden=True)]
+    else:
+        others = st.lists(st.sampled_from([each for each in PIDS if each != pid]), min_size=1, max_size=2, unique=True)
+        awaited = [Awaited(thing, pids=tuple(draw(others)))] if thing else []
+    return Wait(call, (1, 1), length_s is not None, length_s, awaited=tuple(awaited))
+
+
+@st.composite
+def processes(draw, pid):
+    tids = list(range(pid, pid + draw(st.integers(1, 3))))
+    threads = tuple(Thread(pid, tid, "", draw(waits(pid, tids)), runs=1) for tid in tids)
+    if threads[0].wait.call is Call.STOPPED:
+        threads = tuple(replace(thread, wait=threads[0].wait) for thread in threads)
+    frames = st.sampled_from([(Frame("f", "test.py", 1, own=True),), (Frame("join", "threading.py", 1),)])
+    stacks = [
+        ThreadStack(pid, tid, "", draw(frames), may_wake=draw(st.booleans()), retries=draw(st.booleans()))
+        for tid in tids
+    ]
+    return Process(pid, WORKER if pid == CHILD else 1, "python", threads, stacks=tuple(stacks))
+
+
+worlds = st.tuples(*map(processes, PIDS))
+gpu_uses = st.builds(
+    GpuUse,
+    gpu=st.builds(
+        Gpu,
+        index=st.just(0),
+        name=st.just("GPU"),
+        busy_pct=st.sampled_from([0, 0, 50, 100]),
+        power_w=st.sampled_from([20.0, 250.0]),
+        power_cap_w=st.just(300.0),
+    ),
+    neighbours=st.sampled_from([(), ("pid 7",)]),
+)
+gpu_sets = st.lists(gpu_uses, max_size=2).map(tuple)
+
+
+def at(process, now_s):
+    """The process as time goes by: its timed waits expire and are made again."""
+
+    def aged(thread):
+        length_s = thread.wait.expires_s
+        if length_s is None:
+            return thread
+        turns = int(now_s // length_s)
+        return replace(thread, runs=1 + turns, wait=replace(thread.wait, expires_s=(turns + 1) * length_s))
+
+    return replace(process, threads=tuple(map(aged, process.threads)))
+
+
+def judge(world, gpus=(), quiet_s=HANG_AFTER_S, blur=lambda process: process):
+    history = trails.History()
+    for now_s in range(6, 61, 6):
+        history = trails.extend(history, Scene(now_s, {each.pid: blur(at(each, now_s)) for each in world}))
+    family = frozenset([WORKER, CHILD])
+    return diagnose(Case("gw0", WORKER, WORKER, "t", "call", family, quiet_s, HANG_AFTER_S, 600, history, gpus=gpus))
+
+
+def confidence(finding):
+    return (finding.level is Level.HANG) + finding.certain
+
+
+def test_the_scenes_include_every_level():
+    seen = set()
+
+    @seeded
+    @given(worlds, gpu_sets)
+    def collect(world, gpus):
+        finding = judge(world, gpus)
+        assert finding.summary
+        seen.add((finding.level, finding.certain))
+
+    collect()
+    assert seen == {(level, False) for level in Level} | {(Level.HANG, True)}
+
+
+@seeded
+@given(worlds, gpu_sets, st.floats(0, HANG_AFTER_S, exclude_max=True))
+def test_recent_progress_never_yields_a_verdict(world, gpus, quiet_s):
+    assert judge(world, gpus, quiet_s).level not in (Level.HANG, Level.SUSPECT)
+
+
+@seeded
+@given(worlds, gpu_sets)
+def test_a_working_gpu_never_yields_a_verdict(world, gpus):
+    working = GpuUse(Gpu(1, "GPU", busy_pct=90, power_w=250, power_cap_w=300))
+    assert judge(world, (*gpus, working)).level is Level.HEALTHY
+
+
+@seeded
+@given(st.lists(st.floats(0.06, 4), min_size=200, max_size=200), st.sampled_from([2.0, 10.0, 60.0]))
+def test_steady_cpu_use_is_never_quiet_for_long(shares, hang_after_s):
+    meter, tick_s = Meter(0), min(1, hang_after_s / 8)
+    for tick, share in enumerate(shares, 1):
+        meter.add(tick * tick_s, Usage(share * tick_s), 0, hang_after_s)
+        assert tick * tick_s - meter.worked_at <= hang_after_s / 2
+
+
+def test_a_heartbeat_is_not_work():
+    meter = Meter(0)
+    for second in range(1, 600):
+        burst_s = 0.1 if second % 10 == 0 else 0
+        meter.add(second, Usage(0.01 + burst_s, io_bytes=8000, io_calls=100), 0, HANG_AFTER_S)
+    assert meter.worked_at == 0
+
+
+def without_stacks(process):
+    return replace(process, stacks=(), stacks_failed=True)
+
+
+def without_call_arguments(process):
+    def blurred(wait):
+        if wait.call in (Call.STOPPED, Call.CHILD, Call.GPU):
+            return wait
+        awaited = () if wait.call in (Call.FUTEX, Call.SLEEP) else (Awaited(Thing.OTHER, hidden=True),)
+        return Wait(wait.call, timed=wait.call is Call.SLEEP or None, awaited=awaited)
+
+    return replace(process, threads=tuple(replace(each, wait=blurred(each.wait)) for each in process.threads))
+
+
+def without_other_ends(process):
+    def blurred(wait):
+        ends = [each if each.thing is Thing.MUTEX else Awaited(each.thing, hidden=True) for each in wait.awaited]
+        return replace(wait, awaited=tuple(ends))
+
+    return replace(process, threads=tuple(replace(each, wait=blurred(each.wait)) for each in process.threads))
+
+
+@settings(seeded, max_examples=1000)
+@given(worlds, gpu_sets, st.sampled_from([without_stacks, without_call_arguments, without_other_ends]))
+def test_an_unknown_reading_of_a_process_never_raises_confidence(world, gpus, blur):
+    assert confidence(judge(world, gpus, blur=blur)) <= confidence(judge(world, gpus))
+
+
+@seeded
+@given(worlds, gpu_uses, st.sampled_from([{"busy_pct": None}, {"power_w": None}, {"fault": "not responding"}]))
+def test_an_unknown_reading_of_a_gpu_never_raises_confidence(world, use, loss):
+    blurred = replace(use, gpu=replace(use.gpu, **loss))
+    finding = judge(world, (blurred,))
+    if finding.certain:
+        # No GPU can end a lock cycle, so the proof must stand without one.
+        assert judge(world).certain
+    else:
+        assert confidence(finding) <= confidence(judge(world, (use,)))
