@@ -26,7 +26,7 @@ from gputop_tests.model.state import RunState, Worker
 from gputop_tests.sources.discovery import Found
 from gputop_tests.sources.runners import outside_runners
 
-_QUIET_S, _LOOK_S = 1.5, 2.4
+_QUIET_S, _LOOK_S, _UNDECIDED_LOOK_S = 1.5, 2.2, 3.5
 # On so short a look, any timer but a very distant one has to be given its chance.
 _TIMER_HORIZON_S = 600.0
 _LONGEST_LOOK_S, _OWNER_PATIENCE_S, _DUMP_PATIENCE_S = 8.0, 5.0, 25.0
@@ -109,7 +109,7 @@ def _look(run: Found, settings: Settings) -> Glance:
         # On a busy machine the verdict on a quiet worker comes late, and it may be a proof.
         rows = [worker.sample for worker in _live(state) if worker.sample]
         undecided = any(row.status == "waiting" and row.wait != Call.SLEEP.value for row in rows)
-        return _sampled(state) and state.now - since >= _LOOK_S * (2 if undecided else 1)
+        return _sampled(state) and state.now - since >= (_UNDECIDED_LOOK_S if undecided else _LOOK_S)
 
     try:
         _follow(inbox.read, state, seen_enough, _LONGEST_LOOK_S)

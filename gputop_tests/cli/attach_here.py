@@ -14,15 +14,13 @@ from gputop_tests import reporters
 from gputop_tests.cli import exit_codes
 from gputop_tests.cli.attach_local import LocalRuns
 from gputop_tests.engine import ownership
-from gputop_tests.model import events as ev
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.settings import Settings
-from gputop_tests.model.state import RunState
 from gputop_tests.model.text import one_line, plural
 from gputop_tests.reporters.console import Console, closing_summary
 from gputop_tests.sources import discovery
 
-_HOW_TO_START = "Start one in another terminal, or under the monitor: gputop-tests run -- pytest -n4"
+_HOW_TO_START = "Start one in another terminal, or under the monitor:\n\n  gputop-tests run -- pytest -n4"
 
 
 def in_tui(settings: Settings, pid: int | None, watch_all: bool) -> int:
@@ -70,16 +68,11 @@ def headless(settings: Settings, pid: int | None, watch_all: bool) -> int:
         return 0
     run = runs.feeds()[0]
     if run.failure:
-        _say(f"stopped watching after a bug of its own: {run.failure!r}. The run is not affected.")
         return exit_codes.MONITOR_FAILED
-    if run.state.end is None:
+    if signals and run.state.end is None:
         _say(f"left pid {run.run.pid} running")
         return exit_codes.for_signal(signals[0])
-    return exit_codes.FAILED if _saw_lasting_hang(run.state) else 0
-
-
-def _saw_lasting_hang(state: RunState) -> bool:
-    return any(isinstance(each.event, ev.Hang) and each.outcome != "cleared" for each in state.incidents)
+    return exit_codes.FAILED if run.saw_lasting_hang else 0
 
 
 def _wait_for_one_run(signals: Sequence[int]) -> int | None:
@@ -94,16 +87,15 @@ def _wait_for_one_run(signals: Sequence[int]) -> int | None:
             return found[0].pid
         if not told:
             told = True
-            _say(_waiting(search).replace("\n", " "))
+            _say(" ".join(_waiting(search).split()))
         time.sleep(0.5)
     return None
 
 
 def _waiting(search: discovery.Discovery) -> str:
-    text = f"Waiting for a test run on this machine.\n{_HOW_TO_START}"
-    if count := len(search.unreadable):
-        text += f"\nOther users have {plural(count, 'test run')} here; to see those, use sudo."
-    return text
+    count = len(search.unreadable)
+    others = f" Other users have {plural(count, 'test run')} here, which sudo would show." if count else ""
+    return f"Waiting for a test run on this machine.{others}\n{_HOW_TO_START}"
 
 
 def _on_leave(leave: Callable[[int], None]) -> None:

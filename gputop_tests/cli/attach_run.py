@@ -32,7 +32,7 @@ from gputop_tests.sources import discovery
 
 # ``run`` starts its command first, and claims it a moment later.
 _OWNER_EXPECTED_S = 10.0
-_RUNNER_EXPECTED_S = 3.0
+_RUNNER_EXPECTED_S = _LINGER_S = 3.0
 # An owner that hangs up this often without a word has no room for us.
 _MAX_REBUFFS = 3
 
@@ -41,6 +41,10 @@ Consoles = Callable[[discovery.Found], Sequence[Sink]]
 
 def without_budgets(settings: Settings) -> Settings:
     return replace(settings, on_hang="dump", test_timeout=None, deadline=None, slow_factor=None)
+
+
+def _has_hang(state: RunState, *outcomes: str) -> bool:
+    return any(isinstance(each.event, ev.Hang) and each.outcome in outcomes for each in state.incidents)
 
 
 class AttachedRun:
@@ -65,6 +69,8 @@ class AttachedRun:
         self.label = one_line(shlex.join(run.command), 200)
         self.state = RunState()
         self.folder = folder
+        # Under an earlier owner, a hang was killed or ended with its worker.
+        self._lost_a_test = False
         # An error of ours that ended the watching.
         self.failure: Exception | None = None
         self._settings = settings
@@ -80,6 +86,10 @@ class AttachedRun:
     @property
     def is_over(self) -> bool:
         return not self._thread.is_alive()
+
+    @property
+    def saw_lasting_hang(self) -> bool:
+        return self._lost_a_test or _has_hang(self.state, "open", "killed", "ended")
 
     def poll(self) -> Sequence[ev.Event]:
         return self._feed.poll()
@@ -100,7 +110,8 @@ class AttachedRun:
     def _watch(self) -> None:
         rebuffs = 0
         try:
-            while not self._leaving.is_set() and self.state.end is None:
+            while not self._leaving.is_set() and (self.state.end is None or self._outlives_its_end()):
+                self._lost_a_test |= _has_hang(self.state, "killed", "ended")
                 owner = ownership.find_owner(self.run.pid)
                 if owner and owner.connection and rebuffs < _MAX_REBUFFS:
                     rebuffs = 0 if self._view(owner, owner.connection) else rebuffs + 1
@@ -119,7 +130,19 @@ class AttachedRun:
         except Exception as error:
             self.failure = error
             summary = f"gputop-tests hit a bug of its own ({error!r}) and stopped watching. The run is not affected."
-            self._feed.handle(ev.Notice(kind="internal-error", summary=summary), self.state)
+            for sink in self._sinks():
+                sink.handle(ev.Notice(kind="internal-error", summary=summary), self.state)
+                sink.close()
+
+        self._engine = None
+
+    def _outlives_its_end(self) -> bool:
+        """An owner may have watched just one step of a wrapper. ``run`` itself takes a moment to exit."""
+        give_up_at = time.monotonic() + _LINGER_S
+        while isinstance(self._engine, Viewer) and self.run.is_alive() and not self._leaving.wait(0.1):
+            if time.monotonic() > give_up_at:
+                return not discovery.is_monitor(self.run.command)
+        return False
 
     def _sinks(self) -> Sequence[Sink]:
         return self._consoles(self.run) if self._consoles else [self._feed]

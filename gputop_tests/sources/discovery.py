@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import sys
+import threading
 import time
+from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -22,6 +25,7 @@ _MONITOR = ("gputop-tests", "gputop_tests")
 _JULIA_TESTS = re.compile(r"runtests\.jl|Pkg\.test|julia-runtest")
 # A process is looked at again after this share of its age: a young one may yet call exec, or pytest.main.
 _AGAIN_SHARE, _AGAIN_AT_MOST_S = 0.5, 20.0
+_STUCK_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -91,38 +95,59 @@ class Discovery:
     def __init__(self) -> None:
         self._ours = our_line()
         self._due: dict[int, float] = {}
-        self._runners: dict[int, psutil.Process] = {}
+        self._runners: dict[int, Found] = {}
         # Test runs of other users, from the last scan.
         self.unreadable: list[int] = []
 
     def scan(self, also: Collection[int] = ()) -> list[Found]:
         """``also`` are pids that are known to be runs, whatever their commands."""
-        now, pids = time.monotonic(), psutil.pids()
-        self._due = {pid: self._due.get(pid, now) for pid in pids}
-        self._runners = {pid: each for pid, each in self._runners.items() if _is_alive(each)}
-        for pid in pids:
-            if pid not in self._ours and pid not in self._runners and (self._due[pid] <= now or pid in also):
-                with contextlib.suppress(psutil.Error, OSError):
-                    self._look(pid, now, pid in also)
-        runs, unreadable = [], []
-        for pid, handle in self._runners.items():
+        now, pids = time.monotonic(), set(psutil.pids()) - self._ours
+        for pid in self._due.copy().keys() - pids:
+            del self._due[pid]
+        for pid in [pid for pid, run in self._runners.copy().items() if not run.is_alive()]:
+            del self._runners[pid]
+        due = {pid for pid in pids if self._due.get(pid, now) <= now}
+        due |= {pid for pid in pids.intersection(also) if self._due.get(pid) != math.inf}
+        self._look_at_all(deque(sorted(due - self._runners.keys())), also)
+        runners, runs, unreadable = self._runners.copy(), [], []
+        for pid, run in runners.items():
             with contextlib.suppress(psutil.Error, OSError):
-                if self._runners.keys().isdisjoint(each.pid for each in handle.parents()):
-                    if _is_readable(handle):
-                        runs.append(_found(handle))
+                if runners.keys().isdisjoint(each.pid for each in run.handle.parents()):
+                    if _is_readable(run.handle):
+                        runs.append(run)
                     else:
                         unreadable.append(pid)
         self.unreadable = unreadable
         return runs
 
-    def _look(self, pid: int, now: float, is_run: bool) -> None:
-        self._due[pid] = now + _AGAIN_AT_MOST_S
+    def _look_at_all(self, pids: deque[int], also: Collection[int]) -> None:
+        """Even a command line cannot be read while a wedged driver holds the process. Then a new thread goes on."""
+
+        def look() -> None:
+            with contextlib.suppress(IndexError):
+                while True:
+                    pid = pids.popleft()
+                    self._due[pid] = math.inf
+                    again_s = _AGAIN_AT_MOST_S
+                    with contextlib.suppress(psutil.Error, OSError):
+                        again_s = min(again_s, _AGAIN_SHARE * self._look(pid, pid in also))
+                    self._due[pid] = time.monotonic() + again_s
+
+        while pids:
+            thread, left = threading.Thread(target=look, name="discovery", daemon=True), -1
+            thread.start()
+            while thread.is_alive() and left != len(pids):
+                left = len(pids)
+                thread.join(_STUCK_S)
+
+    def _look(self, pid: int, is_run: bool) -> float:
+        """Returns its age, which psutil makes up to a second too great."""
         if _is_kernel_thread(pid):
-            return
+            return math.inf
         handle = psutil.Process(pid)
-        self._due[pid] = now + min(_AGAIN_AT_MOST_S, _AGAIN_SHARE * (time.time() - handle.create_time() - 1))
         if is_run or _is_runner(handle, _command(handle)):
-            self._runners[pid] = handle
+            self._runners[pid] = _found(handle)
+        return float(time.time() - handle.create_time() - 1)
 
 
 def _is_runner(handle: psutil.Process, command: Sequence[str]) -> bool:

@@ -37,6 +37,7 @@ class _Process:
     is_worker: bool
     # Nothing is read before then.
     due_at: float
+    may_have_probe: bool
     seen_at: float = field(default_factory=time.monotonic)
     reading: threading.Lock = field(default_factory=threading.Lock)
     job: Job | None = None
@@ -49,7 +50,7 @@ class _Process:
 class LivePytest(Runner):
     def __init__(self) -> None:
         self._processes: dict[int, _Process] = {}
-        # Those that another runner has taken, or that serve one of its workers.
+        # Those that look like pytest and are never to be claimed, or never again.
         self._others: set[int] = set()
         self._surveyed: tuple[int, int] = (0, 0)
         self._surveyed_at = self._swept_at = float("-inf")
@@ -82,20 +83,19 @@ class LivePytest(Runner):
     def _survey(self, tree: ProcessTree, claimed: Mapping[int, Job]) -> Iterator[Update]:
         parents = tree.parents
         self._others &= parents.keys()
-        for pid, job in claimed.items():
-            if job.runner == "pytest" and pid not in self._others and not self._is_ours(job):
-                self._others.add(pid)
-                if (parent := parents.get(pid, 0)) in parents and tree.command(parent) == tree.command(pid):
-                    # The probe's supervisor, and what else that has forked.
-                    self._others |= {parent, *(each for each in parents if parents[each] == parent)}
+        probed = {pid for pid, job in claimed.items() if job.runner == "pytest" and not self._is_ours(job)}
+        for pid in probed:
+            if (parent := parents.get(pid, 0)) in parents and tree.command(parent) == tree.command(pid):
+                # The probe's supervisor, and what else that has forked.
+                self._others |= {parent, *(each for each in parents if parents[each] == parent)} - probed
         for pid, process in list(self._processes.items()):
-            if pid in self._others or process.reader.is_supervisor:
+            self._others |= {pid} if process.reader.is_supervisor else set()
+            if pid in self._others or pid in probed:
                 del self._processes[pid]
-                self._others.add(pid)
                 yield from [Retired(process.job)] if process.job else []
             elif not process.job and (tree.command(pid) != process.command or self._is_nested(pid, tree, claimed)):
                 del self._processes[pid]
-        for pid in sorted(parents.keys() - self._others - self._processes.keys()):
+        for pid in sorted(parents.keys() - self._others - probed - self._processes.keys()):
             if not self._is_nested(pid, tree, claimed):
                 self._consider(pid, tree)
 
@@ -119,9 +119,10 @@ class LivePytest(Runner):
         is_worker = pytest_command.is_xdist_worker(command)
         is_pytest = is_worker or pytest_command.is_pytest(command)
         if is_pytest or (pytest_command.is_python(command) and len(self._processes) < _MAX_SCRIPTS):
-            wait_s = _PROBE_GRACE_S - tree.age_s(pid) if _may_have_probe(pid) else 0.0
+            may_have_probe = _may_have_probe(pid)
+            due_at = time.monotonic() + max(0.0, _PROBE_GRACE_S - tree.age_s(pid)) * may_have_probe
             reader = Reader(pid, is_pytest, is_worker)
-            self._processes[pid] = _Process(pid, command, reader, is_worker, time.monotonic() + max(wait_s, 0.0))
+            self._processes[pid] = _Process(pid, command, reader, is_worker, due_at, may_have_probe)
 
     def _sweep(self, now: float) -> None:
         """Each sweep has a thread of its own, so a read that is stuck holds up only its own process."""
@@ -153,6 +154,9 @@ class LivePytest(Runner):
     def _is_ready(self, process: _Process, tree: ProcessTree, now: float) -> bool:
         reader = process.reader
         if not reader.is_pytest or now < process.due_at:
+            return False
+        # On a busy machine it may still be on its way to loading the probe.
+        if process.may_have_probe and reader.position and not (reader.position.in_test or reader.is_quiet):
             return False
         patient = now - process.due_at < _STUCK_S
         # A worker learns its name a moment after it starts.

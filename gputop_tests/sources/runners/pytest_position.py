@@ -56,9 +56,9 @@ def position_in_stacks(stacks: Sequence[ThreadStack], is_worker: bool, last_test
     lead = next(iter(inside), None) or next((stack for stack in stacks if stack.tid == stack.pid), None)
     frames = lead.frames[::-1] if lead else ()
     tid = lead.tid if lead and lead.tid != lead.pid else None
-    names = [frame.function.rpartition(".")[2] for frame in frames]
+    names = [_name(frame) for frame in frames]
     caller = next((frame for frame in reversed(frames) if frame.file not in _WAITING), None)
-    idle = is_worker and caller is not None and caller.file.startswith(_XDIST)
+    idle = is_worker and caller is not None and caller.file.startswith(_XDIST) and "import_path" not in names
     if phase := next(filter(None, map(_PHASE_HOOKS.get, names)), None):
         return Position(phase, _test_in(frames, names, last_test), tid=tid)
     if not _EXITING.isdisjoint(names):
@@ -72,6 +72,10 @@ def position_in_stacks(stacks: Sequence[ThreadStack], is_worker: bool, last_test
     # The main program is at the bottom of the stack until the interpreter begins to exit.
     starting = last_test is None and names[:1] in (["<module>"], ["_run_module_as_main"])
     return Position("collection" if starting else "exit", idle=idle)
+
+
+def _name(frame: Frame) -> str:
+    return frame.function.rpartition(".")[2]
 
 
 def _test_in(frames: Sequence[Frame], names: list[str], last_test: str | None) -> str | None:
@@ -93,13 +97,16 @@ class Reader:
         self._environment = LiveEnvironment(pid)
         self._found: Position | None = None
         self._last_test: str | None = None
+        # PYTEST_CURRENT_TEST, and whether it has outlived its test, as it does after an error in teardown.
+        self._variable, self._is_stale = "", False
         # The process's CPU clock at the last glance. While it stands still, nothing in it has changed.
         self._cpu_s: float | None = None
         # How long the thread that runs the tests has wanted a CPU: when last measured, and when last studied.
         self._measured: tuple[float, float | None] = (time.monotonic(), self._demand_s())
         self._studied_demand_s: float | None = None
         self._studied_at, self._gap_s = time.monotonic() - _FIRST_GAP_S, _FIRST_GAP_S
-        self._is_quiet = self._is_named = False
+        self.is_quiet = self._is_named = False
+        self._named_at = 0.0
         self._stack_error: StackError | None = None
         # A script that calls pytest.main shows itself only by what pytest sets.
         self.is_pytest = is_pytest
@@ -112,7 +119,7 @@ class Reader:
     def position(self) -> Position | None:
         """None until the first glance. Whatever was last seen, a worker whose thread is at work is not idle."""
         found = self._found
-        return replace(found, idle=False) if found and found.idle and not self._is_quiet else found
+        return replace(found, idle=False) if found and found.idle and not self.is_quiet else found
 
     @property
     def refused(self) -> bool:
@@ -121,18 +128,17 @@ class Reader:
     def glance(self) -> None:
         """Cheap enough for several times a second."""
         before_s, self._cpu_s = self._cpu_s, cpu_clock_s(self._pid)
-        has_run = self._cpu_s is None or self._cpu_s != before_s
-        if has_run:
+        if self._cpu_s is None or self._cpu_s != before_s:
             self._read_environment()
-        if not self._is_named and self.is_pytest and (has_run or not self._is_quiet):
+        if self.is_pytest and self._needs_stack():
             self._measure()
 
     def wants_study(self) -> bool:
-        if not self.is_pytest or self._is_named or self._found is None or self._is_blind:
+        if not self.is_pytest or self._found is None or self._is_blind or not self._needs_stack():
             return False
         if self._measured[1] is not None and self._measured[1] == self._studied_demand_s:
             return False
-        return time.monotonic() - self._studied_at >= (self._gap_s if self._is_quiet else _BUSY_GAP_S)
+        return time.monotonic() - self._studied_at >= (self._gap_s if self.is_quiet else _BUSY_GAP_S)
 
     def study(self) -> None:
         self._studied_at, self._gap_s = time.monotonic(), min(2 * self._gap_s, _LONGEST_GAP_S)
@@ -141,16 +147,26 @@ class Reader:
             stacks = pyspy.read_stacks(self._pid)
         except StackError as error:
             self._stack_error = error if error.lasting else None
-            self._found = self._guess()
+            if not self._is_named:
+                self._found = self._guess()
             return
         self._studied_demand_s = demand_s
-        frames = (frame for stack in stacks for frame in stack.frames)
+        frames = [frame for stack in stacks for frame in stack.frames]
         self.is_supervisor = any(each.function == "supervise" and "probe/" in each.file for each in frames)
-        self._found = position_in_stacks(stacks, self._is_worker, self._last_test)
+        found = position_in_stacks(stacks, self._is_worker, self._last_test)
+        exits = found.phase == "exit" and any(_name(each) in (*_EXITING, "_shutdown") for each in frames)
+        if not self._is_named or found.idle or exits:
+            self._found, self._is_stale, self._is_named = found, True, False
 
     @property
     def _is_blind(self) -> bool:
         return bool(self._stack_error or self._environment.refused)
+
+    def _needs_stack(self) -> bool:
+        """A name that has stood for a while is doubted, unless the capture of output shows that a test is on."""
+        if not self._is_named:
+            return True
+        return time.monotonic() - self._named_at >= _FIRST_GAP_S and not _is_capturing(self._pid)
 
     def _read_environment(self) -> None:
         variables = self._environment.read(inherited=False)
@@ -158,10 +174,14 @@ class Reader:
         variables = variables or {}
         self.worker_name = self.worker_name or variables.get("PYTEST_XDIST_WORKER", "")[:100] or None
         self.is_pytest |= "PYTEST_VERSION" in variables or "PYTEST_CURRENT_TEST" in variables
-        named = position_in_variable(variables.get("PYTEST_CURRENT_TEST", ""))
+        before, self._variable = self._variable, variables.get("PYTEST_CURRENT_TEST", "")
+        if self._variable == before and (self._is_named or (before and self._is_stale)):
+            return
+        named, self._is_stale = position_in_variable(self._variable), False
         if named:
-            self._last_test, self._studied_at, self._gap_s = named.test, time.monotonic(), _FIRST_GAP_S
-            self._found, self._is_quiet = replace(named, tid=self._found.tid if self._found else None), False
+            self._last_test, self._gap_s = named.test, _FIRST_GAP_S
+            self._named_at = self._studied_at = time.monotonic()
+            self._found, self.is_quiet = replace(named, tid=self._found.tid if self._found else None), False
         elif self._is_blind or self._found is None or self._is_named:
             self._found = self._guess()
         self._is_named = named is not None
@@ -170,8 +190,8 @@ class Reader:
         now, (then, before_s) = time.monotonic(), self._measured
         if now - then >= _QUIET_FOR_S:
             self._measured = now, (demand_s := self._demand_s())
-            self._is_quiet = demand_s is None or before_s is None or demand_s - before_s < _QUIET_SHARE * (now - then)
-            if not self._is_quiet:
+            self.is_quiet = demand_s is None or before_s is None or demand_s - before_s < _QUIET_SHARE * (now - then)
+            if not self.is_quiet:
                 self._gap_s = _FIRST_GAP_S if self.has_environment else 4 * _FIRST_GAP_S
 
     def _demand_s(self) -> float | None:

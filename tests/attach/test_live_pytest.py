@@ -1,0 +1,165 @@
+"""pytest with no probe in it, watched by the real command."""
+
+import os
+import shutil
+import signal
+import sys
+
+import psutil
+import pytest
+from attaching import GATED, LEAN, STUCK, XDIST, attach, needs_ptrace, open_gate, says, start_pytest, workers
+from harness import PYTEST, wait_for
+
+pytestmark = needs_ptrace
+
+WAIT = "import threading\n"
+PLACES = {
+    "collection": ({"test_it.py": WAIT + "threading.Event().wait()"}, "test_it.py", "collection"),
+    "setup": (
+        {"test_it.py": WAIT + "import pytest\n@pytest.fixture\ndef f(): threading.Event().wait()\ndef test_a(f): pass"},
+        "test_it.py::test_a",
+        "setup",
+    ),
+    "odd id": (
+        {
+            "test_it.py": WAIT + "import pytest\nclass TestIt:\n"
+            " @pytest.mark.parametrize('x', ['a (call) [b]'])\n def test_a(self, x): threading.Event().wait()"
+        },
+        "test_it.py::TestIt::test_a[a (call) [b]]",
+        "call",
+    ),
+    "emptied environment": (
+        {"test_it.py": WAIT + "import os\ndef test_a():\n os.environ.clear()\n threading.Event().wait()"},
+        "test_it.py::test_a",
+        "call",
+    ),
+    "exit": (
+        {"test_it.py": WAIT + "def test_a(): threading.Thread(target=threading.Event().wait).start()"},
+        None,
+        "exit",
+    ),
+}
+
+
+@pytest.mark.parametrize(("files", "test", "phase"), PLACES.values(), ids=PLACES)
+def test_a_hang_is_placed(project, files, test, phase):
+    attach(project, start_pytest(project, files["test_it.py"], until=None).pid)
+    hang = project.first("hang")
+    assert (hang["worker"], hang["test"], hang["phase"]) == ("main", test, phase)
+    assert "ends the whole pytest run" in workers(project)["main"]["on_kill"]
+
+
+def test_a_worker_stands_for_its_run_and_a_kill_lets_that_finish(project):
+    run = start_pytest(project, STUCK, "-n3", "--junitxml=junit.xml")
+    monitor = attach(project, "--on-hang=kill", psutil.Process(run.pid).children()[0].pid)
+    assert project.finish(run) == 1
+    assert project.finish(monitor) == 1
+    assert project.first("run_start")["pid"] == run.pid
+    assert {"controller", "gw0", "gw1", "gw2"} <= workers(project).keys()
+    assert workers(project)["controller"]["coordinator"]
+    (verdict,) = project.events("hang", "suspect", "crash")
+    assert verdict["test"] == "test_it.py::test_stuck"
+    assert "about to wait" in project.read(f"out/{verdict['evidence']}")
+    assert project.junit() == [("test_after", "passed"), ("test_before", "passed"), ("test_stuck", "error")]
+
+
+def test_a_slow_start_and_idle_workers_get_no_verdict(project):
+    busy = "import os, time\nend = time.time() + 4\nwhile 'PYTEST_XDIST_WORKER' in os.environ and time.time() < end:\n"
+    project.write("conftest.py", busy + "    open(__file__).read()\n")
+    run = start_pytest(project, "import time\ndef test_a(): time.sleep(3)", "-n2", until=None)
+    assert project.finish(attach(project, run.pid)) == 0
+    assert project.finish(run) == 0
+    assert not project.events("hang", "suspect")
+    assert project.events("test_start")[0]["test"] == "test_it.py::test_a"
+
+
+def test_a_name_that_outlives_its_test_does_not_make_an_idle_worker_hung(project):
+    suite = """
+        import pathlib, pytest, time
+
+        @pytest.fixture
+        def broken():
+            yield
+            pathlib.Path("stuck").touch()
+            raise RuntimeError("pytest now leaves its variable set")
+
+        def test_error(broken):
+            pass
+
+        def test_slow():
+            time.sleep(8)
+    """
+    assert project.finish(attach(project, start_pytest(project, suite, "-n2").pid)) == 0
+    assert not project.events("hang", "suspect")
+
+
+def test_a_hang_that_clears_exits_with_0(project):
+    suite = GATED + "\n    def test_then():\n        import time; time.sleep(2)\n"
+    monitor = attach(project, start_pytest(project, suite).pid)
+    project.first("hang")
+    open_gate(project)
+    assert project.finish(monitor) == 0
+    assert project.events("cleared")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_leaving_does_not_touch_the_run(project, number):
+    run = start_pytest(project, GATED)
+    monitor = attach(project, run.pid, hang_after=600)
+    project.first("test_start")
+    os.killpg(monitor.pid, number)
+    assert project.finish(monitor) == 128 + number
+    open_gate(project)
+    assert project.finish(run) == 0
+    assert not project.events("kill", "cancel", "run_end")
+
+
+def test_a_script_that_calls_pytest_behind_a_wrapper_is_found_and_its_nested_pytest_is_not(project):
+    project.write("inner/test_inner.py", STUCK)
+    nested = [*PYTEST, "inner"]
+    project.write("test_it.py", f"import subprocess\ndef test_outer(): subprocess.run({nested})")
+    project.write("go.py", "import pytest\npytest.main(['test_it.py'])")
+    run = project.start(["sh", "-c", f"{sys.executable} go.py; true"], log="run", env=LEAN)
+    wait_for((project.folder / "stuck").exists)
+    attach(project, run.pid)
+    assert project.first("hang")["test"] == "test_it.py::test_outer"
+    assert [each["runner"] for each in project.events("worker_start") if each["runner"] != "command"] == ["pytest"]
+
+
+def test_run_falls_back_on_it_when_the_probe_is_lost(project):
+    project.write("test_it.py", STUCK)
+    lost = ["env", "-i", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", *PYTEST, *XDIST, "-n2", "--junitxml=junit.xml"]
+    assert project.finish(project.watch(*lost, options=["--on-hang=kill"])) == 1
+    (hang,) = project.events("hang")
+    assert (hang["test"], hang["worker"][:2]) == ("test_it.py::test_stuck", "gw")
+    assert ("test_after", "passed") in project.junit()
+
+
+def test_it_leaves_the_probes_supervisor_alone_and_takes_over_when_that_monitor_is_gone(project):
+    project.write("test_it.py", STUCK)
+    owner = project.watch(*PYTEST, options=["--on-hang=kill"], hang_after=600)
+    wait_for(lambda: project.read("out/samples.jsonl").count('"sample"') > 7)
+    (worker,) = [each for each in project.events("worker_start") if each["runner"] == "pytest"]
+    root = project.first("run_start")["pid"]
+    assert worker["pid"] != root
+    owner.kill()
+    owner.wait()
+    attach(project, root, out="second")
+    hang = project.first("hang", out="second")
+    assert (hang["pid"], hang["test"]) == (worker["pid"], "test_it.py::test_stuck")
+
+
+@pytest.mark.skipif(os.geteuid() == 0 and not shutil.which("setpriv"), reason="needs setpriv to give up root's powers")
+def test_without_ptrace_it_says_so_and_calls_no_idle_worker_hung(project):
+    powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all", "--securebits=+noroot,+noroot_locked"]
+    prefix = powerless if os.geteuid() == 0 else []
+    # The kernel lets nobody without CAP_SYS_PTRACE trace a process that is not dumpable.
+    project.write("conftest.py", "import ctypes\nassert ctypes.CDLL(None).prctl(4, 0, 0, 0, 0) == 0\n")
+    suite = "import pathlib, time\ndef test_a():\n pathlib.Path('stuck').touch()\n time.sleep(8)"
+    run = start_pytest(project, suite, "-n2", prefix=prefix)
+    monitor = attach(project, "--on-hang=kill", run.pid, prefix=prefix)
+    says(project, "ptrace was refused")
+    assert project.finish(run) == 0
+    assert project.finish(monitor) == 0
+    assert len(workers(project)) == 3
+    assert not project.events("hang")
