@@ -73,7 +73,7 @@ class ProjectHindsight(Hindsight):
 
         self._history = history.History(self._folder)
         # For a run whose monitor was killed, and for recordings that were copied here.
-        if history.update(self._folder):
+        if history.catch_up(self._folder):
             self._history = history.History(self._folder)
 
     def _finish(self) -> None:
@@ -83,7 +83,7 @@ class ProjectHindsight(Hindsight):
         if recording and self._journal.state.outcomes["passed"]:
             from gputop_tests.recording import history
 
-            history.update(self._folder, [recording])
+            history.add(self._folder, [recording])
         home.prune(self._folder)
 
     def _in_background(self, work: Callable[[], None]) -> threading.Thread | None:

@@ -10,6 +10,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import shutil
 import sqlite3
 import threading
@@ -27,14 +28,22 @@ from gputop_tests.recording.writer import open_private
 
 VERSION = 1
 MAX_TESTS, MAX_RUNS, MAX_KEY_CHARACTERS = 200_000, 500, 300
-KEPT_DURATIONS = 5
-_LOCK_PATIENCE_S = 2.0
+_LOCK_PATIENCE_S = 1.0
+# Of recordings at a time, so that a run spends only a moment on a lost history.
+_CATCH_UP_BYTES = 8 * 1024 * 1024
+
+# A run waits at its exit for its passes to be read, and this is several times quicker than decoding each line.
+_PLAIN_PASS = re.compile(
+    rb'"test":"([ !#-\[\]-~]{0,%d})","outcome":"passed","duration_s":(\d{1,9}(?:\.\d+)?)[,}]' % MAX_KEY_CHARACTERS
+)
 
 _SCHEMA = f"""
 CREATE TABLE runs (
     id INTEGER PRIMARY KEY AUTOINCREMENT, started REAL, pid INTEGER, folder TEXT, environment TEXT
 );
-CREATE TABLE tests (test TEXT PRIMARY KEY, durations TEXT, run INTEGER) WITHOUT ROWID;
+CREATE TABLE tests (
+    test TEXT PRIMARY KEY, run INTEGER, s1 REAL, s2 REAL, s3 REAL, s4 REAL, s5 REAL
+) WITHOUT ROWID;
 PRAGMA user_version = {VERSION};
 """
 
@@ -65,11 +74,8 @@ class History:
 
     def usual_s(self, test: str) -> float | None:
         """The median of its last passes."""
-        rows = self._rows("SELECT durations FROM tests WHERE test = ?", _key(test))
-        try:
-            durations = sorted(map(float, rows[0][0].split())) if rows else []
-        except (ValueError, AttributeError):
-            return None
+        rows = self._rows("SELECT s1, s2, s3, s4, s5 FROM tests WHERE test = ?", _key(test))
+        durations = sorted(each for each in rows[0] if type(each) is float) if rows else []
         usual_s = durations[len(durations) // 2] if durations else -1.0
         return usual_s if 0 <= usual_s < 1e9 else None
 
@@ -105,21 +111,27 @@ class History:
                 return []
 
 
-def update(folder: Path, finished: Sequence[Path] = ()) -> bool:
-    """Add these recordings, and any finished one in the folder that is missing. Returns whether any was."""
+def catch_up(folder: Path) -> bool:
+    """Add the newest of the finished recordings in the folder that are missing. Returns whether any was."""
+    missing: list[Path] = []
+    with contextlib.closing(History(folder)) as history, contextlib.suppress(OSError):
+        total_bytes = 0
+        for recording in reversed(home.recordings(folder)[-MAX_RUNS:]):
+            if total_bytes < _CATCH_UP_BYTES and history.lacks(recording) and not home.in_use(recording):
+                total_bytes += os.path.getsize(recording / layout.EVENTS)
+                missing.insert(0, recording)
+    return bool(missing) and add(folder, missing)
+
+
+def add(folder: Path, recordings: Sequence[Path]) -> bool:
+    """Returns whether that could be done. A failure only loses history."""
     with contextlib.suppress(OSError, sqlite3.Error):
-        if _missing(folder, finished):
-            home.prepare(folder)
-            with _writing(folder):
-                _replace(folder, finished)
-            return True
+        home.prepare(folder)
+        with _writing(folder), contextlib.closing(History(folder)) as history:
+            if not history.too_new:
+                _replace(folder, recordings)
+                return True
     return False
-
-
-def _missing(folder: Path, finished: Sequence[Path]) -> list[Path]:
-    with contextlib.closing(History(folder)) as history:
-        found = [each for each in home.recordings(folder)[-MAX_RUNS:] if history.lacks(each) and not home.in_use(each)]
-        return [*found, *filter(history.lacks, finished)]
 
 
 @contextlib.contextmanager
@@ -140,21 +152,17 @@ def _writing(folder: Path) -> Iterator[None]:
         os.close(lock)
 
 
-def _replace(folder: Path, finished: Sequence[Path]) -> None:
+def _replace(folder: Path, recordings: Sequence[Path]) -> None:
     path, draft = folder / home.HISTORY, folder / f"{home.HISTORY}.draft"
-    # Another run may have added them while we waited for the lock.
-    missing = _missing(folder, finished)
-    if not missing:
-        return
     try:
         try:
-            _fill(draft, path if path.is_file() else None, missing)
-        except sqlite3.DatabaseError as error:
+            _fill(draft, path if path.is_file() else None, recordings)
+        except (sqlite3.DatabaseError, ValueError, TypeError) as error:
             # A disk that is full or failing says nothing against the old file.
             if "is full" in str(error) or "I/O" in str(error):
                 raise
-            # It is damaged, so start again from the recordings that are left.
-            _fill(draft, None, [*(each for each in home.recordings(folder) if not home.in_use(each)), *finished])
+            # It is damaged. Later runs catch up with the recordings that are left.
+            _fill(draft, None, recordings)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -171,37 +179,40 @@ def _fill(draft: Path, original: Path | None, recordings: Sequence[Path]) -> Non
             database.executescript(_SCHEMA)
         if database.execute("PRAGMA user_version").fetchone()[0] != VERSION:
             raise sqlite3.DatabaseError("not a history")
-        database.create_function("newest", 2, _newest)
         for recording in recordings:
-            _add(database, recording)
+            _insert(database, recording)
         _trim(database)
         database.commit()
 
 
-def _add(database: sqlite3.Connection, folder: Path) -> None:
+def _insert(database: sqlite3.Connection, folder: Path) -> None:
     start = _start_of(folder)
     known = "SELECT 1 FROM runs WHERE started = ? AND pid = ?"
     if start is None or database.execute(known, (start.time, start.pid)).fetchone():
         return
+    later = database.execute("SELECT id FROM runs WHERE started > ?", (start.time,)).fetchall()
     run = database.execute(
         "INSERT INTO runs (started, pid, folder) VALUES (?, ?, ?)", (start.time, start.pid, _storable(str(folder)))
     ).lastrowid
     environment: dict[str, dict[str, str]] = {}
 
-    def passes() -> Iterator[dict[str, object]]:
+    def passes() -> Iterator[tuple[str, float]]:
         for line in _lines(folder):
-            # Looking at the bytes first halves the time that this adds to a run's exit.
-            if b'"passed"' in line or b'"environment"' in line:
-                event = _decode(line)
-                if isinstance(event, ev.TestEnd) and event.outcome == "passed":
-                    yield {"test": _key(event.test), "duration": f"{event.duration_s:.4g}", "run": run}
-                elif isinstance(event, ev.Environment):
-                    for section in event.facts.keys() & changes.SECTIONS:
-                        environment.setdefault(section, {}).update(event.facts[section])
+            if b'"passed"' not in line and b'"environment"' not in line:
+                continue
+            if found := _PLAIN_PASS.search(line):
+                yield found[1].decode(), float(found[2])
+            elif isinstance(event := _decode(line), ev.TestEnd) and event.outcome == "passed":
+                yield _key(event.test), event.duration_s
+            elif isinstance(event, ev.Environment):
+                for section in event.facts.keys() & changes.SECTIONS:
+                    environment.setdefault(section, {}).update(event.facts[section])
 
+    # A recording that comes late does not displace a test's later pass.
     database.executemany(
-        "INSERT OR REPLACE INTO tests VALUES"
-        " (:test, newest((SELECT durations FROM tests WHERE test = :test), :duration), :run)",
+        f"INSERT INTO tests (test, run, s1) VALUES (?, {run}, ?) ON CONFLICT (test) DO UPDATE"
+        f" SET run = {run}, s1 = excluded.s1, s2 = s1, s3 = s2, s4 = s3, s5 = s4"
+        f" WHERE run NOT IN ({', '.join(str(int(row[0])) for row in later)})",
         passes(),
     )
     database.execute("UPDATE runs SET environment = ? WHERE id = ?", (json.dumps(environment), run))
@@ -214,10 +225,6 @@ def _trim(database: sqlite3.Connection) -> None:
         database.execute("DELETE FROM tests WHERE test IN (SELECT test FROM tests ORDER BY run LIMIT ?)", (surplus,))
     database.execute("DELETE FROM runs WHERE id <= (SELECT max(id) FROM runs) - ?", (MAX_RUNS,))
     database.execute("UPDATE runs SET environment = NULL WHERE id NOT IN (SELECT DISTINCT run FROM tests)")
-
-
-def _newest(durations: object, duration: str) -> str:
-    return " ".join([*(durations.split() if isinstance(durations, str) else ()), duration][-KEPT_DURATIONS:])
 
 
 def _key(test: str) -> str:

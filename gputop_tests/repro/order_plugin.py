@@ -14,6 +14,16 @@ from typing import Any
 import pytest
 
 _HERE = Path(__file__)
+# One process, every test that was asked for, and no JUnit file over the real run's.
+_OVERRIDES = {
+    "numprocesses": 0,
+    "distload": False,
+    "maxfail": 0,
+    "lf": False,
+    "stepwise": False,
+    "usepdb": False,
+    "xmlpath": None,
+}
 
 
 class _Order:
@@ -49,8 +59,7 @@ class _Order:
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, None]:
-    overrides = {"numprocesses": 0, "distload": False, "maxfail": 0, "lf": False, "stepwise": False, "usepdb": False}
-    for name, value in overrides.items():
+    for name, value in _OVERRIDES.items():
         if hasattr(config.option, name):
             setattr(config.option, name, value)
     # A pytest that a test starts is left alone.

@@ -14,7 +14,7 @@ from gputop_tests.model.state import RunState
 from gputop_tests.model.text import one_line
 from gputop_tests.recording import changes, layout
 from gputop_tests.recording.reader import Recording
-from gputop_tests.repro.spot import BUSY, Sighting, Spot, spot_of, without_group
+from gputop_tests.repro.spot import Sighting, Spot, spot_of, without_group
 
 MAX_DIFFERENCES = 10
 
@@ -38,8 +38,8 @@ class Recorded:
     runner: str
     # What the same worker ran before, in order.
     earlier: tuple[str, ...]
-    # How long it had been stuck when it was recorded.
-    stuck_s: float
+    # How long the test ran, until it was ended or the recording did.
+    lasted_s: float
     usual_s: float | None
     # The longest healthy stretch: a test, the start-up, or the stuck test before it stuck.
     longest_s: float
@@ -60,6 +60,7 @@ class _Candidate:
     ran_count: int
     running: ev.TestStart | None
     pytest: dict[str, str]
+    ended_at: float | None = None
 
 
 def load(folder: Path, wanted: str | None = None) -> Recorded:
@@ -81,8 +82,10 @@ def load(folder: Path, wanted: str | None = None) -> Recorded:
             ran[event.worker] = []
         elif isinstance(event, ev.TestEnd):
             ran[event.worker].append(event.test)
-            if not any(each.event.test == event.test for each in candidates):
-                longest_s = max(longest_s, event.duration_s)
+            stuck = [each for each in candidates if each.event.test == event.test]
+            for each in stuck:
+                each.ended_at = each.ended_at or event.time
+            longest_s = max(longest_s, 0.0 if stuck else event.duration_s)
         elif isinstance(event, ev.Collected) and state.start and state.finished_tests == 0:
             longest_s = max(longest_s, event.time - state.start.time)
         elif isinstance(event, ev.Cleared):
@@ -115,7 +118,7 @@ def load(folder: Path, wanted: str | None = None) -> Recorded:
         event.worker,
         chosen.runner,
         tuple(earlier),
-        in_test_s if spot.kind == BUSY and running else getattr(event, "quiet_s", 0.0),
+        (chosen.ended_at or state.now) - (running or event).time,
         running.usual_s if running else None,
         max(longest_s, in_test_s - event.quiet_s if isinstance(event, ev.Verdict) else 0.0),
         _pytest_facts(chosen.pytest),

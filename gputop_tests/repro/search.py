@@ -14,6 +14,7 @@ Items = tuple[str, ...]
 # The chance of missing a list that does stick.
 RISK = 0.02
 HITS_FOR_A_RATE = 3
+_MOST_DOUBTED = 4
 
 
 @dataclass
@@ -72,13 +73,14 @@ class Search:
         if not self.is_rare():
             try:
                 self._narrow()
-                # The empty list's one miss is all that stands against it, and this is the cheapest trial there is.
-                if self.best and self.sticks((), 1):
-                    raise _Unsteady
+                self._doubt_the_misses()
                 self._recheck()
                 return self.best
             except _Unsteady:
                 pass
+        # If no item is needed, the rate is far quicker to measure without them.
+        if self.best:
+            self.sticks((), min(self.tries_needed(), 3 * self.pooled().tries))
         if (lacking := HITS_FOR_A_RATE - self.pooled().hits) > 0:
             self.sticks(self.best, self._most_tries * lacking, lacking)
         if self.best and not self.sticks(()):
@@ -105,6 +107,15 @@ class Search:
                 return
             if len(needed).bit_count() == 1 and not self.is_rare():
                 self._recheck()
+
+    def _doubt_the_misses(self) -> None:
+        """Each item is in the answer because of a single miss. If it sticks without one, that miss was luck."""
+        assert self.best is not None
+        best, tries = self.best, 1 if len(self.best) == 1 else 2
+        for index in range(min(len(best), _MOST_DOUBTED)):
+            if self.sticks(best[:index] + best[index + 1 :], tries):
+                self.tallies[self.best].tries += 1
+                raise _Unsteady
 
     def _recheck(self) -> None:
         assert self.best is not None

@@ -101,8 +101,7 @@ class Session:
 
     def _find_first_hit(self, search: Search) -> bool:
         earlier, always_wrapped = self._recorded.earlier, self._wrapped
-        # Without a test, as for a hang at exit, there is nothing to run alone.
-        orders = [order for order in dict.fromkeys([(), earlier]) if order or self._last]
+        orders = list(dict.fromkeys([(), earlier]))
         done = 0
         while done < self._repeat and (orders := [each for each in orders if self._blocked[each] < _MOST_BLOCKED]):
             batch = min(self._trials.jobs if done else 1, self._repeat - done)
@@ -166,6 +165,9 @@ class Session:
         self._result, self._tallies = Result(), {}
 
     def _attempt(self, order: Items, tries: int, hits: int) -> Tally:
+        # Without a test, as for a hang at exit, there is nothing to run alone.
+        if not order and not self._last:
+            return Tally()
         if not self._wrapped and (named := self._named(order)):
             series = self._series(self._label(order), named, order, tries, hits)
             if not series.astray:

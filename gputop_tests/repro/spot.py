@@ -65,8 +65,8 @@ def without_group(test: str) -> str:
 
 
 def _function(frame: Frame) -> tuple[str, str]:
-    # The recording may come from a checkout in another folder.
-    return os.path.basename(frame.file), frame.function
+    # The recording may come from a checkout in another folder, and only some stack readers name the class.
+    return os.path.basename(frame.file), frame.function.rpartition(".")[2]
 
 
 def _same_line(one: Frame, other: Frame) -> bool:

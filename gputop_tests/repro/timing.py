@@ -19,7 +19,7 @@ def for_recorded(recorded: Recorded, hang_after_s: float | None) -> tuple[Rules,
     """The rules, and how long the last trial must stay stuck. The user's own ``hang_after_s`` holds for that too."""
     original_s = min(max(recorded.start.hang_after_s, 1.0), 3600.0)
     quick_s = hang_after_s or min(TRIAL_HANG_AFTER_S, original_s)
-    stuck_s = min(max(recorded.stuck_s if recorded.spot.kind == BUSY else 0.0, original_s), LONGEST_CONFIRMATION_S)
+    stuck_s = min(max(recorded.lasted_s if recorded.spot.kind == BUSY else 0.0, original_s), LONGEST_CONFIRMATION_S)
     # A test that usually takes a while may spend it all in that very place.
     hold_s = max(quick_s, min(2 * (recorded.usual_s or 0.0), stuck_s))
     give_up_s = max(min(original_s, ANY_HANG_AFTER_S), quick_s, 2 * recorded.longest_s)
