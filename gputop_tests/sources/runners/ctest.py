@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import shlex
 import signal
 import time
-from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,7 +22,7 @@ from gputop_tests.sources.runners.outside import Current, Lines, family, program
 
 _ON_KILL_CTEST = "ctest ends, and its remaining tests do not run."
 _ON_KILL_TEST = "ctest fails this test and goes on with the others."
-# How long a process may go without a name before it is called by its command line.
+# How long a process may go without a name before it is called after its program.
 _NAMING_S = 1.5
 _LOOK_EVERY_S = 0.4
 _MAX_STARTED = 4096
@@ -63,8 +61,6 @@ class _Ctest:
     started: dict[int, str] = field(default_factory=dict)
     # Tests whose end the engine recorded before ctest printed it, or that another runner took over.
     recorded: set[str] = field(default_factory=set)
-    # The latest results that no row had: the tree is older than the output, so their processes may still be in it.
-    unseen: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=256))
     counted: bool = False
 
     def named(self, name: str | None) -> _Test | None:
@@ -89,7 +85,7 @@ class CtestRunner(Runner):
         for run in list(self._runs.values()):
             if len(self._runs) == 1:
                 for line in self._lines.take(output):
-                    yield from _hear(run, line, now_s)
+                    yield from _hear(run, line)
             else:
                 # There is no telling whose lines they are.
                 run.started.clear()
@@ -139,7 +135,7 @@ class CtestRunner(Runner):
         job.test = full_name
 
 
-def _hear(run: _Ctest, line: str, now_s: float) -> Iterator[Update]:
+def _hear(run: _Ctest, line: str) -> Iterator[Update]:
     if (number := ctest_output.speaker(line)) is not None:
         if test := run.named(run.started.get(number)):
             if mark := gtest_output.mark(line):
@@ -155,10 +151,10 @@ def _hear(run: _Ctest, line: str, now_s: float) -> Iterator[Update]:
             yield Collected(tests=result.total)
         run.started.pop(result.number, None)
         run.job.steps += 1
-        yield from _record(run, result, now_s)
+        yield from _record(run, result)
 
 
-def _record(run: _Ctest, result: ctest_output.Result, now_s: float) -> Iterator[Update]:
+def _record(run: _Ctest, result: ctest_output.Result) -> Iterator[Update]:
     if result.name in run.recorded:
         run.recorded.remove(result.name)
     elif test := run.named(result.name):
@@ -169,38 +165,47 @@ def _record(run: _Ctest, result: ctest_output.Result, now_s: float) -> Iterator[
             job.finished = True
             yield from test.current.finish(result.outcome, result.duration_s)
     else:
-        run.unseen.append((result.name, now_s))
+        # It was over before its process was seen.
         yield TestBegan(run.job, result.name, time.time() - result.duration_s)
         yield TestFinished(run.job, result.name, time.time(), result.outcome, result.duration_s)
 
 
 def _name_tests(run: _Ctest, tree: ProcessTree, now_s: float) -> Iterator[Update]:
-    live = [test for pid, test in run.tests.items() if pid in tree.parents and not test.over]
-    if not (unnamed := [test for test in live if test.current.test is None]):
+    # The tree is older than the output, so it may hold a process whose result has been recorded.
+    unnamed = [t for pid, t in run.tests.items() if t.current.test is None and not t.over and psutil.pid_exists(pid)]
+    if not unnamed:
         return
     if run.listing is None:
         run.listing = Background.once(partial(_read_listing, run.job.pid))
-    named = {test.current.test for test in live} | run.recorded
+    named = {test.current.test for test in run.tests.values() if not test.over} | run.recorded
     waiting = [name for name in run.started.values() if name not in named]
-    for position, test in enumerate(unnamed):
-        job = test.current.job
-        candidates = (test.candidates and test.candidates.latest) or ()
+    known = {test.current.job.pid: test.candidates.latest if test.candidates else None for test in unnamed}
+    for test in unnamed:
+        job, candidates = test.current.job, known[test.current.job.pid]
         # Until its exec, a new process is a copy of ctest.
         if (listing := run.listing.latest) and not candidates and (not test.candidates or test.candidates.done):
             test.candidates = Background.once(partial(_candidates, job.pid, listing))
-        names = [name for name in waiting if name in candidates] or list(candidates)
-        if len(names) != 1:
-            if now_s - test.seen_s < (_NAMING_S if run.listing.done else 10 * _NAMING_S):
-                continue
-            # ctest prints each Start just before it starts the process.
-            in_order = len(waiting) == len(unnamed)
-            names = [waiting[position] if in_order else shlex.join(tree.command(job.pid))[:300]]
-        if names[0] not in waiting and any(name == names[0] and at_s >= test.seen_s for name, at_s in run.unseen):
-            test.over = True
-        elif names[0]:
-            # If ctest is going to print its result, the engine is to wait for that.
-            job.finished = names[0] not in waiting
-            yield from test.current.begin(names[0], tree.age_s(job.pid))
+        overdue = now_s - test.seen_s >= (_NAMING_S if run.listing.done else 10 * _NAMING_S)
+        if not (candidates or overdue):
+            continue
+        # ctest prints each Start just before it starts the process, so order tells equal commands apart.
+        alike = [pid for pid in known if not candidates or known[pid] == candidates]
+        names = [name for name in waiting if not candidates or name in candidates]
+        if candidates and len(candidates) == 1:
+            (name,) = candidates
+        elif len(names) == len(alike):
+            name = names[alike.index(job.pid)]
+        elif not overdue or not (name := _program_and_script(tree.command(job.pid))):
+            continue
+        # If ctest is going to print its result, the engine is to wait for that.
+        job.finished = name not in waiting
+        yield from test.current.begin(name, tree.age_s(job.pid))
+
+
+def _program_and_script(command: tuple[str, ...]) -> str:
+    """Other arguments are left out of a name, since they can be secrets."""
+    files = [word for word in command[1:3] if word.endswith((".py", ".sh", ".cmake")) and "=" not in word]
+    return " ".join(os.path.basename(word) for word in (*command[:1], *files))
 
 
 def _stop_reading(run: _Ctest) -> None:
