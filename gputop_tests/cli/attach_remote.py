@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import re
+import shutil
 import signal
 import sys
 import threading
@@ -24,16 +25,18 @@ from gputop_tests.model.settings import Settings
 from gputop_tests.model.text import one_line
 from gputop_tests.recording.writer import default_folder
 from gputop_tests.remote import wire
-from gputop_tests.remote.host import Host, Terminal
+from gputop_tests.remote.host import Host
 from gputop_tests.remote.mirror import Mirror
 from gputop_tests.remote.route import Route
 from gputop_tests.remote.runs import Outlets
+from gputop_tests.remote.terminal import Terminal
 from gputop_tests.reporters.console import Console, closing_summary
 from gputop_tests.reporters.hook import run_hook
 
 # How long the first screen of a fleet waits for its slower hosts, one of which may need a prompt.
 _FLEET_PATIENCE_S = 2.0
 _CLOSE_WITHIN_S = 8.0
+_KEEP_ENDED = 20
 
 
 def main(settings: Settings, pid: int | None, prefixes: Sequence[str], sudo: bool, watch_all: bool) -> int:
@@ -56,13 +59,13 @@ class _Fleet:
         self._settings = settings
         self._stays = stays
         self._with_tui = not settings.headless
+        self._was_shown = False
         self._signal: int | None = None
         self._folders: set[Path] = set()
         self._greeted: set[Host] = set()
         self._naming = threading.Lock()
-        # Those whose summary is printed once the TUI has closed.
-        self._shown: list[Mirror] = []
-        self._terminal = Terminal(is_free=os.isatty(0))
+        self._recent: list[Mirror] = []
+        self._terminal = Terminal()
         watch = _orders(settings, pid, stays)
         self._hosts = [Host(route, watch, sudo, self._outlets(route.label), self._terminal) for route in routes]
         self._hosts[0].fails_quietly = len(routes) == 1 and not stays
@@ -77,8 +80,8 @@ class _Fleet:
             self._show() if self._with_tui else self._wait(self._is_over)
         finally:
             self._close()
-        if self._with_tui:
-            for summary in filter(None, (closing_summary(mirror.state) for mirror in self._shown)):
+        if self._was_shown:
+            for summary in filter(None, (closing_summary(mirror.state) for mirror in self._recent)):
                 print(summary, file=sys.stderr)
             return 0
         if self._signal:
@@ -101,6 +104,7 @@ class _Fleet:
 
         self._wait(is_ready)
         if not self._signal:
+            self._was_shown = True
             tui.show(self._feeds)
 
     def _feeds(self) -> list[Feed]:
@@ -137,6 +141,7 @@ class _Fleet:
         give_up_at = time.monotonic() + _CLOSE_WITHIN_S
         for host in self._hosts:
             host.join(0.5 if host.expected is None else max(give_up_at - time.monotonic(), 0))
+        self._terminal.close()
 
     def _on_signal(self, number: int, _frame: object) -> None:
         self._signal = number
@@ -155,12 +160,20 @@ class _Fleet:
 
     def _new_mirror(self, label: str, start: ev.RunStart) -> Mirror:
         mirror = Mirror(self._new_folder(label, start.pid), self._settings.readonly)
-        if self._with_tui:
-            self._shown = [*self._shown[-19:], mirror]
-        else:
+        self._remember(mirror)
+        if not self._with_tui:
             mirror.sinks.append(Console(self._settings, prefix=label))
         mirror.alerts += reporters.build(self._settings, mirror.warn)
         return mirror
+
+    def _remember(self, mirror: Mirror) -> None:
+        with self._naming:
+            old = [each for each in self._recent if each.state.end][:-_KEEP_ENDED]
+            self._recent = [*(each for each in self._recent if each not in old), mirror]
+        for each in old:
+            # A fleet sees thousands of runs, and only the recordings of those with an incident are worth its disk.
+            if self._stays and not each.state.incidents and each.recorder.folder:
+                shutil.rmtree(each.recorder.folder, ignore_errors=True)
 
     def _new_folder(self, label: str, pid: int) -> Path:
         out, name = self._settings.out, f"{re.sub(r'[^A-Za-z0-9.]+', '-', label).strip('.-')[:40]}-{abs(pid)}"
@@ -171,7 +184,7 @@ class _Fleet:
             else:
                 usual = default_folder(project_folder())
                 folder = usual.with_name(f"{usual.name}-{name}")
-            while folder in self._folders:
+            while folder in self._folders or (folder != out and os.path.exists(folder)):
                 folder = folder.with_name(f"{folder.name}+")
             self._folders.add(folder)
         return folder

@@ -27,8 +27,7 @@ _PYTHONS = (
     '"$HOME"/.local/share/uv/python/*/bin/python3'
 )
 _PROBE = "import sys,zlib;assert sys.version_info>=(3,10);print(sys.executable)"
-_RECEIVER = "import sys;print('@gputop ready 0 0',flush=True);i=sys.stdin.buffer;exec(i.read(int(i.readline())))"
-_NO_PYTHON = wire.pack("error", wire.Text("It has no Python 3.10 or newer. Install one, or put it on the PATH there."))
+_RECEIVER = "import sys;print('@'+'gputop ready 0 0',flush=True);i=sys.stdin.buffer;exec(i.read(int(i.readline())))"
 _SUDO_PROMPT = "[gputop-sudo-prompt]"
 
 _T = TypeVar("_T")
@@ -101,8 +100,15 @@ def _script(sudo: list[str]) -> bytes:
     """Constant text. It is a single line, which the shell has read in full before Python takes over its input."""
     start = f'exec {shlex.join(sudo)} "$found" -I -S -c {shlex.quote(_RECEIVER)} gputop-tests-agent'
     probe = f'found=$("$each" -I -S -c {shlex.quote(_PROBE)} </dev/null 2>/dev/null)'
-    fail = f"echo {shlex.quote(_NO_PYTHON.decode().strip())}"
-    return f"\nfor each in {_PYTHONS}; do {probe} && {start}; done; {fail}; exit 1\n".encode()
+    no_terminal = f"test -t 0 && {_failing('The command gives a terminal, which alters what is sent. Leave out -t.')}"
+    no_python = _failing("It has no Python 3.10 or newer. Install one, or put it on the PATH there.")
+    return f"\n{no_terminal}; for each in {_PYTHONS}; do {probe} && {start}; done; {no_python}\n".encode()
+
+
+def _failing(why: str) -> str:
+    """The mark is printed in two pieces, so that a terminal's echo of the script is no message."""
+    message = wire.pack("error", wire.Text(why)).decode().strip()
+    return f"{{ printf '%s%s\\n' {message[0]} {shlex.quote(message[1:])}; exit 1; }}"
 
 
 def _sized(data: bytes) -> bytes:

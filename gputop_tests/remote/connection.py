@@ -17,7 +17,7 @@ from gputop_tests.remote.route import Route
 
 MAX_STDERR_BYTES = 4096
 _CHUNK_BYTES = 65536
-_NEEDS_A_PERSON = re.compile(r"Permission denied \(|Host key verification failed|(password|terminal) is required")
+_NEEDS_A_PERSON = re.compile(rb"Permission denied \(|Host key verification failed|(password|terminal) is required")
 
 
 class LinkError(Exception):
@@ -57,7 +57,7 @@ class Connection:
         self._outgoing = bytearray()
         self._sending = threading.Lock()
         self._incoming: deque[wire.Message] = deque()
-        self._ended = False
+        self._ended = self._was_answered = False
         self.unpacker = wire.Unpacker()
         self.stderr = b""
         self.heard_at = time.monotonic()
@@ -84,7 +84,7 @@ class Connection:
 
     def check(self, patience_s: float) -> None:
         if self._leaving.is_set() or time.monotonic() - self.heard_at > patience_s:
-            raise LinkError(f"No answer for {patience_s:.0f} s.")
+            raise LinkError(self._with_last_words(f"No answer for {patience_s:.0f} s"))
 
     def forget_stderr(self) -> None:
         """Banners and the noise of start-up files explain no later failure."""
@@ -122,6 +122,7 @@ class Connection:
             data = os.read(self._stdout.fileno(), _CHUNK_BYTES)
             self._ended = not data
             self._incoming += self.unpacker.feed(data)
+            self._was_answered |= bool(self._incoming)
         # A long upload that moves is a sign of life; mere noise is not.
         if self._incoming or self._stdin in ready:
             self.heard_at = time.monotonic()
@@ -148,8 +149,14 @@ class Connection:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         self._read_stderr()
-        said = self.stderr.decode(errors="replace")
-        lines = [line.rstrip(".") + "." for each in said.split("\n") if (line := one_line(each, 300).strip())]
         code = self._process.returncode
-        ending = f"{self._program} exited with code {code}." if code and code > 0 else "The connection closed."
-        return LinkError(" ".join(lines[-2:]) or ending, bool(_NEEDS_A_PERSON.search(said)))
+        ending = f"{self._program} exited with code {code}" if code and code > 0 else "The connection closed"
+        why = self._with_last_words(ending)
+        if code == 0 and not self._was_answered:
+            why += " The command must pass on its input, as docker exec does with -i."
+        return LinkError(why, bool(_NEEDS_A_PERSON.search(self.stderr)))
+
+    def _with_last_words(self, what: str) -> str:
+        said = self.stderr.decode(errors="replace").split("\n")
+        lines = [line.rstrip(".") + "." for each in said if (line := one_line(each, 300).strip())]
+        return f"{what}: {' '.join(lines[-2:])}" if lines else f"{what}."

@@ -12,6 +12,7 @@ from gputop_tests.remote import bootstrap, wire
 from gputop_tests.remote.connection import Connection, LinkError
 from gputop_tests.remote.route import Route
 from gputop_tests.remote.runs import HostRuns, Outlets
+from gputop_tests.remote.terminal import Terminal
 
 RETRY_DELAYS_S = (0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0)
 # Failed logins in quick succession get an address banned.
@@ -19,21 +20,6 @@ RETRY_LOGIN_S = 600.0
 # A connection that lasts this long starts the delays afresh.
 _STEADY_S = 10.0
 _GOODBYE_S = 3.0
-
-
-class Terminal:
-    """Lends the terminal to one host at a time for a password or a host key, until the TUI takes it."""
-
-    def __init__(self, is_free: bool) -> None:
-        self.turn = threading.Lock()
-        self.is_free = is_free
-
-    def take_if_idle(self) -> bool:
-        if not self.turn.acquire(blocking=False):
-            return False
-        self.is_free = False
-        self.turn.release()
-        return True
 
 
 class Host:
@@ -90,6 +76,8 @@ class Host:
                     self.runs.link(True)
                     self.runs.end_unseen(self.runs.live[0])
                     return
+                if not self.runs.found:
+                    self.expected = None
                 self._lose(str(error))
             except UserError as error:
                 self._lose(str(error))
@@ -125,8 +113,9 @@ class Host:
                 self.wants_terminal = False
         hello = bootstrap.start_agent(connection, self._orders(), self.runs.warn)
         connection.forget_stderr()
-        if self.expected is None:
-            self.expected, self.failure = hello.runs, None
+        self.failure = None
+        if self.expected is None or self.runs.found < self.expected:
+            self.expected = hello.runs
         self.runs.connected()
 
     def _orders(self) -> wire.Watch:

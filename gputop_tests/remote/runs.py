@@ -145,7 +145,7 @@ class HostRuns:
 
     def _find(self, start: ev.RunStart, number: int) -> Run | None:
         info = self._announced.pop(number)
-        run = next((run for run in self.live if run.identity == info.identity), None)
+        run = next((run for run in self.live if info.identity in (run.identity, run.identity.partition("@")[0])), None)
         if run is None and len(self.live) >= MAX_LIVE_RUNS:
             self.warn(f"Only {MAX_LIVE_RUNS} runs of one host are watched at a time.")
             return None

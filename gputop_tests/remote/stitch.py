@@ -45,6 +45,9 @@ class Stitcher:
         match event:
             case ev.Verdict():
                 return self._verdict(event)
+            case ev.Notice() | ev.KernelMessage() if (event.kind, event.summary) in self._said:
+                self._said.discard((event.kind, event.summary))
+                return []
             case ev.Cleared():
                 known = self._local_ids.pop(event.id, None)
                 return [] if known is None else [replace(event, id=known)]
@@ -53,13 +56,14 @@ class Stitcher:
     def _start(self, event: ev.RunStart) -> list[ev.Event]:
         is_first, is_repeat, self.origin = self.origin is None, event.time == self.origin, event.time
         self._told_until = self._latest if is_repeat else -math.inf
+        state = self._state
+        # A notice about a worker answers a key, and may well be the same twice.
+        self._said = {(each.kind, each.summary) for each in state.notices if each.worker is None}
+        self._said |= {(each.kind, each.summary) for each in state.kernel if not is_repeat}
         if not is_first and not is_repeat:
-            state = self._state
             self._is_successor, self._local_ids, self._latest = True, {}, -math.inf
             self._unseen = {name for name, worker in state.workers.items() if not worker.ended}
             self._carried = {name for name, worker in state.workers.items() if worker.incident}
-            self._said = {(each.kind, each.summary) for each in state.notices}
-            self._said |= {(each.kind, each.summary) for each in state.kernel}
         return [event] if is_first else []
 
     def _verdict(self, event: ev.Verdict) -> list[ev.Event]:
@@ -85,9 +89,6 @@ class Stitcher:
             case ev.TestEnd():
                 return [*self._withdraw(event.worker, event.time), event]
             case ev.Collected() if self._state.total_tests:
-                return []
-            case ev.Notice() | ev.KernelMessage() if (event.kind, event.summary) in self._said:
-                self._said.discard((event.kind, event.summary))
                 return []
             case ev.Sample():
                 return self._sample(event)

@@ -79,7 +79,7 @@ class Beat:
 class RunInfo:
     """Comes before the run's events, and again when ``can_act`` changes."""
 
-    # The same for one run in every connection.
+    # PID@START, the same for one run in every connection; the bare pid if the process has just gone.
     identity: str
     can_act: bool
     # When this connection was made, by the far side's clock. Earlier events are history that an owner retells.
