@@ -19,7 +19,7 @@ from gputop_tests.cli.options import Parser, count, project_folder
 from gputop_tests.model.durations import seconds
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.text import location, plural
-from gputop_tests.recording import home
+from gputop_tests.recording import home, layout
 from gputop_tests.recording.writer import default_folder
 from gputop_tests.repro import recorded as recordings
 from gputop_tests.repro import stage as stages
@@ -97,7 +97,9 @@ def _parser() -> Parser:
         ["sysfs"],
     )
     parser.usage = "%(prog)s [OPTIONS] [DIR] [-- CMD...]"
-    parser.add_argument("folder", metavar="DIR", type=Path, nargs="?", help="a recording")
+    parser.add_argument(
+        "folder", metavar="DIR", type=Path, nargs="?", help="a recording, or a folder of them for the newest"
+    )
     parser.add_argument("--test", metavar="TEXT", help="take the hang whose test id holds this (default: the first)")
     parser.add_argument("--repeat", metavar="N", help=f"try up to N times for a first hang (default {REPEAT})")
     parser.add_argument("--jobs", metavar="J", help="repeat J trials at once (default 1)")
@@ -117,7 +119,11 @@ def _parser() -> Parser:
 def _from_recording(
     flags: argparse.Namespace, command: list[str], repeat: int, hang_after_s: float | None, progress: Progress
 ) -> Callable[[Trials], Result]:
-    recorded = recordings.load(flags.folder, flags.test)
+    folder = flags.folder
+    if not os.path.exists(folder / layout.EVENTS) and (inside := home.recordings(folder)):
+        folder = inside[-1]
+        progress.say(f"Recording  {quote(str(folder))} (the newest there)")
+    recorded = recordings.load(folder, flags.test)
     for line in _introduction(recorded, command):
         progress.say(line)
     stage = stages.prepare(recorded, command)

@@ -65,6 +65,9 @@ class Result:
 
     def _headline(self) -> str:
         stop = f"Stopped early: {self.stopped}. " if self.stopped else ""
+        if self.hit is None and self.tests:
+            recorded = plural(len(self.tests), "test")
+            return f"{stop}No trial had stuck yet, so the best order is still the recorded one, of {recorded}."
         if self.hit is None:
             return f"{stop}Could not reproduce it in {plural(self.trials, 'trial')}."
         hits, tries = self.tally.hits, self.tally.tries

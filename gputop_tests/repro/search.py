@@ -81,14 +81,19 @@ class Search:
         # If no item is needed, the rate is far quicker to measure without them.
         if self.best:
             self.sticks((), min(self.tries_needed(), 3 * self.pooled().tries))
-        if (lacking := HITS_FOR_A_RATE - self.pooled().hits) > 0:
-            self.sticks(self.best, self._most_tries * lacking, lacking)
+        self._measure()
         if self.best and not self.sticks(()):
             self._narrow()
         # A miss that was only luck leaves in an item that is not needed, or hides that none is.
         for item in self.best if len(self.best) > 1 else ():
             self.sticks(tuple(each for each in self.best if each != item))
+        self._measure()
         return self.best
+
+    def _measure(self) -> None:
+        assert self.best is not None
+        if (lacking := HITS_FOR_A_RATE - self.tallies[self.best].hits) > 0:
+            self.sticks(self.best, self._most_tries * lacking, lacking)
 
     def _narrow(self) -> None:
         """Find the earliest item that is needed by bisection, then the next, until those found are enough."""

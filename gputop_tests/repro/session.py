@@ -77,6 +77,7 @@ class Session:
                     self._start_again(hasty.waited_s)
         except Stopped as stop:
             self._result.stopped = str(stop)
+            self._result.tests = self._result.tests or (*self._recorded.earlier, *self._last)
         self._result.trials = self._trials.count
         self._explain()
         return self._result

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -72,7 +73,12 @@ def gpu_libraries(pid: int, files: Iterable[str]) -> dict[str, set[str]]:
 def package_folders(pid: int, files: Iterable[str]) -> list[str]:
     """For a Python without the probe: its virtual environment, and wherever it has loaded extensions from."""
     folders: list[str] = []
-    program = os.path.join(procfs.link(f"/proc/{pid}/cwd"), _read(f"/proc/{pid}/cmdline").partition("\0")[0])
+    program = _read(f"/proc/{pid}/cmdline").partition("\0")[0]
+    if program.startswith("python") and os.sep not in program:
+        # /proc/PID/exe would lead out of the virtual environment, to the Python that it was made from.
+        search = re.search(r"(?:^|\0)PATH=([^\0]*)", _read(f"/proc/{pid}/environ"))
+        program = shutil.which(program, path=search[1] if search else None) or program
+    program = os.path.join(procfs.link(f"/proc/{pid}/cwd"), program)
     prefix = os.path.dirname(os.path.dirname(program))
     if os.path.basename(program).startswith("python") and os.path.isfile(f"/proc/{pid}/root{prefix}/pyvenv.cfg"):
         with contextlib.suppress(OSError):

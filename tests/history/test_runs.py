@@ -2,6 +2,7 @@ import _ctypes
 import html
 import os
 import shutil
+import sys
 import zipfile
 
 import pytest
@@ -101,3 +102,20 @@ def test_a_history_that_cannot_be_used_costs_nothing(project, spoil):
     project.write("test_a.py", "def test_a(): pass")
     assert project.finish(project.watch(*PYTEST, hang_after=60)) == 0
     assert not project.events("warning")
+
+
+def test_a_crash_shows_what_changed_too(project):
+    write(project.folder / ".gputop/earlier", ran("test_a.py::test_a"), packages={"pytest": "1.0"})
+    project.write("test_a.py", "import os\ndef test_a(): os.abort()")
+    project.finish(project.watch(*PYTEST, hang_after=60))
+    assert f"pytest 1.0 -> {pytest.__version__}" in project.read(f"out/{project.first('crash')['evidence']}")
+
+
+@pytest.mark.skipif(sys.prefix == sys.base_prefix, reason="needs a virtual environment")
+def test_packages_are_found_without_the_probe(project):
+    project.write("step.py", "import time\nwhile 'psutil' not in open('out/events.jsonl').read(): time.sleep(0.05)")
+    process = project.watch(
+        "sh", "-c", "until [ -e out/events.jsonl ]; do sleep 0.1; done; python step.py", hang_after=8
+    )
+    assert project.finish(process) == 0
+    assert any(event["facts"].get("packages", {}).get("pytest") for event in project.events("environment"))

@@ -49,5 +49,6 @@ def test_what_cannot_be_run_is_explained(tmp_path, capsys, monkeypatch, recordin
 
 
 def test_a_healthy_recording_has_nothing_to_reproduce(tmp_path, capsys):
-    assert main(["repro", str(write(tmp_path, ran("a.py::t")))]) == 2
-    assert "holds no hang or crash" in capsys.readouterr().err
+    write(tmp_path / "only-run", ran("a.py::t"))
+    assert main(["repro", str(tmp_path)]) == 2
+    assert "only-run holds no hang or crash" in capsys.readouterr().err
