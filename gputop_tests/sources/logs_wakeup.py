@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 # Each notification costs more than a poll does, so a log that is written this often is only polled.
-_FLOOD_PER_S = 200
+_FLOOD_COUNT, _FLOOD_WINDOW_S = 50, 5
 _MAX_WATCHES = 16
 
 
@@ -17,7 +17,7 @@ class Wakeups:
         self._wake = wake
         self._observer: Any = None
         self._watched: set[str] = set()
-        self._second = self._count = 0
+        self._window = self._count = 0
         self._given_up = False
         # A file has appeared, gone or moved.
         self.reshuffled = False
@@ -49,9 +49,9 @@ class Wakeups:
 
     def dispatch(self, event: Any) -> None:
         """watchdog calls this on its own thread."""
-        second = int(time.monotonic())
-        self._second, self._count = second, self._count + 1 if second == self._second else 1
-        self._given_up |= self._count > _FLOOD_PER_S
+        window = int(time.monotonic() / _FLOOD_WINDOW_S)
+        self._window, self._count = window, self._count + 1 if window == self._window else 1
+        self._given_up |= self._count > _FLOOD_COUNT
         self.reshuffled |= event.event_type != "modified"
         self._wake.set()
 

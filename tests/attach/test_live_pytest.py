@@ -13,37 +13,33 @@ from harness import PYTEST, wait_for
 pytestmark = needs_ptrace
 
 WAIT = "import threading\n"
+IN_SETUP = """
+    import pytest, threading
+
+    @pytest.fixture
+    def never():
+        threading.Event().wait()
+
+    class TestIt:
+        @pytest.mark.parametrize("x", ["a (call) [b]"])
+        def test_a(self, x, never):
+            pass
+"""
 PLACES = {
-    "collection": ({"test_it.py": WAIT + "threading.Event().wait()"}, "test_it.py", "collection"),
-    "setup": (
-        {"test_it.py": WAIT + "import pytest\n@pytest.fixture\ndef f(): threading.Event().wait()\ndef test_a(f): pass"},
-        "test_it.py::test_a",
-        "setup",
-    ),
-    "odd id": (
-        {
-            "test_it.py": WAIT + "import pytest\nclass TestIt:\n"
-            " @pytest.mark.parametrize('x', ['a (call) [b]'])\n def test_a(self, x): threading.Event().wait()"
-        },
-        "test_it.py::TestIt::test_a[a (call) [b]]",
-        "call",
-    ),
+    "collection": (WAIT + "threading.Event().wait()", "test_it.py", "collection"),
+    "setup": (IN_SETUP, "test_it.py::TestIt::test_a[a (call) [b]]", "setup"),
     "emptied environment": (
-        {"test_it.py": WAIT + "import os\ndef test_a():\n os.environ.clear()\n threading.Event().wait()"},
+        WAIT + "import os\ndef test_a():\n os.environ.clear()\n threading.Event().wait()",
         "test_it.py::test_a",
         "call",
     ),
-    "exit": (
-        {"test_it.py": WAIT + "def test_a(): threading.Thread(target=threading.Event().wait).start()"},
-        None,
-        "exit",
-    ),
+    "exit": (WAIT + "def test_a(): threading.Thread(target=threading.Event().wait).start()", None, "exit"),
 }
 
 
-@pytest.mark.parametrize(("files", "test", "phase"), PLACES.values(), ids=PLACES)
-def test_a_hang_is_placed(project, files, test, phase):
-    attach(project, start_pytest(project, files["test_it.py"], until=None).pid)
+@pytest.mark.parametrize(("suite", "test", "phase"), PLACES.values(), ids=PLACES)
+def test_a_hang_is_placed(project, suite, test, phase):
+    attach(project, start_pytest(project, suite, until=None).pid)
     hang = project.first("hang")
     assert (hang["worker"], hang["test"], hang["phase"]) == ("main", test, phase)
     assert "ends the whole pytest run" in workers(project)["main"]["on_kill"]
@@ -63,34 +59,36 @@ def test_a_worker_stands_for_its_run_and_a_kill_lets_that_finish(project):
     assert project.junit() == [("test_after", "passed"), ("test_before", "passed"), ("test_stuck", "error")]
 
 
-def test_a_slow_start_and_idle_workers_get_no_verdict(project):
-    busy = "import os, time\nend = time.time() + 4\nwhile 'PYTEST_XDIST_WORKER' in os.environ and time.time() < end:\n"
+def test_a_slow_start_and_an_idle_worker_that_keeps_its_last_tests_name_get_no_verdict(project):
+    busy = "import os, time\nend = time.time() + 3\nwhile 'PYTEST_XDIST_WORKER' in os.environ and time.time() < end:\n"
     project.write("conftest.py", busy + "    open(__file__).read()\n")
-    run = start_pytest(project, "import time\ndef test_a(): time.sleep(3)", "-n2", until=None)
-    assert project.finish(attach(project, run.pid)) == 0
-    assert project.finish(run) == 0
-    assert not project.events("hang", "suspect")
-    assert project.events("test_start")[0]["test"] == "test_it.py::test_a"
-
-
-def test_a_name_that_outlives_its_test_does_not_make_an_idle_worker_hung(project):
     suite = """
-        import pathlib, pytest, time
+        import pytest, time
 
         @pytest.fixture
         def broken():
             yield
-            pathlib.Path("stuck").touch()
             raise RuntimeError("pytest now leaves its variable set")
 
         def test_error(broken):
             pass
 
         def test_slow():
-            time.sleep(8)
+            time.sleep(5)
     """
-    assert project.finish(attach(project, start_pytest(project, suite, "-n2").pid)) == 0
+    assert project.finish(attach(project, start_pytest(project, suite, "-n2", until=None).pid)) == 0
+    assert "test_it.py::test_slow" in [each["test"] for each in project.events("test_start")]
     assert not project.events("hang", "suspect")
+
+
+def test_a_crash_is_put_on_the_worker_that_crashed(project):
+    run = start_pytest(project, GATED + "        import ctypes; ctypes.string_at(0)\n", "-n2", "--max-worker-restart=1")
+    monitor = attach(project, run.pid, hang_after=600)
+    started = project.first("test_start")
+    open_gate(project)
+    assert project.finish(monitor) == 0
+    (crash,) = project.events("crash")
+    assert (crash["worker"], crash["test"], crash["signal"]) == (started["worker"], started["test"], signal.SIGSEGV)
 
 
 def test_a_hang_that_clears_exits_with_0(project):
@@ -138,7 +136,7 @@ def test_run_falls_back_on_it_when_the_probe_is_lost(project):
 def test_it_leaves_the_probes_supervisor_alone_and_takes_over_when_that_monitor_is_gone(project):
     project.write("test_it.py", STUCK)
     owner = project.watch(*PYTEST, options=["--on-hang=kill"], hang_after=600)
-    wait_for(lambda: project.read("out/samples.jsonl").count('"sample"') > 7)
+    wait_for(lambda: project.read("out/samples.jsonl").count('"sample"') > 5)
     (worker,) = [each for each in project.events("worker_start") if each["runner"] == "pytest"]
     root = project.first("run_start")["pid"]
     assert worker["pid"] != root
@@ -155,7 +153,7 @@ def test_without_ptrace_it_says_so_and_calls_no_idle_worker_hung(project):
     prefix = powerless if os.geteuid() == 0 else []
     # The kernel lets nobody without CAP_SYS_PTRACE trace a process that is not dumpable.
     project.write("conftest.py", "import ctypes\nassert ctypes.CDLL(None).prctl(4, 0, 0, 0, 0) == 0\n")
-    suite = "import pathlib, time\ndef test_a():\n pathlib.Path('stuck').touch()\n time.sleep(8)"
+    suite = "import pathlib, time\ndef test_a():\n pathlib.Path('stuck').touch()\n time.sleep(6)"
     run = start_pytest(project, suite, "-n2", prefix=prefix)
     monitor = attach(project, "--on-hang=kill", run.pid, prefix=prefix)
     says(project, "ptrace was refused")

@@ -70,7 +70,7 @@ def position_in_stacks(stacks: Sequence[ThreadStack], is_worker: bool, last_test
         file = next((frame.file for frame in imported if frame.function == "<module>"), None)
         return Position("collection", file, idle, tid)
     # The main program is at the bottom of the stack until the interpreter begins to exit.
-    starting = last_test is None and names[:1] in (["<module>"], ["_run_module_as_main"])
+    starting = last_test is None and not idle and names[:1] in (["<module>"], ["_run_module_as_main"])
     return Position("collection" if starting else "exit", idle=idle)
 
 
@@ -170,6 +170,10 @@ class Reader:
 
     def _read_environment(self) -> None:
         variables = self._environment.read(inherited=False)
+        if variables is None and self.has_environment and not self._environment.refused:
+            # Most likely it has just died, and then it died where it was last seen.
+            self._cpu_s = None
+            return
         self.has_environment = variables is not None
         variables = variables or {}
         self.worker_name = self.worker_name or variables.get("PYTEST_XDIST_WORKER", "")[:100] or None
