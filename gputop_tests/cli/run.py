@@ -6,6 +6,7 @@ import argparse
 import os
 import signal
 import sys
+from dataclasses import replace
 
 from gputop_tests.cli import exit_codes
 from gputop_tests.cli.options import WATCHING, Parser, check_watching
@@ -47,6 +48,7 @@ def run(command: list[str], settings: Settings) -> int:
             raise UserError("A check failed, so the command was not started.")
     _open_standard_streams()
     with_tui = wants_tui(settings)
+    settings = replace(settings, headless=not with_tui)
     environment = initial_environment() | {protocol.MONITOR_VARIABLE: str(os.getpid())}
     # A URL is a secret, and tests print their environment.
     environment.pop("GPUTOP_WEBHOOK", None)

@@ -60,7 +60,7 @@ def explain(case: Case, graph: WaitGraph, chain: Chain, finding: Finding, about:
         headline=", ".join([f"{'spinning' if case.spin else _LABELS.get(kind, say.label(chain))} for {quiet}", *gpus]),
         wait=say.label(chain).removesuffix(" wait"),
         facts=(*_facts(case, chain, finding, say), *(f"{describe(use)}." for use in case.gpus)),
-        chain=_links(chain, say),
+        chain=(*_links(chain, say), *(f"beside {each}" for each in gpus if "gpu" in kind)),
         remedy=causes.REMEDIES.get("stale-lock" if stale_lock else kind),
         place=places[0] if places else None,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -128,27 +129,37 @@ class Endings:
         if watch.ending or self.closing:
             return
         self.roster.read_output(watch, time.monotonic())
-        output = watch.last_output if watch.capture else watch.last_output or run.last_output
+        alone = job.stand_in or len(run.watches) == 1
+        output = watch.last_output if watch.capture or not alone else watch.last_output or run.last_output
+        fatal = self._fatal_report(watch, alone)
         code = run.target.exit_code if job.pid == run.target.pid else None
-        number = (watch.death and watch.death[0]) or (-code if code and code < 0 else None) or crashes.signal_in(output)
+        if watch.death or code is not None:
+            number = watch.death[0] if watch.death else -code if code and code < 0 else None
+        else:
+            number = crashes.signal_in(fatal)
         # Seen only from outside, a worker that is gone may simply have finished.
         if run.journal.state.cancel or (number is None and (job.finished or not watch.running or not job.stack_file)):
             if not run.journal.state.cancel:
                 self.roster.finish_test(watch, "unknown")
             return
-        self._crashed(watch, number, output)
+        self._crashed(watch, number, output, fatal)
         if watch.death is None and watch.family - {job.pid} and run.settings.on_hang == "kill":
             # Its parent has not noticed, because a forked child still holds their pipe.
             self._start(watch, self._family(job.pid, with_workers=False), None)
 
-    def _crashed(self, watch: Watch, number: int | None, output: str) -> None:
+    def _fatal_report(self, watch: Watch, alone: bool) -> str:
+        """faulthandler writes past pytest's capture, into the run's own output, and does not say for whom."""
+        if own := crashes.fatal_report(watch.last_output):
+            return own
+        report, test = crashes.fatal_report(self._run.last_output), watch.job.test
+        names_test = test is not None and os.path.basename(test.partition("::")[0]) in report
+        if report == self._last_fatal or not (names_test or (alone and test is None)):
+            return ""
+        self._last_fatal = report
+        return report
+
+    def _crashed(self, watch: Watch, number: int | None, output: str, fatal: str) -> None:
         run, job, state = self._run, watch.job, self._run.journal.state
-        # faulthandler writes past pytest's capture, into the run's own output.
-        fatal = crashes.fatal_report(run.last_output)
-        if fatal == self._last_fatal:
-            fatal = ""
-        self._last_fatal = fatal or self._last_fatal
-        number = number or (None if watch.death else crashes.signal_in(fatal))
         kernel = [each for each in state.kernel if each.pid == job.pid]
         subject = f"{watch.name}, in {job.test}," if job.test else watch.name
         warnings = [*watch.warnings, *run.warnings]
@@ -156,9 +167,9 @@ class Endings:
         facts = tuple(each.summary for each in state.notices if each.kind in warnings)
         current = [stack for stack in parse_stacks(job.pid, fatal) if stack.running]
         groups = stacks.group(current, {job.pid: watch.name}, {}, None)
-        text = evidences.render(
-            run, watch, "crash", evidences.Evidence(Finding(Level.HANG, "crash", summary=summary, facts=facts), groups)
-        )
+        evidence = evidences.Evidence(Finding(Level.HANG, "crash", summary=summary, facts=facts), groups)
+        evidence.changes = run.hindsight.changes(job.test, state) if job.test else ()
+        text = evidences.render(run, watch, "crash", evidence)
         path = run.journal.recorder.save(run.journal.recorder.evidence_name(watch.name, "crash"), text)
         crash = ev.Crash(worker=watch.name, pid=job.pid, test=job.test, signal=number, summary=summary, phase=job.phase)
         crash.output, crash.evidence = "\n".join(evidences.last_lines(output)), path

@@ -32,6 +32,7 @@ _POLL_S, _VIEWED_POLL_S, _ENDING_POLL_S = 0.25, 0.1, 0.03
 _OUTPUT_BYTES, _VIEWED_OUTPUT_BYTES = 32 * 1024, 256 * 1024
 # A tick this late means that we were stopped, or the machine slept. The run then stood still as well.
 _LATE_S = 3.0
+_SHORTEST_TICK_S = 0.25
 _FIRST_GPU_READING_S = 1.0
 
 
@@ -59,16 +60,19 @@ class Monitor:
         timer_horizon_s: float | None = None,
     ) -> None:
         _allow_many_files()
-        self._interval_s = min(1.0, max(0.25, settings.hang_after / 8))
+        self._viewed_interval_s = min(1.0, max(0.25, settings.hang_after / 8))
+        self._unviewed_interval_s = min(2.0, max(self._viewed_interval_s, settings.hang_after / 16))
         self._runners = runners
         table = ProcessTable(target.pid, target.keeper)
         self._run = run = Run(target, settings, journal, table, hindsight or Hindsight())
         self._endings = Endings(run, runners)
         self._roster = self._endings.roster
         self._incidents = Incidents(run, self._roster, self._endings, hook, timer_horizon_s)
-        self._sampler = Sampler(run, self._roster, self._interval_s)
+        gpu_interval_s = self._unviewed_interval_s if settings.headless else self._viewed_interval_s
+        self._sampler = Sampler(run, self._roster, gpu_interval_s)
         self._shutdown = Shutdown(run, self._incidents, self._endings, write_junit)
         self._ticked_at = time.monotonic()
+        self._tick_due_at = self._ticked_at + _SHORTEST_TICK_S
         self._leaving = False
 
     def run(self, exit_code: Callable[[Outcome], int | None] = lambda outcome: outcome.exit_code) -> int | None:
@@ -79,7 +83,7 @@ class Monitor:
             with journal.guard("the engine"):
                 self._step()
             poll_s = _VIEWED_POLL_S if journal.viewers else _POLL_S
-            until_tick_s = self._ticked_at + self._interval_s - time.monotonic()
+            until_tick_s = self._tick_due_at - time.monotonic()
             journal.serve(_ENDING_POLL_S if self._endings.under_way else max(0.01, min(poll_s, until_tick_s)))
         code = None
         if not self._leaving:
@@ -124,8 +128,9 @@ class Monitor:
     def _step(self) -> None:
         run, now = self._run, time.monotonic()
         elapsed_s = now - self._ticked_at
-        is_tick = elapsed_s >= self._interval_s - 0.005
+        is_tick, late_s = now >= self._tick_due_at, now - self._tick_due_at
         if is_tick:
+            self._ticked_at, self._tick_due_at = now, now + self._viewed_interval_s
             run.table.refresh({pid for each in run.watches.values() for pid in (*each.dependencies, *each.bystanders)})
         elif self._endings.under_way:
             run.table.prune()
@@ -134,16 +139,28 @@ class Monitor:
         self._shutdown.step(now)
         if not is_tick:
             return
-        self._ticked_at = now
-        if elapsed_s > self._interval_s + _LATE_S:
+        if late_s > _LATE_S:
             for watch in run.watches.values():
-                watch.skip(elapsed_s - self._interval_s, now)
+                watch.skip(late_s, now)
         self._roster.update_families()
         self._sampler.read(now, elapsed_s)
         self._roster.bury(now)
         self._incidents.tick(now)
         self._enforce_budgets(now)
         run.journal.emit(self._sampler.sample(now))
+        self._tick_due_at = now + self._next_interval_s(now)
+
+    def _next_interval_s(self, now: float) -> float:
+        """With nobody looking, ticks are further apart, until a verdict or a budget is near."""
+        run, interval_s = self._run, self._unviewed_interval_s
+        if run.journal.viewers or not run.watches or run.journal.state.cancel:
+            return self._viewed_interval_s
+        for watch in run.watches.values():
+            if watch.gone_at is not None or watch.job.hang_after_s or watch.job.timeout_s:
+                interval_s = min(interval_s, self._viewed_interval_s / 2)
+            elif watch.judged and (left_s := watch.progress_at + run.settings.hang_after - now) > 0:
+                interval_s = min(interval_s, max(left_s, _SHORTEST_TICK_S))
+        return interval_s
 
     def _poll_runners(self, now: float) -> None:
         run = self._run
@@ -155,6 +172,9 @@ class Monitor:
             if len(run.watches) == 1 and not (only := next(iter(run.watches.values()))).capture:
                 only.printed(printout.text, now)
         self._roster.poll(printout.text)
+        if any(watch.death for watch in run.watches.values()):
+            # Its parent is waiting to hear the cause.
+            self._tick_due_at = min(self._tick_due_at, now)
 
     def _enforce_budgets(self, now: float) -> None:
         settings = self._run.settings

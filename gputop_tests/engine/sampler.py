@@ -14,7 +14,7 @@ from gputop_tests.sources.gpus import GpuWatcher
 from gputop_tests.sources.kernel_log import KernelLog
 from gputop_tests.sources.waits.inspector import kernel_wait
 
-_LIMITS_EVERY_S = 2.0
+_LIMITS_EVERY_S = 1.9
 _FILES_NEAR = 0.8
 _SHOW_QUIET_FROM_S = 2.0
 _PRESSURES = {

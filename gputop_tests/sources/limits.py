@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import resource
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -22,13 +24,14 @@ class Pressure:
 
 
 def open_files(pid: int) -> Pressure | None:
-    limit = re.search(r"^Max open files +(\d+)", procfs.read(f"/proc/{pid}/limits"), re.MULTILINE)
+    if sys.platform != "linux":
+        return None
     try:
         # Newer kernels give the count as the folder's size.
         count = os.stat(f"/proc/{pid}/fd").st_size or len(os.listdir(f"/proc/{pid}/fd"))
+        return Pressure("file-limit", count, resource.prlimit(pid, resource.RLIMIT_NOFILE)[0])
     except OSError:
         return None
-    return Pressure("file-limit", count, int(limit[1])) if limit else None
 
 
 class RunLimits:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from gputop_tests.sources import procfs
 from gputop_tests.sources.counters import Counters, read_counters
 
 _IDLE = Usage()
+_YOUNG_S = 3.0
 
 
 @dataclass(slots=True)
@@ -24,7 +26,6 @@ class Tracked:
     # psutil checks the process's identity before each signal, so a reused pid is safe.
     handle: psutil.Process
     counters: Counters
-    first_seen_s: float
     # The process that it came from, which may be gone by now.
     origin: Tracked | None = None
     in_run: bool = False
@@ -63,10 +64,14 @@ class ProcessTable:
         if process is None:
             return ()
         if process.command is None:
-            try:
-                process.command = tuple(process.handle.cmdline())
-            except (psutil.Error, OSError):
-                process.command = ()
+            process.command = ()
+            if self.age_s(pid) < _YOUNG_S:
+                _read_command(process)
+            else:
+                # The read blocks for as long as a wedged driver holds the process's memory map.
+                reader = threading.Thread(target=_read_command, args=(process,), daemon=True)
+                reader.start()
+                reader.join(0.2)
         return process.command
 
     def age_s(self, pid: int) -> float:
@@ -120,7 +125,7 @@ class ProcessTable:
                 process.usage = _IDLE
                 continue
             process.usage = reading.since(process.counters, process.bequeathed_s)
-            if reading.name != process.counters.name or time.monotonic() - process.first_seen_s < 3:
+            if reading.name != process.counters.name or (process.command is not None and self.age_s(pid) < _YOUNG_S):
                 # It may have called exec.
                 process.command = None
             if reading.reaped_faults != process.counters.reaped_faults:
@@ -192,7 +197,7 @@ class ProcessTable:
             if counters is None:
                 return None
             usage = Usage(counters.total_cpu_s) if counts_from_birth else _IDLE
-            self.tracked[pid] = Tracked(handle, counters, time.monotonic(), usage=usage)
+            self.tracked[pid] = Tracked(handle, counters, usage=usage)
         return self.tracked[pid]
 
     def _join(self, process: Tracked, origin: Tracked | None) -> None:
@@ -207,6 +212,11 @@ class ProcessTable:
             parent.bequeathed_s += process.counters.total_cpu_s
         if self._parents.pop(pid, None) is not None:
             self.version += 1
+
+
+def _read_command(process: Tracked) -> None:
+    with contextlib.suppress(psutil.Error, OSError):
+        process.command = tuple(process.handle.cmdline())
 
 
 def _parent_of(pid: int) -> int | None:

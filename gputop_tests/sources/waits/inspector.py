@@ -101,7 +101,8 @@ class Inspector:
         if before and counted and before[0] == schedule and before[2].wait.call is not Call.RUNNING:
             return before
         fields = procfs.stat(folder)
-        if not fields or fields[procfs.STATE] in "ZX":
+        # io_uring's threads are the kernel's: they make no system calls, and only act for the others.
+        if not fields or fields[procfs.STATE] in "ZX" or (tid != pid and fields[procfs.NAME].startswith("iou-sqp-")):
             return None
         state, kernel = fields[procfs.STATE], procfs.read(f"{folder}/wchan").strip("0\n")
         if state in "RTt":

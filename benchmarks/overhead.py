@@ -1,0 +1,76 @@
+"""How much slower a run is under the monitor, beside the same run without it. It takes about five minutes.
+
+Run it on a quiet machine with: python benchmarks/overhead.py [startup] [trivial] [compute] [output] [memory]
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+
+import psutil
+from side_by_side import MONITOR, PYTEST, memory_mb, scratch_project, take_turns, verdict
+
+TRIVIAL = "import pytest\n@pytest.mark.parametrize('n', range({count}))\ndef test_it(n): pass\n"
+GIGABYTE = "yes 'tests/models/test_flux.py::test_export[bf16] PASSED' | head -c 1000000000"
+KILLING = [*MONITOR, "--on-hang=kill", "--"]
+
+
+def startup() -> bool:
+    with scratch_project() as project:
+        project.write("test_it.py", TRIVIAL.format(count=1))
+        bare, watched = take_turns(project, [PYTEST, [*KILLING, *PYTEST]], rounds=9)
+    return verdict("One test", f"{watched - bare:+.2f} s on {bare:.2f} s", watched - bare <= 0.3, "+0.3 s")
+
+
+def trivial() -> bool:
+    with scratch_project() as project:
+        project.write("test_it.py", TRIVIAL.format(count=10_000))
+        bare, *watched = take_turns(project, [PYTEST, [*MONITOR, "--", *PYTEST], [*KILLING, *PYTEST]], rounds=7)
+    names = ("10,000 trivial tests", "The same with --on-hang kill")
+    results = zip(names, watched, strict=True)
+    return False not in (
+        [verdict(name, f"{s / bare - 1:+.1%} on {bare:.2f} s", s <= 1.05 * bare, "+5%") for name, s in results]
+    )
+
+
+def compute() -> bool:
+    with scratch_project() as project:
+        project.write("test_it.py", TRIVIAL.format(count=20).replace("pass", "assert sum(range(100_000_000))"))
+        bare, watched = take_turns(project, [PYTEST, [*KILLING, *PYTEST]], rounds=3)
+    return verdict("A CPU-bound suite", f"{watched / bare - 1:+.1%} on {bare:.1f} s", watched <= 1.01 * bare, "+1%")
+
+
+def output() -> bool:
+    with scratch_project() as project:
+        commands = [["sh", "-c", f"{GIGABYTE} | cat"], [*MONITOR, "--", "sh", "-c", GIGABYTE]]
+        bare, watched = take_turns(project, commands, rounds=5)
+    return verdict("1 GB of output", f"{watched / bare:.2f} times cat's {bare:.2f} s", watched <= 2 * bare, "2 times")
+
+
+def memory() -> bool:
+    def peak_mb(command: list[str], count: int = 0) -> float:
+        with scratch_project() as project:
+            project.write("test_it.py", TRIVIAL.format(count=count))
+            monitor, peak = project.start([*KILLING, *command], stdout=open("/dev/null", "w")), 0.0  # noqa: SIM115
+            handle = psutil.Process(monitor.pid)
+            while monitor.poll() is None:
+                peak = max(peak, memory_mb([handle], "rss"))
+                time.sleep(0.02)
+        return peak
+
+    pairs = {
+        "100,000 tests against 10,000": (peak_mb(PYTEST, 100_000), peak_mb(PYTEST, 10_000)),
+        "5 GB of output against 1 GB": tuple(peak_mb(["sh", "-c", "; ".join([GIGABYTE] * n)]) for n in (5, 1)),
+    }
+    return False not in (
+        [
+            verdict(f"Memory, {name}", f"{a:.0f} MB against {b:.0f} MB", a <= 1.2 * b, "flat")
+            for name, (a, b) in pairs.items()
+        ]
+    )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (startup, trivial, compute, output, memory)}
+    sys.exit(False in [parts[name]() for name in sys.argv[1:] or parts])
