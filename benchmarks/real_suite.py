@@ -34,7 +34,8 @@ def compare(arguments: list[str]) -> bool:
         for event in watched.events("hang", "suspect", "crash"):
             print(f"{event['type']}: {event['summary']}")
         hangs, suspects = (len(watched.events(kind)) for kind in ("hang", "suspect"))
-    measured = f"{dict(Counter(after.values()))}, exit codes {codes}, {len(differing)} differ, {hangs} hangs, {suspects} suspects"
+    measured = f"{dict(Counter(after.values()))}, exit codes {codes}, {len(differing)} differ, "
+    measured += f"{hangs} hangs, {suspects} suspects"
     return verdict(" ".join(arguments), measured, not differing and not hangs and codes[0] == codes[1], "the same")
 
 

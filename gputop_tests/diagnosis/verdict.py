@@ -119,6 +119,8 @@ def _doubt(case: Case, graph: WaitGraph, chain: Chain, lead: Thread) -> _Ruling 
     for thread in (*chain.awaited, *chain.background):
         if any(each.thing is Thing.REMOTE for each in thread.wait.awaited):
             return Level.SUSPECT, "remote-wait", thread
+        if any(each.thing is Thing.SOCKET and each.hidden and each.name for each in thread.wait.awaited):
+            return Level.SUSPECT, "unseen-wait", thread
     if gpu_doubt:
         return Level.SUSPECT, gpu_doubt, lead
     return (Level.SUSPECT, "busy-peer", lead) if case.bystander_works else None

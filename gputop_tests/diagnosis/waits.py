@@ -8,11 +8,12 @@ from itertools import takewhile
 
 from gputop_tests.diagnosis.case import Case
 from gputop_tests.diagnosis.trails import is_brief
-from gputop_tests.model.processes import Awaited, Call, Thread
+from gputop_tests.model.processes import Awaited, Call, Thing, Thread
 from gputop_tests.model.stacks import ThreadStack
 
 _POOLS = ("concurrent/futures/", "multiprocessing/pool.py", "joblib/")
 _JOINS = {("threading.py", "join"), ("threading.py", "_shutdown"), ("queue.py", "join")}
+_TALK = (Thing.SOCKET, Thing.REMOTE, Thing.PIPE_DATA)
 _WATCHDOG_SLACK_S = 2.0
 
 
@@ -72,9 +73,16 @@ class WaitGraph:
                 break
             visited.add(end.tid)
         pids = {thread.pid for thread in awaited.values()} | (self._case.family & self._processes.keys())
-        others = (thread for pid in sorted(pids) for thread in self._processes[pid].threads)
-        background = tuple(thread for thread in others if thread.tid not in awaited and not self._is_runners(thread))
+        background = self._others(pids, awaited)
+        # A client library's own thread may be the one that waits for the server.
+        sockets = (each for thread in background for each in thread.wait.awaited if each.thing is Thing.SOCKET)
+        servers = {pid for each in sockets for pid in each.pids} & (self._processes.keys() - pids)
+        background += self._others(servers, awaited)
         return Chain(tuple(steps), end, len(steps) == len(visited), is_closed, tuple(awaited.values()), background)
+
+    def _others(self, pids: set[int], awaited: dict[int, Thread]) -> tuple[Thread, ...]:
+        threads = (thread for pid in sorted(pids) for thread in self._processes[pid].threads)
+        return tuple(thread for thread in threads if thread.tid not in awaited and not self._is_runners(thread))
 
     def reach(self, starts: Iterable[Thread]) -> dict[int, Thread]:
         queue = list(starts)
@@ -135,17 +143,19 @@ class WaitGraph:
         if process.stacks_failed:
             return others
         if self.stack(waiter) is None:
-            return [each for each in others if each.wait.call is Call.SLEEP or self._has_run(each)]
+            return [each for each in others if self._may_be_the_real_waiter(each)]
         stacks = [(each, stack) for each in others if (stack := self.stack(each))]
         # Any thread of a server may be the one that answers.
         if waiter.pid not in self._case.family or self._delegates(waiter):
             return [each for each, stack in stacks if not _only_beats(each, stack)] or [each for each, _ in stacks]
         return [each for each, stack in stacks if stack.may_wake or (_in_pool(stack) and stack.own_frame)]
 
-    def _has_run(self, thread: Thread) -> bool:
-        """A timer's tick does not count: runtimes are full of them."""
-        trail = self._case.history.trails[thread.tid]
-        return bool(trail.woken_at)
+    def _may_be_the_real_waiter(self, thread: Thread) -> bool:
+        """Go and its like park the main thread and wait in another. A ticking futex is only a runtime's timer."""
+        wait = thread.wait
+        sleeps = wait.call is Call.SLEEP or (wait.call is Call.EVENT_LOOP and bool(wait.timed))
+        talks = any(set(each.pids) - {thread.pid} or (each.hidden and each.thing in _TALK) for each in wait.awaited)
+        return sleeps or talks or bool(self._case.history.trails[thread.tid].woken_at)
 
     def _delegates(self, thread: Thread) -> bool:
         stack = self.stack(thread)

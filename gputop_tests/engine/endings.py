@@ -129,7 +129,7 @@ class Endings:
         if watch.ending or self.closing:
             return
         self.roster.read_output(watch, time.monotonic())
-        alone = job.stand_in or len(run.watches) == 1
+        alone = job.stand_in or (len(run.watches) == 1 and not job.coordinator and not job.idle)
         output = watch.last_output if watch.capture or not alone else watch.last_output or run.last_output
         fatal = self._fatal_report(watch, alone)
         code = run.target.exit_code if job.pid == run.target.pid else None

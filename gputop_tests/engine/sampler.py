@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gputop_tests.diagnosis.crashes import RAISE_FILE_LIMIT
-from gputop_tests.diagnosis.gpu import GpuWarnings
+from gputop_tests.diagnosis.gpu import GpuActivity, GpuWarnings, activity
 from gputop_tests.engine.roster import Roster
 from gputop_tests.engine.run import Run
 from gputop_tests.engine.watch import Watch
@@ -105,6 +105,8 @@ class Sampler:
             )
         if watch.bystanders:
             watch.bystander_meter.add(now, table.usage(watch.bystanders), 0, hang_after_s)
+            if any(activity(use) is not GpuActivity.IDLE for use in self.gpus.uses(watch.bystanders)):
+                watch.bystander_meter.computed_at = now
         watch.weigh(now, usage, printed_bytes if watch.capture else self.printed_bytes, gpus, hang_after_s)
 
     def _check_limits(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ from gputop_tests.diagnosis.progress import Meter
 from gputop_tests.diagnosis.repeats import RepeatingOutput
 from gputop_tests.diagnosis.spin import SpinTracker
 from gputop_tests.diagnosis.trails import History
+from gputop_tests.engine.actions import disturbed_at
 from gputop_tests.engine.observer import Observer
 from gputop_tests.model import events as ev
 from gputop_tests.model.gpus import GpuUse
@@ -92,7 +94,7 @@ class Watch:
         self.meter, self.bystander_meter = Meter(self.progress_at), Meter(float("-inf"))
         self.spin = SpinTracker(self.progress_at)
         self.steps = self.job.steps
-        self._settled_rss = 0
+        self._settled_rss, self._weighed_at = 0, self.progress_at
 
     @property
     def lead_tid(self) -> int:
@@ -133,8 +135,13 @@ class Watch:
                 self.history = History()
             if self.finding and self.finding.level is Level.HEALTHY:
                 self.finding = None
+        # Our own reading of its stacks pauses it, and pages its libraries in.
+        disturbed = disturbed_at.get(self.spinner or self.job.pid, -math.inf) > self._weighed_at
+        self._weighed_at = now
+        if disturbed:
+            self._settled_rss = self.rss_bytes
         grew = abs(self.rss_bytes - self._settled_rss) > _MEMORY_CHANGE_BYTES
-        if visible or grew or self.cpu_pct < _SPIN_FROM_CPU_PCT:
+        if visible or grew or (self.cpu_pct < _SPIN_FROM_CPU_PCT and not disturbed):
             self._settled_rss = self.rss_bytes
             self.spin.reset(now)
 

@@ -163,7 +163,9 @@ def without_call_arguments(process):
 
 def without_other_ends(process):
     def blurred(wait):
-        ends = [each if each.thing is Thing.MUTEX else Awaited(each.thing, hidden=True) for each in wait.awaited]
+        ends = [
+            each if each.thing is Thing.MUTEX else Awaited(each.thing, "name", hidden=True) for each in wait.awaited
+        ]
         return replace(wait, awaited=tuple(ends))
 
     return replace(process, threads=tuple(replace(each, wait=blurred(each.wait)) for each in process.threads))

@@ -24,7 +24,7 @@ def test_options_stay_and_what_names_or_spreads_tests_goes(project):
     project.write("conftest.py", CONFTEST)
     known = known_options(project.call([*PYTEST, "--help"]).stdout)
     args = "--device tests --with-data tests/a.py -xvn4 --dist loadfile -k fast --junitxml r.xml -p no:x --lf b.py"
-    command = PytestCommand(("pytest",), tuple(args.split()), "/work", "/work/package")
+    command = PytestCommand(("pytest",), tuple(args.split()), "/project", "/project/package")
     assert " ".join(command.options(known, "7")) == (
         "--device tests --with-data -v -k fast -p no:x "
         "-n0 --randomly-dont-reorganize --randomly-seed=7 --rootdir=package"
@@ -32,7 +32,7 @@ def test_options_stay_and_what_names_or_spreads_tests_goes(project):
 
 
 def test_ids_become_paths_that_cannot_be_taken_for_options():
-    command = PytestCommand(("pytest",), (), "/work", "/work")
+    command = PytestCommand(("pytest",), (), "/project", "/project")
     assert command.running((), ["-x.py::t", "a/b.py::t[1::2]"]).words == ("pytest", "./-x.py::t", "a/b.py::t[1::2]")
     assert command.running((), ["a.py::t[\0]"]) is None
     assert command.running((), [f"a.py::t[{n}]" for n in range(20_000)]) is None

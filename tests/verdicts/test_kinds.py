@@ -101,7 +101,9 @@ HEALTHY = [
 @pytest.fixture(scope="module")
 def healthy(tmp_path_factory):
     outsiders = ["lock_holder_with_busy_child", "lock_file_owner", "sleepy_server", "busy_server", "proxy"]
-    project, monitor = start_suite(tmp_path_factory, "healthy", [*outsiders, "trickle", "drip"], workers=8)
+    project, monitor = start_suite(
+        tmp_path_factory, "healthy", [*outsiders, "trickle", "drip", "second_sleepy_server"], workers=8
+    )
     try:
         project.finish(monitor, timeout_s=170)
         yield project
@@ -147,4 +149,6 @@ def test_what_cannot_be_told_from_work_is_a_suspect(project, test):
     assert UNCLEAR[test][1] in suspect["summary"]
     assert "confidence" not in suspect
     assert test in project.read(f"out/{suspect['evidence']}")
-    assert project.events("kill") == []
+    seen = project.read("out/samples.jsonl").count('"sample"')
+    wait_for(lambda: project.read("out/samples.jsonl").count('"sample"') > seen + 2, "a few more ticks")
+    assert project.events("kill", "cleared") == []

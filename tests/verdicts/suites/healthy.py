@@ -1,6 +1,7 @@
 """Each test is quiet for several times --hang-after, and then passes."""
 
 import asyncio
+import ctypes
 import fcntl
 import multiprocessing
 import os
@@ -12,6 +13,8 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from operator import methodcaller
 from pathlib import Path
 
 from outside import SLOW_S, compute
@@ -171,6 +174,15 @@ def test_unclear_shell_loop():
 
 def test_unclear_drip_with_a_socket_timeout():
     assert len(connect("drip", timeout=5).makefile("rb").read()) == SLOW_S * 2
+
+
+def test_unclear_native_thread_waits_for_a_sleepy_server():
+    libc, server = ctypes.CDLL(None), connect("second_sleepy_server")
+    done = threading.Event()
+    # Like a client library's thread, it shows no code of the user's and no call that ends the wait.
+    calls = [partial(libc.recv, server.fileno(), ctypes.create_string_buffer(1), 1, 0), done.set]
+    threading.Thread(target=list, args=[map(methodcaller("__call__"), calls)]).start()
+    assert done.wait()
 
 
 def test_unclear_alarm():

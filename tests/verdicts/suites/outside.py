@@ -93,6 +93,9 @@ def sleepy_server():
     client.sendall(b"!")
 
 
+second_sleepy_server = sleepy_server
+
+
 def busy_server():
     client = accept_one()
     compute()
