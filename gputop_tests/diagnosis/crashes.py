@@ -46,6 +46,7 @@ def summary(
     file_limit: int | None,
     warnings: Sequence[str],
     kernel: Sequence[KernelMessage],
+    earlier_failures: str = "",
 ) -> str:
     """``warnings`` are the kinds of limit that the worker or the run had come near."""
     lines = plain(output).splitlines()
@@ -53,7 +54,8 @@ def summary(
     if words := next((line for line in reversed(lines) if _LAST_WORDS.search(line)), None):
         sentences[0] += f' after "{one_line(words.strip(), 200)}"'
     limit = f"file descriptor limit{f' ({file_limit} when last read)' if file_limit else ''}"
-    if proof := next((line for line in lines if _OUT_OF_FILES.search(line)), None):
+    # Running out of descriptors often fails one test and corrupts the heap for a later one, or for the exit.
+    if proof := next(filter(_OUT_OF_FILES.search, [*lines, *reversed(earlier_failures.splitlines())]), None):
         sentences += [f'It had reached its {limit}: "{one_line(proof.strip(), 200)}"', RAISE_FILE_LIMIT]
     elif "file-limit" in warnings:
         sentences += [f"It was close to its {limit}", RAISE_FILE_LIMIT]

@@ -183,7 +183,8 @@ class WaitGraph:
         """Of several threads, the one blocked for good in the user's own code is the likeliest cause."""
         target = step.target
         fresh, broken = target.tid not in visited, target.wait.call is Call.STOPPED
-        telling = fresh and (self.in_own_code(target) or self.stack(target) is None or broken)
+        native = self.stack(target) is None and target.wait.call is not Call.UNKNOWN
+        telling = fresh and (self.in_own_code(target) or native or broken)
         known = step.awaited is not None
         return (
             telling or step.for_gil,

@@ -73,15 +73,18 @@ class Endings:
         table = self._run.table
         self.closing = True
         root = table.tracked.get(table.root)
-        everyone = lambda: [table.tracked[pid].handle for pid in table.parents]  # noqa: E731
+
+        def everyone() -> _Processes:
+            return [table.tracked[pid].handle for pid in table.parents]
+
         self._under_way.append((None, actions.end_family(root.handle if root else None, everyone, patient=False), []))
         self.step()
 
     def frees(self, watch: Watch) -> bool:
         """Whether it waits for a worker that has just been ended."""
-        return any(
-            time.monotonic() - self._ended_at.get(pid, -60.0) < _AFTERMATH_S for pid in watch.dependencies
-        ) or any(other.ending for pid in watch.dependencies if (other := self._run.watches.get(pid)))
+        dying = {pid for pid, other in self._run.watches.items() if other.ending}
+        just_dead = {pid for pid, at in self._ended_at.items() if time.monotonic() - at < _AFTERMATH_S}
+        return not watch.dependencies.isdisjoint(dying | just_dead)
 
     def step(self) -> None:
         for entry in list(self._under_way):
@@ -130,7 +133,7 @@ class Endings:
             return
         self.roster.read_output(watch, time.monotonic())
         alone = job.stand_in or (len(run.watches) == 1 and not job.coordinator and not job.idle)
-        output = watch.last_output if watch.capture or not alone else watch.last_output or run.last_output
+        output = watch.last_output if watch.capture else watch.last_output or run.last_output
         fatal = self._fatal_report(watch, alone)
         code = run.target.exit_code if job.pid == run.target.pid else None
         if watch.death or code is not None:
@@ -163,7 +166,8 @@ class Endings:
         kernel = [each for each in state.kernel if each.pid == job.pid]
         subject = f"{watch.name}, in {job.test}," if job.test else watch.name
         warnings = [*watch.warnings, *run.warnings]
-        summary = crashes.summary(subject, number, output, watch.file_limit, warnings, kernel)
+        failures = "\n".join(each.detail for each in watch.earlier_tests if each.detail)
+        summary = crashes.summary(subject, number, output, watch.file_limit, warnings, kernel, failures)
         facts = tuple(each.summary for each in state.notices if each.kind in warnings)
         current = [stack for stack in parse_stacks(job.pid, fatal) if stack.running]
         groups = stacks.group(current, {job.pid: watch.name}, {}, None)

@@ -140,6 +140,9 @@ class Judge:
         before = watch.finding
         finding = Finding(Level.HEALTHY, "debugger") if debugged else diagnose(self.case(watch, watch.history, now))
         watch.finding = finding
+        if watch.running:
+            # A test's start is noticed up to a poll late.
+            run.table.trace_to(watch.job.pid, finding.dependencies, now - watch.test_began_at + 0.5)
         barriers = {*self._ours, run.target.pid, *run.watches}
         watch.dependencies, watch.bystanders = (
             frozenset(run.table.with_descendants(pids, barriers)) - watch.family if pids else pids

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 
@@ -45,7 +46,7 @@ class Observer:
         self._shallow = shallow
         self._inspector = Inspector(holders, shallow)
         self._scene_at = 0.0
-        # Each process's stacks, good for as long as its CPU clock reads the same.
+        # Each process's stacks, good for as long as it has not run.
         self._stacks: dict[int, tuple[float | None, _Stacks]] = {}
         self._ranks: dict[int, int | None] = {}
         # The probe's last answer, and the step of the test at which it was asked.
@@ -75,7 +76,7 @@ class Observer:
         """Without a pause."""
         if (cached := self._cached(pid)) is not None:
             return cached
-        clock = cpu_clock_s(pid)
+        clock = _activity_mark(pid)
         stacks: _Stacks = ()
         if pyspy.is_python(pid, name):
             try:
@@ -101,7 +102,7 @@ class Observer:
         if again or self._asked[0] != job.steps:
             self._asked = job.steps, actions.ask_for_stacks(self._handle, job.stack_signal, job.stack_file)
             if self._asked[1]:
-                self._stacks[job.pid] = cpu_clock_s(job.pid), self._asked[1]
+                self._stacks[job.pid] = _activity_mark(job.pid), self._asked[1]
             return self._asked[1]
         return ()
 
@@ -120,7 +121,7 @@ class Observer:
     def _cached(self, pid: int) -> _Stacks | None:
         with contextlib.suppress(KeyError):
             clock, stacks = self._stacks[pid]
-            if clock is not None and clock == cpu_clock_s(pid):
+            if clock is not None and clock == _activity_mark(pid):
                 return stacks
         return None
 
@@ -129,3 +130,14 @@ class Observer:
         return all(
             thread.wait.call not in _INTERRUPTIBLE for thread in process.threads if thread.tid in (lead, process.pid)
         )
+
+
+def _activity_mark(pid: int) -> float | None:
+    """A number that changes whenever the process runs."""
+    if sys.platform == "linux":
+        return cpu_clock_s(pid)
+    try:
+        process = psutil.Process(pid)
+        return float(sum(process.num_ctx_switches()) + sum(process.cpu_times()[:2]))
+    except psutil.Error:
+        return None

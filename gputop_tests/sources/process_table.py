@@ -112,6 +112,15 @@ class ProcessTable:
             self._join(process, self.tracked.get(process.counters.parent))
         return pid in self._parents
 
+    def trace_to(self, worker: int, pids: Iterable[int], within_s: float) -> None:
+        """Give the worker those of these orphans whose origin is unknown and who are young enough to be its own."""
+        for pid in pids:
+            process = self.tracked.get(pid)
+            is_stray = process and process.in_run and process.origin is None and pid != self._root
+            if process and is_stray and self.age_s(pid) <= within_s:
+                process.origin = self.tracked.get(worker)
+                self.version += 1
+
     def refresh(self, outsiders: Collection[int] = ()) -> None:
         """Read every counter. ``outsiders`` are the processes beyond the run that matter just now."""
         for pid in [pid for pid, process in self.tracked.items() if not process.in_run and pid not in outsiders]:

@@ -162,6 +162,22 @@ def test_running_out_of_descriptors_is_named_as_the_cause(project, workers, slow
     assert ("file descriptor limit" in project.read("log.out")) == (workers == "1")
 
 
+def test_an_abort_at_exit_is_traced_to_the_test_that_ran_out_of_descriptors(project):
+    project.write(
+        "test_it.py",
+        """
+        import atexit, os
+        def test_it():
+            atexit.register(os.abort)
+            raise OSError(24, os.strerror(24))
+        """,
+    )
+    assert project.finish(project.watch(*PYTEST, "--tb=short")) == 134
+    crash = project.first("crash")
+    assert (crash["test"], crash["phase"]) == (None, "exit")
+    assert "file descriptor limit" in crash["summary"]
+
+
 @pytest.mark.parametrize("options", [[], ["--on-hang=kill"]])
 def test_a_crash_behind_a_wrapper_has_its_signal_and_line(project, options):
     project.write("test_it.py", "import ctypes\ndef test_it():\n    ctypes.string_at(0)")

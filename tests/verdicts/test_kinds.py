@@ -45,6 +45,7 @@ STUCK = {
     "test_child_fills_its_pipe": ("full-pipe", "certain", "(yes), which is blocked writing to a pipe that only this"),
     "test_child_is_stopped": ("stopped", "certain", "(sh), which is stopped by a signal"),
     "test_daemon_keeps_the_pipe": ("inherited-pipe", "likely", "orphan"),
+    "test_daemon_with_no_trace_of_its_worker": ("inherited-pipe", "likely", "orphan"),
     "test_lock_held_across_a_fork": ("fork-lock", "likely", "waits for child"),
     "test_producer_died": ("pipe", "likely", "a pipe that no other process"),
     "test_record_lock": ("file-lock", "likely", "record.lock, held by pid"),

@@ -127,6 +127,12 @@ def test_daemon_keeps_the_pipe():
     subprocess.run(["sh", "-c", '"$@" &', "sh", *daemon], stdout=subprocess.PIPE)
 
 
+def test_daemon_with_no_trace_of_its_worker():
+    environment = {"HARNESS_TOKEN": os.environ["HARNESS_TOKEN"]}
+    daemon = [sys.executable, "-c", "import signal; signal.pause()"]
+    subprocess.run(["/bin/sh", "-c", '"$@" &', "sh", *daemon], stdout=subprocess.PIPE, env=environment)
+
+
 def test_lock_held_across_a_fork():
     lock = threading.Lock()
     lock.acquire()
