@@ -35,8 +35,9 @@ def explain(case: Case, graph: WaitGraph, chain: Chain, finding: Finding, about:
     """``about`` is the thread that the ruling turns on."""
     say, lead, kind = Phrases(case, graph), chain.awaited[0], finding.kind
     clauses = [say.step(step) for step in chain.steps]
+    end_state = say.state(chain.end, polling=kind in ("poll-loop", "retry-loop") and about is chain.end)
     if not chain.is_cycle:
-        clauses.append(say.state(chain.end, polling=kind in ("poll-loop", "retry-loop") and about is chain.end))
+        clauses.append(end_state)
     if kind in _STATES:
         clauses = [_STATES[kind]]
     elif case.spin and about is lead:
@@ -60,7 +61,7 @@ def explain(case: Case, graph: WaitGraph, chain: Chain, finding: Finding, about:
         headline=", ".join([f"{'spinning' if case.spin else _LABELS.get(kind, say.label(chain))} for {quiet}", *gpus]),
         wait=say.label(chain).removesuffix(" wait"),
         facts=(*_facts(case, chain, finding, say), *(f"{describe(use)}." for use in case.gpus)),
-        chain=(*_links(chain, say), *(f"beside {each}" for each in gpus if "gpu" in kind)),
+        chain=(*_links(chain, say, end_state), *(f"beside {each}" for each in gpus if "gpu" in kind)),
         remedy=causes.REMEDIES.get("stale-lock" if stale_lock else kind),
         place=places[0] if places else None,
     )
@@ -90,11 +91,11 @@ def _asides(case: Case, graph: WaitGraph, chain: Chain, kind: str, about: Thread
     return [f"{aside[0].upper()}{aside[1:]}." for aside in asides]
 
 
-def _links(chain: Chain, say: Phrases) -> tuple[str, ...]:
+def _links(chain: Chain, say: Phrases, end_state: str) -> tuple[str, ...]:
     links = [f"{say.who(step.waiter)} {say.step(step, brief=True)}" for step in chain.steps]
     if chain.is_cycle:
         return (*links, "The chain is a cycle.")
-    return (*links, f"{say.who(chain.end)} {say.state(chain.end)}")
+    return (*links, f"{say.who(chain.end)} {end_state}")
 
 
 def _facts(case: Case, chain: Chain, finding: Finding, say: Phrases) -> list[str]:

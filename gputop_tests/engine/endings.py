@@ -156,7 +156,7 @@ class Endings:
             return own
         report, test = crashes.fatal_report(self._run.last_output), watch.job.test
         names_test = test is not None and os.path.basename(test.partition("::")[0]) in report
-        if report == self._last_fatal or not (names_test or (alone and test is None)):
+        if report == self._last_fatal or watch.job.finished or not (names_test or (alone and test is None)):
             return ""
         self._last_fatal = report
         return report

@@ -46,11 +46,17 @@ class Incidents:
     def tick(self, now: float) -> None:
         self._lane.pump()
         self._hooks.pump()
+        self.judge.tick(now)
+
+    def withdraw(self, now: float) -> None:
+        """A worker that died where it was stuck has made no progress, so its verdict stands."""
         for watch in self._run.watches.values():
-            if watch.verdict and not watch.ending and not self._still_stuck(watch, now):
+            if not watch.verdict or watch.ending:
+                continue
+            is_alive = watch.job.pid in self._run.table.parents
+            if watch.steps != watch.job.steps or (is_alive and not self._still_stuck(watch, now)):
                 self._run.journal.emit(ev.Cleared(id=watch.verdict.id))
                 watch.verdict = watch.report = None
-        self.judge.tick(now)
 
     def dump(
         self,

@@ -144,6 +144,7 @@ class Monitor:
                 watch.skip(late_s, now)
         self._roster.update_families()
         self._sampler.read(now, elapsed_s)
+        self._incidents.withdraw(now)
         self._roster.bury(now)
         self._incidents.tick(now)
         self._enforce_budgets(now)
@@ -172,6 +173,7 @@ class Monitor:
             if len(run.watches) == 1 and not (only := next(iter(run.watches.values()))).capture:
                 only.printed(printout.text, now)
         self._roster.poll(printout.text)
+        self._incidents.withdraw(now)
         if any(watch.death for watch in run.watches.values()):
             # Its parent is waiting to hear the cause.
             self._tick_due_at = min(self._tick_due_at, now)

@@ -67,7 +67,7 @@ def read_counters(process: psutil.Process, before: Counters | None) -> Counters 
     cpu_s = cpu_clock_s(process.pid)
     if cpu_s is None:
         return _read_with_psutil(process)
-    if before and cpu_s == before.cpu_s:
+    if before and 0 < cpu_s == before.cpu_s:
         return before
     # psutil takes five times as long over this, which matters with hundreds of workers.
     fields = procfs.stat(f"/proc/{process.pid}")

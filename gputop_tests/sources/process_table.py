@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -44,6 +45,7 @@ class ProcessTable:
         self._machine: dict[int, int] = {}
         self._last_pid = ""
         self.tracked: dict[int, Tracked] = {}
+        self._just_dead: deque[Tracked] = deque(maxlen=256)
         self._parents: dict[int, int] = {}
         # Changes whenever a process joins or leaves the run.
         self.version = 0
@@ -191,10 +193,13 @@ class ProcessTable:
         for target in procfs.open_files(pid).values():
             name = os.path.basename(target)
             if name.startswith(protocol.STACKS) and name[len(protocol.STACKS) :].isdecimal():
-                return self.tracked.get(int(name[len(protocol.STACKS) :]))
+                return self._living_or_dead(int(name[len(protocol.STACKS) :]))
         with contextlib.suppress(psutil.Error, OSError, KeyError, ValueError):
-            return self.tracked.get(int(orphan.handle.environ()[protocol.WORKER_VARIABLE]))
+            return self._living_or_dead(int(orphan.handle.environ()[protocol.WORKER_VARIABLE]))
         return None
+
+    def _living_or_dead(self, pid: int) -> Tracked | None:
+        return self.tracked.get(pid) or next((each for each in self._just_dead if each.handle.pid == pid), None)
 
     def _track(self, pid: int, counts_from_birth: bool = False) -> Tracked | None:
         if pid not in self.tracked:
@@ -216,6 +221,7 @@ class ProcessTable:
 
     def _drop(self, pid: int) -> None:
         process = self.tracked.pop(pid)
+        self._just_dead.appendleft(process)
         self._machine.pop(pid, None)
         if parent := self.tracked.get(process.counters.parent):
             parent.bequeathed_s += process.counters.total_cpu_s

@@ -203,6 +203,7 @@ def test_a_dead_workers_child_does_not_hold_up_the_run(project):
     assert project.finish(monitor) == 1
     assert project.first("crash")["test"] == "test_it.py::test_dies"
     assert ("test_next", "passed") in project.junit()
+    assert project.events("hang", "suspect", "kill") == []
     wait_for(lambda: not project.survivors(), project.survivors)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import shutil
@@ -9,7 +10,10 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import time
 from functools import cache
+
+_running: set[subprocess.Popen[bytes]] = set()
 
 
 class StackError(Exception):
@@ -59,17 +63,34 @@ def run(name: str, arguments: list[str], timeout_s: float) -> str:
         )
     except OSError as error:
         raise StackError(f"{name} cannot be run: {error.strerror}") from None
+    _running.add(tool)
     try:
         output, errors = (data.decode(errors="replace") for data in tool.communicate(timeout=timeout_s))
     except subprocess.TimeoutExpired:
-        with contextlib.suppress(OSError):
-            os.killpg(tool.pid, signal.SIGKILL)
+        _kill(tool)
         with contextlib.suppress(subprocess.TimeoutExpired):
             tool.communicate(timeout=1)
         raise StackError(f"{name} did not answer within {timeout_s:g} s") from None
+    finally:
+        _running.discard(tool)
     if not output.strip():
         refused = any(words in errors.lower() for words in ("permission denied", "not permitted", "requires root"))
         reason = errors.strip().partition("\n")[0] or f"exit code {tool.returncode}"
         lasting = refused or tool.returncode < 0 or "Unsupported" in reason
         raise StackError("ptrace was refused" if refused else f"{name} failed: {reason}", refused, lasting)
     return output
+
+
+@atexit.register
+def _end_stragglers() -> None:
+    """One that is nearly done gets a moment to let go of its target by itself."""
+    give_up_at = time.monotonic() + 0.5
+    while _running and time.monotonic() < give_up_at:
+        time.sleep(0.01)
+    for tool in list(_running):
+        _kill(tool)
+
+
+def _kill(tool: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(OSError):
+        os.killpg(tool.pid, signal.SIGKILL)
