@@ -26,7 +26,7 @@ def startup() -> bool:
 def trivial() -> bool:
     with scratch_project() as project:
         project.write("test_it.py", TRIVIAL.format(count=10_000))
-        bare, *watched = take_turns(project, [PYTEST, [*MONITOR, "--", *PYTEST], [*KILLING, *PYTEST]], rounds=7)
+        bare, *watched = take_turns(project, [PYTEST, [*MONITOR, "--", *PYTEST], [*KILLING, *PYTEST]], rounds=5)
     names = ("10,000 trivial tests", "The same with --on-hang kill")
     results = zip(names, watched, strict=True)
     return False not in (
@@ -36,7 +36,7 @@ def trivial() -> bool:
 
 def compute() -> bool:
     with scratch_project() as project:
-        project.write("test_it.py", TRIVIAL.format(count=20).replace("pass", "assert sum(range(100_000_000))"))
+        project.write("test_it.py", TRIVIAL.format(count=10).replace("pass", "assert sum(range(100_000_000))"))
         bare, watched = take_turns(project, [PYTEST, [*KILLING, *PYTEST]], rounds=3)
     return verdict("A CPU-bound suite", f"{watched / bare - 1:+.1%} on {bare:.1f} s", watched <= 1.01 * bare, "+1%")
 

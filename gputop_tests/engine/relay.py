@@ -12,6 +12,7 @@ from collections import deque
 from gputop_tests.engine.target import Printout
 
 CHUNK_BYTES = 1 << 20
+_SMALL_BYTES, _GATHER_S = 512, 0.01
 _DAEMON_SILENCE_S, _DAEMON_PATIENCE_S = 0.2, 1.0
 
 
@@ -81,6 +82,9 @@ class Relay:
                 self._write(memoryview(chunk))
                 self.mid_line = not chunk.endswith(b"\n")
                 self._copied_bytes += len(chunk)
+            if len(chunk) < _SMALL_BYTES:
+                # Waking a reader for each dot costs the writer more than a trivial test does.
+                time.sleep(_GATHER_S)
 
     def _read(self) -> bytes:
         """A terminal's end shows as an error."""

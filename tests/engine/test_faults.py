@@ -167,10 +167,8 @@ def test_the_gpu_helper_is_replaced_when_it_dies(project):
     project.write("test_it.py", GATED)
     monitor = project.watch(*JUNIT, options=["--on-hang=kill"])
     until_ready(project)
-    helpers = wait_for(
-        lambda: [c for c in psutil.Process(monitor.pid).children() if "amd" in c.cmdline()], "the helper"
-    )
-    helpers[0].kill()
+    children = psutil.Process(monitor.pid).children
+    wait_for(lambda: [each for each in children() if "amd" in (each.as_dict(["cmdline"])["cmdline"] or ())])[0].kill()
     tree.set_load(63)
     wait_for(lambda: '"busy_pct":63' in project.read("out/samples.jsonl"), "a new reading")
     project.write("go", "")
