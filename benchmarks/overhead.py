@@ -26,7 +26,9 @@ def startup() -> bool:
 def trivial() -> bool:
     with scratch_project() as project:
         project.write("test_it.py", TRIVIAL.format(count=10_000))
-        bare, *watched = take_turns(project, [PYTEST, [*MONITOR, "--", *PYTEST], [*KILLING, *PYTEST]], rounds=5)
+        commands = [PYTEST, [*MONITOR, "--", *PYTEST], [*KILLING, *PYTEST]]
+        # As in CI, something reads the output.
+        bare, *watched = take_turns(project, [["sh", "-c", '"$@" | cat', "sh", *each] for each in commands], rounds=3)
     names = ("10,000 trivial tests", "The same with --on-hang kill")
     results = zip(names, watched, strict=True)
     return False not in (

@@ -15,7 +15,7 @@ import time
 import psutil
 from side_by_side import MONITOR, PYTEST, cpu_s, memory_mb, own_processes, scratch_project, verdict
 
-HANG_AFTER_S, HEADLESS_INTERVAL_S, MEASURE_S = 60, 2, 40
+HANG_AFTER_S, HEADLESS_INTERVAL_S, MEASURE_S = 60, 2, 30
 SUITE = """
     import os, threading, time
     import pytest
@@ -67,7 +67,7 @@ def measure(workers: int) -> bool:
 
         project.write("hang", "")
         hung_at = time.time()
-        while len(hangs := project.events("hang")) < workers and time.time() < hung_at + 3 * HANG_AFTER_S:
+        while len(hangs := project.events("hang")) < workers and time.time() < hung_at + 2 * HANG_AFTER_S:
             time.sleep(2)
         late_s = max((hang["time"] for hang in hangs), default=float("inf")) - hung_at - HANG_AFTER_S
         found = f"{len(hangs)} found, the last {late_s:.1f} s after --hang-after"

@@ -68,7 +68,7 @@ class Incidents:
     ) -> None:
         """Save evidence, then call ``then`` with it. After ``patience_s``, what has been read must do."""
         run, test = self._run, watch.job.test or (watch.running.test if watch.running else None)
-        phase, family = watch.job.phase, watch.family
+        phase, family, bounds = watch.job.phase, watch.family, self.judge.bounds()
         observer = self._roster.new_observer(watch.job, watch.handle)
         case = self.judge.case(watch, watch.history, time.monotonic())
         handles, care = self._handles(watch), Care.NONE if then else self._care(watch, Care.MAIN_THREAD)
@@ -79,7 +79,7 @@ class Incidents:
         watch.collecting = True
 
         def work() -> None:
-            scene = observer.scene(family, self.judge.leave_out(), stacks=True, may_signal=False)
+            scene = observer.scene(family, bounds, stacks=True, may_signal=False)
             process = scene.processes.get(watch.job.pid)
             # A signal to the whole group may be ending it as we look. What was seen before is then the truer.
             dying = process and reason == "cancel" and not process.stacks and best[0].groups

@@ -18,13 +18,13 @@ from gputop_tests.engine.watch import Watch
 from gputop_tests.model import events as ev
 from gputop_tests.model.processes import Scene
 from gputop_tests.model.stacks import ThreadStack
-from gputop_tests.sources.waits.inspector import under_debugger
+from gputop_tests.sources.waits.inspector import Bounds, under_debugger
 
 # A scene is not taken in one instant, so a verdict needs two in a row that agree.
 _CONFIRM_AFTER_S = 0.15
 _STUCK_INSPECTION_S = 15.0
 # py-spy costs some 15 ms of CPU, so the stacks that no verdict needs are rationed.
-_ROTATION_S, _VIEWED_ROTATION_S, _ROTATION_BURST = 8.0, 0.7, 4
+_ROTATION_S, _VIEWED_ROTATION_S, _ROTATION_BURST = 15.0, 0.7, 4
 _SAME_WORKER_S = 2.0
 _SPIN_SAMPLE_GAP_S = 0.05
 
@@ -72,10 +72,12 @@ class Judge:
             return
         now, hang_after_s, observer = time.monotonic(), self.hang_after_s(watch), watch.observer
         quiet_s, family, steps = watch.quiet_s(now, hang_after_s), watch.family, watch.job.steps
-        watch.inspecting = True
+        watch.inspecting, bounds = True, self.bounds()
+        stale = now - watch.stacks_at >= min(hang_after_s / 8, 3)
+        with_stacks = quiet_s >= hang_after_s or (quiet_s >= hang_after_s / 2 and stale)
 
         def work() -> tuple[Scene, bool]:
-            scene = observer.scene(family, self._ours, quiet_s >= hang_after_s / 2, quiet_s >= hang_after_s)
+            scene = observer.scene(family, bounds, with_stacks, quiet_s >= hang_after_s)
             return scene, under_debugger(watch.job.pid)
 
         def done(result: tuple[Scene, bool] | None) -> None:
@@ -118,8 +120,8 @@ class Judge:
             bystander_works=now - watch.bystander_meter.worked_at < hang_after_s,
         )
 
-    def leave_out(self) -> frozenset[int]:
-        return self._ours
+    def bounds(self) -> Bounds:
+        return Bounds(self._ours, frozenset(pid for pid, each in self._run.watches.items() if each.job.coordinator))
 
     def _is_due(self, watch: Watch, now: float, hang_after_s: float) -> bool:
         quiet_s, since_s = watch.quiet_s(now, hang_after_s), now - watch.inspected_at
@@ -131,8 +133,8 @@ class Judge:
             return since_s >= hang_after_s / 6 or (watch.report is not None and since_s >= 2)
         if quiet_s >= hang_after_s:
             return since_s >= min(hang_after_s / 8, 2) or quiet_s - since_s < hang_after_s
-        # Early on, a look now and then finds what it depends on. Later ones must time its last move closely.
-        return since_s >= (min(hang_after_s / 6, 3) if quiet_s >= hang_after_s / 2 else hang_after_s / 6)
+        # A move counts from when it is seen, so the gap between looks adds to the time that a verdict takes.
+        return since_s >= min(hang_after_s / 6, 1.5)
 
     def _consider(self, watch: Watch, scene: Scene, debugged: bool) -> None:
         run, now = self._run, time.monotonic()

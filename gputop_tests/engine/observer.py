@@ -19,7 +19,7 @@ from gputop_tests.sources.runners.base import Job
 from gputop_tests.sources.stacks import pyspy
 from gputop_tests.sources.stacks.tools import StackError
 from gputop_tests.sources.waits.holders import Holders
-from gputop_tests.sources.waits.inspector import Inspector
+from gputop_tests.sources.waits.inspector import Bounds, Inspector
 
 MAX_STACKED_PROCESSES = 80
 _CLOCK_LOOP = re.compile(r"while .*(time|monotonic|perf_counter|deadline)")
@@ -52,8 +52,8 @@ class Observer:
         # The probe's last answer, and the step of the test at which it was asked.
         self._asked: tuple[int, _Stacks] = (-1, ())
 
-    def scene(self, family: Collection[int], leave_out: Collection[int], stacks: bool, may_signal: bool) -> Scene:
-        scene = self._inspector.inspect(family, leave_out)
+    def scene(self, family: Collection[int], bounds: Bounds, stacks: bool, may_signal: bool) -> Scene:
+        scene = self._inspector.inspect(family, bounds, self._job.tid or self._job.pid)
         processes = {}
         for count, (pid, process) in enumerate(scene.processes.items()):
             found = self._cached(pid)

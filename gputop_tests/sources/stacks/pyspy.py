@@ -6,6 +6,9 @@ import contextlib
 import json
 import os
 import struct
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import psutil
@@ -32,7 +35,9 @@ def read_stacks(pid: int, native: bool = False, timeout_s: float = 3.0) -> tuple
     output = tools.run("py-spy", ["dump", "--json", mode, "--pid", str(pid)], timeout_s)
     try:
         tids = procfs.thread_ids(pid)
-        return tuple(_stack(pid, thread, tids) for thread in reversed(json.loads(output)))
+        # A pool's threads share one stack, whose source need only be read once.
+        annotate = cache(lambda frames: python_stack(pid, None, "", frames))
+        return tuple(_stack(pid, thread, tids, annotate) for thread in reversed(json.loads(output)))
     except (ValueError, KeyError, TypeError, AttributeError):
         raise StackError("py-spy's answer could not be read") from None
 
@@ -54,10 +59,16 @@ def read_rank(pid: int) -> int | None:
     return None
 
 
-def _stack(pid: int, thread: dict[str, Any], tids: dict[int, int]) -> ThreadStack:
-    name = str(thread["thread_name"] or "")
-    frames = [_frame(frame) for frame in thread["frames"]]
-    return python_stack(pid, _tid(pid, thread, tids), name, frames, thread["owns_gil"], thread["active"])
+def _stack(
+    pid: int, thread: dict[str, Any], tids: dict[int, int], annotate: Callable[[tuple[Frame, ...]], ThreadStack]
+) -> ThreadStack:
+    return replace(
+        annotate(tuple(map(_frame, thread["frames"]))),
+        tid=_tid(pid, thread, tids),
+        name=str(thread["thread_name"] or ""),
+        owns_gil=bool(thread["owns_gil"]),
+        running=bool(thread["active"]),
+    )
 
 
 def _frame(frame: dict[str, Any]) -> Frame:
@@ -68,10 +79,10 @@ def _frame(frame: dict[str, Any]) -> Frame:
 
 
 def _tid(pid: int, thread: dict[str, Any], tids: dict[int, int]) -> int | None:
-    # The id that Python records is stale after a fork and absent before 3.11; the pthread struct always has it.
-    words = struct.iter_unpack("i4x", procfs.memory(pid, thread["thread_id"], _PTHREAD_BYTES))
     given = thread.get("os_thread_id")
     if given in tids:
         return tids[given]
+    # The id that Python records is stale after a fork and absent before 3.11; the pthread struct always has it.
+    words = struct.iter_unpack("i4x", procfs.memory(pid, thread["thread_id"], _PTHREAD_BYTES))
     found = next((tids[word] for (word,) in words if word in tids and word > 2), None)
     return pid if found is None and thread["thread_name"] == "MainThread" else found

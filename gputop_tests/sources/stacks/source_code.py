@@ -23,9 +23,7 @@ _WAKERS = re.compile(
 _CHATTER = {"print", "debug", "info", "warning", "log", "write", "flush", "is_set", "is_alive", "done"}
 
 
-def python_stack(
-    pid: int, tid: int | None, name: str, raw: Iterable[Frame], owns_gil: bool = False, running: bool = False
-) -> ThreadStack:
+def python_stack(pid: int, tid: int | None, name: str, raw: Iterable[Frame], running: bool = False) -> ThreadStack:
     """``raw`` frames have full paths; the result's are short, and the user's own carry their source line."""
     cwd = procfs.link(f"/proc/{pid}/cwd") or procfs.link("/proc/self/cwd") or os.environ.get("PWD", ".")
     frames: list[Frame] = []
@@ -50,7 +48,7 @@ def python_stack(
             if not past_caller:
                 retries, loop = retries or does_more, loop or header
         past_caller |= "-packages/" in frame.file
-    return ThreadStack(pid, tid, name, tuple(frames), owns_gil, may_wake, retries, loop, running)
+    return ThreadStack(pid, tid, name, tuple(frames), may_wake=may_wake, retries=retries, loop=loop, running=running)
 
 
 def _read(pid: int, path: str) -> str:

@@ -26,6 +26,14 @@ _PLAIN_WORD = re.compile(r"-m|[\w./][\w./-]*\.\w{1,4}|[a-z_.][a-z_.-]{0,23}|[\d.
 _DEBUGGERS = ("gdb", "lldb", "rr", "totalview", "ddt")
 
 
+@dataclass(frozen=True)
+class Bounds:
+    """Where a scene ends. Through the threads that talk to a coordinator, each scene would take in the whole run."""
+
+    monitor: frozenset[int]
+    coordinators: frozenset[int]
+
+
 @dataclass
 class _Seen:
     """A process as it was last read. Threads that have not run since need not be read again."""
@@ -44,7 +52,7 @@ class Inspector:
         self._shallow = shallow
         self._seen: dict[int, _Seen] = {}
 
-    def inspect(self, family: Collection[int], leave_out: Collection[int]) -> Scene:
+    def inspect(self, family: Collection[int], bounds: Bounds, lead_tid: int) -> Scene:
         """The family, then whoever it waits for, then whoever they wait for."""
         processes: dict[int, Process] = {}
         queue = list(family)
@@ -53,9 +61,14 @@ class Inspector:
             if process is None:
                 continue
             processes[pid] = process
-            others = {p for thread in process.threads for awaited in thread.wait.awaited for p in awaited.pids}
+            others: set[int] = set()
+            for thread in process.threads:
+                pids = {each for awaited in thread.wait.awaited for each in awaited.pids}
+                carries_messages = thread.tid != pid and not bounds.coordinators.isdisjoint({pid, *pids})
+                if thread.tid == lead_tid or not carries_messages:
+                    others |= pids
             room = len(family) + MAX_OUTSIDERS - len(queue)
-            queue += sorted(others.difference(queue, leave_out))[:room]
+            queue += sorted(others.difference(queue, bounds.monitor))[:room]
         self._seen = {pid: seen for pid, seen in self._seen.items() if pid in processes}
         return Scene(time.monotonic(), processes)
 
