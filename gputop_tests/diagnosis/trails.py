@@ -95,8 +95,11 @@ def _continue(
     overdue = trail.expires_s is not None and now_s > trail.expires_s + 1
     ran = thread.runs != was.runs or site != _site(was) or overdue
     new_line = bool(stack and trail.lines and line not in trail.lines)
-    if not new_line and (not ran or (disturbed and site == _site(was) and not overdue)):
-        return replace(trail, thread=thread, lines=lines, advanced=False)
+    moved = new_line or (ran and not (disturbed and site == _site(was) and not overdue))
+    # Every Python wait is made at one native site, so the moves before a first stack may have been from line to line.
+    unproven = bool(stack and not trail.lines and not stack.loop and (moved or trail.moves))
+    if not moved:
+        return replace(trail, thread=thread, lines=lines, looping=trail.looping and not unproven, advanced=False)
     brief = is_brief(thread, now_s)
     new_place = new_line or site not in trail.sites
     early = was.wait.exact and trail.expires_s is not None and now_s < trail.expires_s
@@ -111,7 +114,7 @@ def _continue(
         expires_s=thread.wait.expires_s,
         sites=trail.sites | {site} if len(trail.sites) < _MAX_PLACES else trail.sites,
         lines=lines,
-        looping=(brief and trail.looping) or not new_place,
+        looping=((brief and trail.looping) or not new_place) and not unproven,
         woken_at=(*trail.woken_at[-1:], now_s) if woken else trail.woken_at,
         advanced=new_place and not brief,
     )

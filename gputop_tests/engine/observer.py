@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
+from functools import partial
 
 import psutil
 
@@ -53,19 +54,24 @@ class Observer:
         self._asked: tuple[int, _Stacks] = (-1, ())
 
     def scene(self, family: Collection[int], bounds: Bounds, stacks: bool, may_signal: bool) -> Scene:
-        scene = self._inspector.inspect(family, bounds, self._job.tid or self._job.pid)
+        inspect = partial(self._inspector.inspect, family, bounds, self._job.tid or self._job.pid)
+        first = scene = inspect()
+        known = {pid: self._cached(pid) for pid in first.processes}
+        wanted = list(first.processes)[:MAX_STACKED_PROCESSES] if stacks and not self._shallow else []
+        fresh = {pid: self.read_stacks(pid, first.processes[pid].name) for pid in wanted if known[pid] is None}
+        if any(fresh.values()):
+            # Beside a wait that is older than its stack, a step to the next line would later look like a loop.
+            scene = inspect()
         processes = {}
-        for count, (pid, process) in enumerate(scene.processes.items()):
-            found = self._cached(pid)
-            if found is None and stacks and count < MAX_STACKED_PROCESSES and not self._shallow:
-                found = self.read_stacks(pid, process.name)
+        for pid, process in scene.processes.items():
+            found = fresh.get(pid, known.get(pid))
             if not found and pid == self._job.pid and may_signal and self._can_take_signal(process):
                 found = self.ask_probe(again=False)
             disturbed = actions.disturbed_at.get(pid, -1.0) >= self._scene_at
             failed = stacks and not found and (self._shallow or self._stacks.get(pid, (None, None))[1] != ())
             processes[pid] = replace(process, stacks=found or (), stacks_failed=failed, disturbed=disturbed)
         self._stacks = {pid: entry for pid, entry in self._stacks.items() if pid in processes}
-        self._scene_at = scene.at_s
+        self._scene_at = first.at_s
         worker = processes.get(self._job.pid)
         lead = worker and worker.stack_of(self._job.tid or worker.pid)
         polls = worker and lead and any(t.tid == lead.tid and t.wait.call is Call.SLEEP for t in worker.threads)

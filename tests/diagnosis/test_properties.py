@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -145,6 +146,19 @@ def test_a_heartbeat_is_not_work():
         burst_s = 0.1 if second % 10 == 0 else 0
         meter.add(second, Usage(0.01 + burst_s, io_bytes=8000, io_calls=100), 0, HANG_AFTER_S)
     assert meter.worked_at == 0
+
+
+@pytest.mark.parametrize("first_stack_at_s", [30, 36, 60])
+def test_a_wait_that_expired_before_any_stack_was_read_is_not_taken_for_a_loop(first_stack_at_s):
+    history = trails.History()
+    for now_s in range(6, 61, 6):
+        turn = now_s > 28
+        thread = Thread(WORKER, WORKER, "", Wait(Call.FUTEX, (1, 1), True, 90.0 if turn else 28.0), runs=1 + turn)
+        stack = ThreadStack(WORKER, WORKER, "", (Frame("f", "test.py", 1 + turn, own=True),))
+        process = Process(WORKER, 1, "python", (thread,), stacks=(stack,) * (now_s >= first_stack_at_s))
+        history = trails.extend(history, Scene(now_s, {WORKER: process}))
+    finding = diagnose(Case("gw0", WORKER, WORKER, "t", "call", frozenset([WORKER]), 60, HANG_AFTER_S, 600, history))
+    assert (finding.level, finding.kind) == (Level.WAITING, "timer")
 
 
 def without_stacks(process):
