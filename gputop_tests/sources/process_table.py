@@ -22,13 +22,18 @@ _IDLE = Usage()
 _YOUNG_S = 3.0
 
 
+@dataclass(slots=True, kw_only=True)
+class Ancestor:
+    pid: int
+    # The process that it came from, which may be gone by now.
+    origin: Ancestor | None = None
+
+
 @dataclass(slots=True)
-class Tracked:
+class Tracked(Ancestor):
     # psutil checks the process's identity before each signal, so a reused pid is safe.
     handle: psutil.Process
     counters: Counters
-    # The process that it came from, which may be gone by now.
-    origin: Tracked | None = None
     in_run: bool = False
     usage: Usage = _IDLE
     command: tuple[str, ...] | None = None
@@ -169,10 +174,10 @@ class ProcessTable:
         """Each head with the processes that descend from it and from no nearer head. A head need not be alive."""
         families: dict[int, list[int]] = {head: [] for head in heads}
         for pid in self._parents:
-            ancestor: Tracked | None = self.tracked[pid]
-            while ancestor and ancestor.handle.pid not in families:
+            ancestor: Ancestor | None = self.tracked[pid]
+            while ancestor and ancestor.pid not in families:
                 ancestor = ancestor.origin
-            head = ancestor.handle.pid if ancestor else self._root
+            head = ancestor.pid if ancestor else self._root
             if head in families:
                 families[head].append(pid)
         return families
@@ -187,10 +192,9 @@ class ProcessTable:
     def _is_orphan(self, pid: int) -> bool:
         return self._machine[pid] == self._keeper
 
-    def _worker_of_orphan(self, orphan: Tracked) -> Tracked | None:
+    def _worker_of_orphan(self, orphan: Tracked) -> Ancestor | None:
         """Its parent died before it was seen. After an exec its environment tells, and before, an inherited file."""
-        pid = orphan.handle.pid
-        for target in procfs.open_files(pid).values():
+        for target in procfs.open_files(orphan.pid).values():
             name = os.path.basename(target)
             if name.startswith(protocol.STACKS) and name[len(protocol.STACKS) :].isdecimal():
                 return self._living_or_dead(int(name[len(protocol.STACKS) :]))
@@ -198,8 +202,9 @@ class ProcessTable:
             return self._living_or_dead(int(orphan.handle.environ()[protocol.WORKER_VARIABLE]))
         return None
 
-    def _living_or_dead(self, pid: int) -> Tracked | None:
-        return self.tracked.get(pid) or next((each for each in self._just_dead if each.handle.pid == pid), None)
+    def _living_or_dead(self, pid: int) -> Ancestor:
+        """A worker can come and go between two looks."""
+        return self.tracked.get(pid) or next((each for each in self._just_dead if each.pid == pid), Ancestor(pid=pid))
 
     def _track(self, pid: int, counts_from_birth: bool = False) -> Tracked | None:
         if pid not in self.tracked:
@@ -211,12 +216,12 @@ class ProcessTable:
             if counters is None:
                 return None
             usage = Usage(counters.total_cpu_s) if counts_from_birth else _IDLE
-            self.tracked[pid] = Tracked(handle, counters, usage=usage)
+            self.tracked[pid] = Tracked(handle, counters, usage=usage, pid=pid)
         return self.tracked[pid]
 
-    def _join(self, process: Tracked, origin: Tracked | None) -> None:
+    def _join(self, process: Tracked, origin: Ancestor | None) -> None:
         process.in_run, process.origin = True, origin
-        self._parents[process.handle.pid] = process.counters.parent
+        self._parents[process.pid] = process.counters.parent
         self.version += 1
 
     def _drop(self, pid: int) -> None:
