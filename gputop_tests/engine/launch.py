@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable
 
 from gputop_tests.engine import keeper
-from gputop_tests.engine.relay import CHUNK_BYTES, Relay, Tail
+from gputop_tests.engine.relay import CHUNK_BYTES, Relay, Tail, merged
 from gputop_tests.engine.target import Printout, Target
 
 _OUTPUT_FLAGS = 1
@@ -52,12 +52,12 @@ class Launched(Target):
             raise LaunchError(command[0], error)
         super().__init__(pid, tuple(command), os.getcwd())
         self._terminal = streams[0][0] if own_terminal else None
-        self._tail = Tail()
+        self._tails = [Tail() for _ in streams]
         # What the terminal would have shown while the TUI had it.
         self.unseen = Tail()
-        tails = [self._tail, self.unseen] if own_terminal else [self._tail]
         self.relays = [
-            Relay(reader, None if own_terminal else targets[0], list(tails)) for reader, _, targets in streams
+            Relay(reader, None, [tail, self.unseen]) if own_terminal else Relay(reader, targets[0], [tail])
+            for (reader, _, targets), tail in zip(streams, self._tails, strict=True)
         ]
         self._terminals = [reader for reader, _, _ in streams if os.isatty(reader)]
         self._keeper_lost = False
@@ -69,7 +69,7 @@ class Launched(Target):
         return self.exit_code is not None or (self._keeper_lost and not root_is_alive)
 
     def take_output(self, limit_bytes: int) -> Printout:
-        return self._tail.take(limit_bytes)
+        return merged(*(tail.take(limit_bytes) for tail in self._tails))
 
     def mid_line(self) -> bool:
         return self.relays[-1].mid_line

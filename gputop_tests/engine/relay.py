@@ -14,6 +14,7 @@ from gputop_tests.engine.target import Printout
 CHUNK_BYTES = 1 << 20
 _SMALL_BYTES, _GATHER_S = 512, 0.01
 _DAEMON_SILENCE_S, _DAEMON_PATIENCE_S = 0.2, 1.0
+_NOTHING = Printout()
 
 
 class Tail:
@@ -45,6 +46,13 @@ class Tail:
         if chunks:
             data = (chunks[-1] if len(chunks[-1]) >= limit_bytes else b"".join(chunks))[-limit_bytes:]
         return Printout(self._decoder.decode(data), total - len(data), total)
+
+
+def merged(out: Printout, err: Printout = _NOTHING) -> Printout:
+    """Two pipes keep no order between them, so stderr goes where it splits no line that a runner has to read."""
+    lines, end, unfinished = out.text.rpartition("\n")
+    text = lines + end + err.text + unfinished
+    return Printout(text, out.skipped_bytes + err.skipped_bytes, out.total_bytes + err.total_bytes)
 
 
 class Relay:

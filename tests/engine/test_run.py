@@ -12,6 +12,9 @@ import psutil
 import pytest
 from harness import MONITOR, PYTEST, linux_only, wait_for
 
+from gputop_tests.engine.relay import merged
+from gputop_tests.engine.target import Printout
+
 RUN = [*MONITOR, "run", "--out=out", "--"]
 OUTCOMES = """
     import pytest
@@ -79,6 +82,11 @@ def test_output_and_errors_keep_their_order_in_one_file(project):
     project.finish(project.start([*RUN, "sh", "-c", script], stderr=subprocess.STDOUT))
     lines = [line for line in project.read("log.out").split("\n") if line.startswith(("out", "err"))]
     assert lines == [f"{stream}{n}" for n in range(1, 201) for stream in ("out", "err")]
+
+
+def test_errors_never_split_a_line_of_output_for_the_runners():
+    both = merged(Printout("2/3 Passed\n3/3 ...", 0, 18), Printout("Errors\n", 1, 8))
+    assert both == Printout("2/3 Passed\nErrors\n3/3 ...", 1, 26)
 
 
 def test_a_daemon_is_neither_waited_for_nor_harmed(project):

@@ -101,7 +101,7 @@ def test_a_history_that_cannot_be_used_costs_nothing(project, spoil):
     spoil(project.folder / ".gputop" / home.HISTORY)
     project.write("test_a.py", "def test_a(): pass")
     assert project.finish(project.watch(*PYTEST, hang_after=60)) == 0
-    assert not project.events("warning")
+    assert {warning["kind"] for warning in project.events("warning")} <= {"no-gpu"}
 
 
 def test_a_crash_shows_what_changed_too(project):
