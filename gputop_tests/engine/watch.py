@@ -124,7 +124,10 @@ class Watch:
         self, now: float, usage: Usage, printed_bytes: int, gpus: tuple[GpuUse, ...], hang_after_s: float
     ) -> None:
         """One tick's readings, of the family and of what it depends on."""
-        self.meter.add(now, usage, printed_bytes, hang_after_s)
+        # Our own reading of its stacks pauses it, which cuts a blocked write short and pages its libraries in.
+        disturbed = any(disturbed_at.get(pid, -math.inf) > self._weighed_at for pid in self.family)
+        self._weighed_at = now
+        self.meter.add(now, Usage(usage.cpu_s) if disturbed else usage, printed_bytes, hang_after_s)
         states = [(activity(use), use) for use in gpus]
         if doubts := [use for state, use in states if state not in (GpuActivity.IDLE, GpuActivity.WORKING)]:
             self.gpu_doubt = now, doubts[0]
@@ -135,9 +138,6 @@ class Watch:
                 self.history = History()
             if self.finding and self.finding.level is Level.HEALTHY:
                 self.finding = None
-        # Our own reading of its stacks pauses it, and pages its libraries in.
-        disturbed = disturbed_at.get(self.spinner or self.job.pid, -math.inf) > self._weighed_at
-        self._weighed_at = now
         if disturbed:
             self._settled_rss = self.rss_bytes
         grew = abs(self.rss_bytes - self._settled_rss) > _MEMORY_CHANGE_BYTES

@@ -1,8 +1,10 @@
 """To the command and its caller, ``run`` changes nothing."""
 
+import itertools
 import json
 import os
 import pty
+import re
 import shutil
 import signal
 import subprocess
@@ -299,6 +301,33 @@ def test_a_verdict_is_withdrawn_when_progress_resumes(project):
     assert project.finish(monitor) == 0
     assert [each["id"] for each in project.events("cleared")] == [hang["id"]]
     assert project.events("kill") == []
+
+
+@linux_only
+def test_a_write_that_the_monitors_pause_cuts_short_is_not_progress(project):
+    project.write(
+        "test_it.py",
+        """
+        import os
+        def test_it():
+            _, never_read = os.pipe()
+            while True:
+                os.write(never_read, bytes(1 << 20))
+        """,
+    )
+    project.watch(*PYTEST, hang_after=3)
+    hang = project.first("hang")
+    wait_for(lambda: "[native]" in project.read(f"out/{hang['evidence']}"), "native stacks")
+
+    def quiet_times():
+        return [
+            float(each) for each in re.findall(r'test_it",.{0,30}"quiet_s":([\d.]+)', project.read("out/samples.jsonl"))
+        ]
+
+    seen = len(quiet_times())
+    wait_for(lambda: len(quiet_times()) > seen + 1, "a few more ticks")
+    near_the_verdict = list(itertools.dropwhile(lambda quiet_s: quiet_s < 2, quiet_times()))
+    assert near_the_verdict == sorted(near_the_verdict)
 
 
 @linux_only
