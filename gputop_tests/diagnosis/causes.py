@@ -19,7 +19,8 @@ REMEDIES = {
     "use the spawn start method, not fork.",
     "fork-lock": "A fork copies a held lock without the thread that would release it. If that is the case here, "
     "use the spawn or forkserver start method.",
-    "full-pipe": "Read the child's output while it runs, with communicate(), or send it to a file.",
+    "full-pipe": "Read the child's output while it runs, with communicate(), or send it to a file. "
+    "Empty a multiprocessing.Queue before joining the process that fills it.",
     "inherited-pipe": "The pipe stays open while any process holds it. Give daemons their own stdout and stderr.",
     "file-lock": "End the holder, or give this run a lock file of its own.",
     "idle-pool": "A task is lost when its pool worker dies. concurrent.futures.ProcessPoolExecutor raises an error "
@@ -73,11 +74,17 @@ def kind_of_hang(case: Case, graph: WaitGraph, chain: Chain) -> str:
         return "exit-thread"
     if not chain.steps and any(file == "multiprocessing/pool.py" for file, _ in inner):
         return "idle-pool"
-    if things[-1:] == [Thing.PIPE_DATA] and case.scene.processes[end.pid].parent not in case.family:
+    is_stray = end.pid != case.pid and case.scene.processes[end.pid].parent not in case.family
+    if things[-1:] == [Thing.PIPE_DATA] and is_stray:
         return "inherited-pipe"
     named = next((_LAST_LINK[thing] for thing in reversed(things) if thing in _LAST_LINK), None)
     own = next((_LAST_LINK[each.thing] for each in end.wait.awaited if each.thing in _LAST_LINK), "blocked")
     return named or _LONE_CALL.get(end.wait.call, own)
+
+
+def remedy(kind: str, chain: Chain) -> str | None:
+    takes_locks = any(step.awaited and step.awaited.thing in (Thing.MUTEX, Thing.FILE_LOCK) for step in chain.steps)
+    return None if kind == "deadlock" and not takes_locks else REMEDIES.get(kind)
 
 
 def family_stacks(case: Case) -> list[ThreadStack]:

@@ -44,7 +44,7 @@ def explain(case: Case, graph: WaitGraph, chain: Chain, finding: Finding, about:
         clauses = [say.spin(lead)]
     elif kind == "collective-mismatch":
         clauses = [f"waits for ranks that are in different calls: {collectives.differ(causes.family_stacks(case))}"]
-    sentences = [f"{say.subject(lead)} {', which '.join(clauses)}.", *_asides(case, graph, chain, kind, about, say)]
+    sentences = [f"{say.subject(lead)} {', which '.join(clauses)}.", *_asides(case, graph, chain, finding, about, say)]
 
     readings = [case.doubtful_gpu] if case.doubtful_gpu and kind.startswith("gpu-") else list(case.gpus)
     gpus = [describe(use) for use in readings[:2]] + [f"and {len(readings) - 2} more GPUs"] * (len(readings) > 2)
@@ -62,13 +62,13 @@ def explain(case: Case, graph: WaitGraph, chain: Chain, finding: Finding, about:
         wait=say.label(chain).removesuffix(" wait"),
         facts=(*_facts(case, chain, finding, say), *(f"{describe(use)}." for use in case.gpus)),
         chain=(*_links(chain, say, end_state), *(f"beside {each}" for each in gpus if "gpu" in kind)),
-        remedy=causes.REMEDIES.get("stale-lock" if stale_lock else kind),
+        remedy=causes.remedy("stale-lock" if stale_lock else kind, chain),
         place=places[0] if places else None,
     )
 
 
-def _asides(case: Case, graph: WaitGraph, chain: Chain, kind: str, about: Thread, say: Phrases) -> list[str]:
-    asides = []
+def _asides(case: Case, graph: WaitGraph, chain: Chain, finding: Finding, about: Thread, say: Phrases) -> list[str]:
+    asides, kind = [], finding.kind
     told = {chain.end.tid, *(step.waiter.tid for step in chain.steps)}
     if case.spin and about is not chain.awaited[0]:
         asides.append(f"{say.who(about)} {say.spin(about)}")
@@ -86,8 +86,15 @@ def _asides(case: Case, graph: WaitGraph, chain: Chain, kind: str, about: Thread
         asides.append(f'its output only repeats: "{one_line(case.repeated_line or "", 300)}"')
     elif kind == "busy-peer":
         asides.append("a process that another of its threads waits for is working")
-    elif kind != "collective-mismatch" and (ranks := collectives.differ(causes.family_stacks(case))):
-        asides.append(f"the ranks differ: {ranks}")
+    elif ranks := collectives.differ(causes.family_stacks(case)):
+        asides += [f"the ranks differ: {ranks}"] * (kind != "collective-mismatch")
+    elif finding.level is Level.HANG and not finding.certain:
+        # A pool's task or another rank, to which no wait could be followed.
+        children = (each for each in (*chain.awaited, *chain.background) if each.pid in case.family - {case.pid})
+        stuck = [each for each in children if each.tid not in told and graph.in_own_code(each)]
+        asides += [f"{say.who(each)} {say.state(each)}" for each in stuck[:1]]
+    if about.wait.timed is False and kind == "unseen-wait" and (stack := graph.stack(about)) and stack.alarm_s:
+        asides.append("its code sets an alarm, which may end the wait")
     return [f"{aside[0].upper()}{aside[1:]}." for aside in asides]
 
 

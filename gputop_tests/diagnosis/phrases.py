@@ -115,6 +115,9 @@ class Phrases:
             return _STATES[wait.call]
         if wait.call in _PIPE_CALLS and wait.awaited and all(each.thing in _PIPES for each in wait.awaited):
             return f"waits on a pipe that no other process has open{self._inside(thread)}"
+        if wait.call in _PIPE_CALLS and wait.awaited and all(each.pids == (thread.pid,) for each in wait.awaited):
+            what = f"a socket{f' ({name})' if (name := wait.awaited[0].name) else ''}"
+            return f"waits on {what} whose other end is in its own process{self._inside(thread)}"
         if wait.call is Call.SLEEP:
             return f"is asleep{self._time_left(thread, ' for up to {} more')}"
         kernel = f" ({wait.kernel})" if wait.kernel and wait.call in (Call.GPU, Call.DISK) else ""
@@ -145,11 +148,12 @@ class Phrases:
         return f" at {location(stack.own_frame)}" if known and stack and stack.own_frame else ""
 
     def _inside(self, thread: Thread) -> str:
-        """The library call that the user's code made."""
+        """The library call that the user's code made, past any decorators."""
         stack = self._graph.stack(thread)
-        frames = stack.frames if stack and thread.pid in self._case.family else ()
+        frames = stack.frames_since_fork if stack and thread.pid in self._case.family else ()
         depth = next((index for index, frame in enumerate(frames) if frame.own), 0)
-        return f", inside {frames[depth - 1].function} ({frames[depth - 1].file})" if depth else ""
+        called = next((frame for frame in reversed(frames[:depth]) if not frame.function.endswith("wrapper")), None)
+        return f", inside {called.function} ({called.file})" if called else ""
 
     def _with_gil(self, thread: Thread) -> str:
         stack = self._graph.stack(thread)

@@ -66,7 +66,7 @@ def _rule(case: Case, graph: WaitGraph, chain: Chain, lead: Thread) -> _Ruling:
             return Level.WAITING, "quiet", restless
     blind = not _stacks_show_no_timeouts(case)
     for thread in (*chain.awaited, *chain.background):
-        if (blind or thread.pid != case.pid) and _may_time_out(case, thread):
+        if ((blind or thread.pid != case.pid) and _may_time_out(case, thread)) or _awaits_alarm(case, graph, thread):
             return Level.SUSPECT, "unseen-wait", thread
     return Level.HANG, causes.kind_of_hang(case, graph, chain), chain.end
 
@@ -156,6 +156,13 @@ def _may_time_out(case: Case, thread: Thread) -> bool:
     if not unknown or (thread.wait.call is Call.SLEEP and case.history.trails[thread.tid].looping):
         return False
     return thread.runs is None or _still_for_s(case, thread) < case.timer_horizon_s + case.hang_after_s
+
+
+def _awaits_alarm(case: Case, graph: WaitGraph, thread: Thread) -> bool:
+    stack = graph.stack(thread)
+    # Python runs signal handlers in the main thread only.
+    alarm_s = stack.alarm_s if stack and thread.tid == thread.pid else 0.0
+    return case.quiet_s < min(alarm_s, case.timer_horizon_s + case.hang_after_s)
 
 
 def _polls(case: Case, graph: WaitGraph, thread: Thread) -> bool:

@@ -95,10 +95,8 @@ class WaitGraph:
         return reached
 
     def in_own_code(self, thread: Thread) -> bool:
-        """A forked child's stack goes on into its parent's, which does not count."""
         stack = self.stack(thread)
-        frames = takewhile(lambda frame: frame.file != "multiprocessing/process.py", stack.frames if stack else ())
-        return any(frame.own for frame in frames)
+        return stack is not None and any(frame.own for frame in stack.frames_since_fork)
 
     def gil_holder(self, thread: Thread) -> Thread | None:
         """The blocked thread that keeps this one from running Python."""
@@ -184,7 +182,8 @@ class WaitGraph:
         target = step.target
         fresh, broken = target.tid not in visited, target.wait.call is Call.STOPPED
         native = self.stack(target) is None and target.wait.call is not Call.UNKNOWN
-        telling = fresh and (self.in_own_code(target) or native or broken)
+        backed_up = any(each.thing is Thing.PIPE_ROOM for each in target.wait.awaited)
+        telling = fresh and (self.in_own_code(target) or native or broken or backed_up)
         known = step.awaited is not None
         return (
             telling or step.for_gil,

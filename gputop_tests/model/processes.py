@@ -89,7 +89,7 @@ class Wait:
     awaited: tuple[Awaited, ...] = ()
     # The kernel function, such as futex_wait_queue.
     kernel: str = ""
-    # Pausing the thread would make this call fail with EINTR.
+    # Pausing the thread would make this call fail with EINTR, or return early.
     fragile: bool = False
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import takewhile
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,8 @@ class ThreadStack:
     retries: bool = False
     # The first line of the loop around that wait.
     loop: str = ""
+    # The longest alarm that its own code sets: 0 for none, and infinite where the code does not say.
+    alarm_s: float = 0.0
     running: bool = False
     # The process's rank in a distributed job.
     rank: int | None = None
@@ -37,6 +40,11 @@ class ThreadStack:
     @property
     def own_frame(self) -> Frame | None:
         return next((frame for frame in self.frames if frame.own), None)
+
+    @property
+    def frames_since_fork(self) -> tuple[Frame, ...]:
+        """A forked child's stack goes on into its parent's."""
+        return tuple(takewhile(lambda frame: not _starts_child(frame), self.frames))
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,3 +56,7 @@ class StackGroup:
     frames: tuple[Frame, ...]
     # What the kernel says they are doing, like "futex wait".
     wait: str = ""
+
+
+def _starts_child(frame: Frame) -> bool:
+    return frame.file == "multiprocessing/process.py" and frame.function.endswith(("run", "_bootstrap"))

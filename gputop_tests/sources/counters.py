@@ -13,7 +13,6 @@ import psutil
 from gputop_tests.model.processes import Usage
 from gputop_tests.sources import procfs
 
-_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -49,9 +48,7 @@ class Counters(NamedTuple):
         )
 
     def age_s(self) -> float | None:
-        if sys.platform != "linux" or not self.started:
-            return None
-        return time.clock_gettime(time.CLOCK_BOOTTIME) - int(self.started) / _TICKS_PER_S
+        return procfs.age_s(self.started) if self.started else None
 
 
 def cpu_clock_s(pid: int) -> float | None:
@@ -81,7 +78,7 @@ def read_counters(process: psutil.Process, before: Counters | None) -> Counters 
         int(fields[procfs.PARENT]),
         int(fields[procfs.RSS_PAGES]) * _PAGE_BYTES,
         cpu_s,
-        (int(fields[procfs.REAPED_USER]) + int(fields[procfs.REAPED_SYSTEM])) / _TICKS_PER_S,
+        (int(fields[procfs.REAPED_USER]) + int(fields[procfs.REAPED_SYSTEM])) / procfs.TICKS_PER_S,
         io[0] + io[1],
         io[2] + io[3],
         io[4],

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import time
 
+TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 # Positions in what ``stat`` returns.
 NAME, STATE, PARENT, GROUP, REAPED_USER, REAPED_SYSTEM, THREADS, STARTED, RSS_PAGES = 0, 1, 2, 3, 14, 15, 18, 20, 22
 REAPED_FAULTS, EXIT_CODE = 9, 50
@@ -51,6 +53,11 @@ def stat(folder: str) -> list[str]:
     """The name, which may hold spaces and brackets, then the other fields."""
     head, _, rest = read(f"{folder}/stat").rpartition(") ")
     return [head.partition("(")[2], *rest.split()] if rest else []
+
+
+def age_s(started: str) -> float:
+    """``started`` is that field of a process's ``stat``."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - int(started) / TICKS_PER_S
 
 
 def field(text: str, name: str) -> str:

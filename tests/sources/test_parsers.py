@@ -26,7 +26,7 @@ from gputop_tests.sources.capture import Capture
 from gputop_tests.sources.runners.base import Job
 from gputop_tests.sources.runners.pytest_probe import ProbedPytest
 from gputop_tests.sources.stacks import faulthandler, native, tools
-from gputop_tests.sources.waits import syscalls
+from gputop_tests.sources.waits import syscalls, timers
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 any_json = st.recursive(
@@ -238,3 +238,23 @@ def test_a_capture_file_is_followed_through_pytests_truncations(tmp_path_factory
             os.utime(file.fileno(), ns=(turn + 1, turn + 1))
             assert capture.read()[0] == f"{turn}{printed}"
         capture.close()
+
+
+@pytest.mark.parametrize(
+    ("command", "duration_s"),
+    [
+        ("timeout 90 make", 90),
+        ("/usr/bin/timeout -k 5 --signal INT 1.5m sleep 7", 90),
+        ("timeout -s 9 -v --kill-after=3 -- 2h make", 7200),
+        ("timeout --help", None),
+        ("sleep 5 5", None),
+    ],
+)
+def test_the_duration_of_timeout_is_found_among_its_options(command, duration_s):
+    assert timers.timeout_in(command.replace(" ", "\0") + "\0") == duration_s
+
+
+@seeded
+@given(st.lists(st.text("-ks0129.mh", max_size=4), max_size=6))
+def test_any_arguments_of_timeout_give_a_duration_or_none(words):
+    assert (timers.timeout_in("\0".join(["timeout", *words, ""])) or 0) >= 0

@@ -52,6 +52,9 @@ STUCK = {
     "test_inherited_lock": ("file-lock", "likely", "inherited.lock, held by pid"),
     "test_server_never_accepts": ("socket", "likely", "deaf.socket"),
     "test_server_never_answers": ("socket", "likely", "127.0.0.1"),
+    "test_join_before_the_queue_is_emptied": ("full-pipe", "likely", "QueueFeederThread"),
+    "test_task_is_stuck_in_a_process_pool": ("futex", "likely", "inside Semaphore.acquire"),
+    "test_timeout_was_ignored": ("deadlock", "certain", "(timeout), which waits for child"),
     "test_setup": ("futex", "likely", "The setup of test_setup"),
     "test_ignores_sigterm": ("futex", "likely", "no timeout"),
     "test_sigterm_ends_the_wait": ("futex", "likely", "no timeout"),
@@ -130,6 +133,13 @@ def test_every_suspicion_is_withdrawn(healthy):
     raised = {event["id"] for event in healthy.events("suspect")}
     assert raised
     assert raised == {event["id"] for event in healthy.events("cleared")}
+
+
+def test_a_wait_that_an_alarm_will_end_is_left_alone(project):
+    shutil.copy(SUITES / "alarms.py", project.folder / "test_it.py")
+    shutil.copy(SUITES / "outside.py", project.folder)
+    assert project.finish(project.watch(*PYTEST, options=["--on-hang=kill"])) == 0
+    assert project.events("hang", "kill") == []
 
 
 UNCLEAR = {

@@ -20,6 +20,7 @@ _WAKERS = re.compile(
     r"set|set_result|set_exception|put|put_nowait|release|notify.*|signal|task_done|kill|.*_threadsafe"
     r"|send|sendall|send_bytes|sem_post|pthread_.*_(unlock|signal|broadcast)"
 )
+_ALARM = re.compile(r"\b(?:signal\.alarm\(|setitimer\([\w.]*ITIMER_REAL, *)(?:(\d+(?:\.\d*)?) *[,)])?")
 _CHATTER = {"print", "debug", "info", "warning", "log", "write", "flush", "is_set", "is_alive", "done"}
 
 
@@ -28,7 +29,7 @@ def python_stack(pid: int, tid: int | None, name: str, raw: Iterable[Frame], run
     cwd = procfs.link(f"/proc/{pid}/cwd") or procfs.link("/proc/self/cwd") or os.environ.get("PWD", ".")
     frames: list[Frame] = []
     # A loop counts only if no installed package lies between it and the wait: else that package is the one retrying.
-    may_wake, retries, loop, past_caller = False, False, "", False
+    may_wake, retries, loop, past_caller, alarm_s = False, False, "", False, 0.0
     for frame in list(raw)[:MAX_FRAMES]:
         if frame.native:
             frames.append(frame)
@@ -44,11 +45,13 @@ def python_stack(pid: int, tid: int | None, name: str, raw: Iterable[Frame], run
         frames.append(Frame(frame.function, shown, frame.line, own=own, source=source))
         if own:
             wakes, does_more, header = _surroundings(text, frame.line)
-            may_wake |= wakes
+            may_wake, alarm_s = may_wake or wakes, max(alarm_s, _longest_alarm_s(text))
             if not past_caller:
                 retries, loop = retries or does_more, loop or header
         past_caller |= "-packages/" in frame.file
-    return ThreadStack(pid, tid, name, tuple(frames), may_wake=may_wake, retries=retries, loop=loop, running=running)
+    return ThreadStack(
+        pid, tid, name, tuple(frames), may_wake=may_wake, retries=retries, loop=loop, alarm_s=alarm_s, running=running
+    )
 
 
 def _read(pid: int, path: str) -> str:
@@ -58,6 +61,12 @@ def _read(pid: int, path: str) -> str:
             if os.path.isfile(candidate) and os.path.getsize(candidate) <= MAX_SOURCE_BYTES:
                 return procfs.read_all(candidate)
     return ""
+
+
+@lru_cache(maxsize=32)
+def _longest_alarm_s(text: str) -> float:
+    """No file in /proc shows an alarm. All the text counts, since what sets one has usually returned."""
+    return max((float(seconds or "inf") for seconds in _ALARM.findall(text)), default=0.0)
 
 
 @lru_cache(maxsize=32)
@@ -75,13 +84,20 @@ def _surroundings(text: str, line: int) -> tuple[bool, bool, str]:
     while node := next((child for child in ast.iter_child_nodes(node) if _holds(child, line)), None):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             function, loop = node, None
-        elif isinstance(node, ast.While) or (isinstance(node, ast.For) and not _holds(node.iter, line)):
+        elif isinstance(node, ast.While) or (isinstance(node, ast.For) and line >= node.body[0].lineno):
             loop = node
-    wakes = any(_WAKERS.fullmatch(name) for name in _calls(function))
+    wakes = any(_WAKERS.fullmatch(name) for name in _calls(function)) or _goes_on_after(loop, function)
     # One call is the wait itself.
     does_more = len(_calls(loop)) > 1
     header = text.split("\n")[loop.lineno - 1].strip().removesuffix(":")[:100] if loop else ""
     return wakes, isinstance(loop, ast.For) or does_more or _counts_turns(loop), header
+
+
+def _goes_on_after(loop: ast.While | ast.For | None, function: ast.AST | None) -> bool:
+    """A heartbeat's loop is all that its function does, and runs until it is told to stop."""
+    if loop is None or not (isinstance(loop, ast.For) or isinstance(loop.test, ast.Compare)):
+        return False
+    return getattr(function, "end_lineno", 0) > (loop.end_lineno or 0)
 
 
 def _counts_turns(loop: ast.AST | None) -> bool:

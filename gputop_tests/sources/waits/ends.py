@@ -14,7 +14,7 @@ from functools import cached_property
 
 from gputop_tests.model.processes import Awaited, Call, Thing, Wait
 from gputop_tests.sources import procfs
-from gputop_tests.sources.waits import syscalls
+from gputop_tests.sources.waits import syscalls, timers
 from gputop_tests.sources.waits.holders import Holders
 from gputop_tests.sources.waits.syscalls import Syscall
 
@@ -33,14 +33,14 @@ class Ends:
     def wait(self, syscall: Syscall, kernel: str) -> Wait:
         call, timed, expires_s = syscall.call, syscall.timed, syscall.expires_s
         files = list(self._unfold(syscall.files))
-        for fd, _, target in files:
-            if "timerfd" in target and (left_s := self._timer_left_s(fd)):
-                timed, expires_s = True, min(expires_s or float("inf"), time.monotonic() + left_s)
+        if not self._shallow and (left_s := timers.time_left_s(self._pid, call, files)) is not None:
+            timed, expires_s = True, min(expires_s or float("inf"), time.monotonic() + left_s)
         if files and all(syscalls.is_gpu_device(target) for _, _, target in files):
             call = Call.GPU
         # signal(7) lists the calls that fail with EINTR after a stop. Sockets do so only if they have a timeout.
-        on_socket = call in (Call.READ, Call.WRITE, Call.ACCEPT, Call.CONNECT) and any("socket" in f[2] for f in files)
-        fragile = on_socket or call in (Call.EVENT_LOOP, Call.UNKNOWN) or syscall.name == "rt_sigtimedwait"
+        on_socket = call in (Call.READ, Call.ACCEPT, Call.CONNECT) and any("socket" in f[2] for f in files)
+        # A write that is part done comes back short.
+        fragile = on_socket or call in (Call.WRITE, Call.EVENT_LOOP, Call.UNKNOWN) or syscall.name == "rt_sigtimedwait"
         awaited = tuple(dict.fromkeys(self._awaited(syscall, files)))
         return Wait(call, syscall.site, timed, expires_s, syscall.exact, awaited, kernel, fragile)
 
@@ -113,10 +113,6 @@ class Ends:
             return Awaited(Thing.REMOTE, socket.name, hidden=True)
         peers = self._holders.of_socket(socket.peer) if socket.peer else ()
         return Awaited(Thing.SOCKET, socket.name, peers, hidden=not peers)
-
-    def _timer_left_s(self, fd: int) -> float:
-        parts = re.findall(r"\d+", procfs.field(procfs.read(f"/proc/{self._pid}/fdinfo/{fd}"), "it_value"))
-        return int(parts[0]) + int(parts[1]) / 1e9 if len(parts) == 2 else 0.0
 
     def _children(self, syscall: Syscall) -> tuple[int, ...]:
         children, wanted = procfs.children(self._pid), 0

@@ -8,6 +8,7 @@ import os
 import queue
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -59,6 +60,17 @@ def test_stopped_child_is_resumed():
     child = subprocess.Popen(["sh", "-c", "kill -STOP $$"])
     threading.Timer(SLOW_S, os.kill, (child.pid, signal.SIGCONT)).start()
     assert child.wait() == 0
+
+
+def test_timeout_ends_a_stuck_command():
+    never_written, _ = os.pipe()
+    assert subprocess.run(["timeout", "-k", "1", f"{SLOW_S}s", "cat"], stdin=never_written).returncode == 124
+
+
+def test_native_socket_timeout():
+    ours, _theirs = socket.socketpair()
+    ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", SLOW_S, 0))
+    assert ctypes.CDLL(None).recv(ours.fileno(), ctypes.create_string_buffer(1), 1, 0) == -1
 
 
 def test_thread_computes():
@@ -134,6 +146,17 @@ def test_unclear_thread_polls_then_signals():
     assert done.wait()
 
 
+def test_unclear_thread_polls_then_calls_back():
+    def poll(callback):
+        for _ in range(SLOW_S * 4):
+            nap()
+        callback()
+
+    done = threading.Event()
+    threading.Thread(target=poll, args=[done.set], daemon=True).start()
+    assert done.wait()
+
+
 def test_unclear_joined_thread_polls():
     def poll():
         end = time.monotonic() + SLOW_S
@@ -183,9 +206,3 @@ def test_unclear_native_thread_waits_for_a_sleepy_server():
     calls = [partial(libc.recv, server.fileno(), ctypes.create_string_buffer(1), 1, 0), done.set]
     threading.Thread(target=list, args=[map(methodcaller("__call__"), calls)]).start()
     assert done.wait()
-
-
-def test_unclear_alarm():
-    signal.signal(signal.SIGALRM, lambda *_: None)
-    signal.alarm(SLOW_S)
-    signal.pause()

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -171,6 +171,26 @@ def test_server_never_accepts():
 def test_server_never_answers():
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     opener.open(f"http://127.0.0.1:{Path('stuck_http_server.ready').read_text()}/")
+
+
+def test_join_before_the_queue_is_emptied():
+    results = fork.Queue()
+    child = fork.Process(target=results.put, args=[bytes(5_000_000)])
+    child.start()
+    child.join()
+
+
+def stuck_task():
+    threading.Semaphore(0).acquire()
+
+
+def test_task_is_stuck_in_a_process_pool():
+    ProcessPoolExecutor(1, fork).submit(stuck_task).result()
+
+
+def test_timeout_was_ignored():
+    never_written, _ = os.pipe()
+    subprocess.run(["timeout", "1", "sh", "-c", "trap '' TERM; exec cat"], stdin=never_written)
 
 
 @pytest.fixture

@@ -1,0 +1,71 @@
+"""Timers that end a wait although its system call was given no timeout."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import socket
+import struct
+from collections.abc import Iterable
+
+from gputop_tests.model.processes import Call
+from gputop_tests.sources import procfs
+
+_PIDFD_GETFD = 438
+_SOCKET_TIMEOUTS = {Call.READ: socket.SO_RCVTIMEO, Call.ACCEPT: socket.SO_RCVTIMEO, Call.WRITE: socket.SO_SNDTIMEO}
+_TIMEVAL = struct.Struct("ll")
+# timeout [OPTION]... DURATION COMMAND, where -k and -s take a value.
+_TIMEOUT_COMMAND = re.compile(
+    r"(?:[^\0]*/)?timeout\0(?:(?:-[a-z]*[ks]|--kill-after|--signal)\0[^\0]+\0|-[^\0]*\0)*(\d*\.?\d+)([smhd]?)\0"
+)
+_UNITS_S = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+def time_left_s(pid: int, call: Call, files: Iterable[tuple[int, bool, str]]) -> float | None:
+    """The most time until the first of them fires. ``files`` are the wait's, as (descriptor, writing, target)."""
+    found = [_of_timeout_command(pid) if call in (Call.SIGNAL, Call.CHILD) else None]
+    for fd, _, target in files:
+        if "timerfd" in target:
+            found.append(_of_timerfd(pid, fd))
+        elif target.startswith("socket:[") and call in _SOCKET_TIMEOUTS:
+            found.append(_of_socket(pid, fd, _SOCKET_TIMEOUTS[call]))
+    return min(filter(None, found), default=None)
+
+
+def timeout_in(command_line: str) -> float | None:
+    """The duration that was given to timeout(1). The words of ``command_line`` end in NULs."""
+    found = _TIMEOUT_COMMAND.match(command_line)
+    return float(found[1]) * _UNITS_S[found[2]] if found else None
+
+
+def _of_timeout_command(pid: int) -> float | None:
+    """/proc lists its timer, but not when that is due."""
+    fields = procfs.stat(f"/proc/{pid}")
+    if fields[:1] != ["timeout"] or not (duration_s := timeout_in(procfs.read(f"/proc/{pid}/cmdline"))):
+        return None
+    left_s = duration_s + 1 - procfs.age_s(fields[procfs.STARTED])
+    # Once it has fired, a command that ignores the signal is waited for without end.
+    return left_s if left_s > 0 else None
+
+
+def _of_timerfd(pid: int, fd: int) -> float | None:
+    parts = re.findall(r"\d+", procfs.field(procfs.read(f"/proc/{pid}/fdinfo/{fd}"), "it_value"))
+    return int(parts[0]) + int(parts[1]) / 1e9 if len(parts) == 2 else None
+
+
+def _of_socket(pid: int, fd: int, option: int) -> float | None:
+    """Only a copy of the descriptor can be asked. Taking one needs Linux 5.6 and ptrace permission, but no pause."""
+    with contextlib.suppress(OSError, AttributeError, ImportError), contextlib.ExitStack() as cleanup:
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        cleanup.callback(os.close, process := os.pidfd_open(pid))
+        if (copy := libc.syscall(*map(ctypes.c_long, (_PIDFD_GETFD, process, fd, 0)))) >= 0:
+            cleanup.callback(os.close, copy)
+            # A socket object could change the flags that it shares with the original.
+            value, size = ctypes.create_string_buffer(_TIMEVAL.size), ctypes.c_int(_TIMEVAL.size)
+            libc.getsockopt(copy, socket.SOL_SOCKET, option, value, ctypes.byref(size))
+            seconds, microseconds = _TIMEVAL.unpack(value.raw)
+            return float(seconds + microseconds / 1e6)
+    return None
