@@ -17,8 +17,8 @@ REMEDIES = {
     "lock-order": "If these threads take the same locks in different orders, make the order the same everywhere.",
     "dead-owner": "A thread ended, or was lost in a fork, while it held this mutex. After threads have started, "
     "use the spawn start method, not fork.",
-    "fork-lock": "A fork copies a held lock without the thread that would release it. If that is the case here, "
-    "use the spawn or forkserver start method.",
+    "fork-lock": "A fork copies held locks, and thread pools such as OpenMP's, without their threads. "
+    "If that is the case here, use the spawn or forkserver start method.",
     "full-pipe": "Read the child's output while it runs, with communicate(), or send it to a file. "
     "Empty a multiprocessing.Queue before joining the process that fills it.",
     "inherited-pipe": "The pipe stays open while any process holds it. Give daemons their own stdout and stderr.",
@@ -66,7 +66,7 @@ def kind_of_hang(case: Case, graph: WaitGraph, chain: Chain) -> str:
         return "gpu-driver"
     if len(lock_takers(case, graph, chain)) > 1:
         return "lock-order"
-    if end.pid != case.pid and _takes_lock(graph.stack(end)) and _is_fork(case, graph, end):
+    if end.pid != case.pid and _waits_for_a_lost_thread(case, graph, end) and _is_fork(case, graph, end):
         return "fork-lock"
     lead_stack = graph.stack(chain.awaited[0])
     inner = [(frame.file, frame.function) for frame in lead_stack.frames[:4]] if lead_stack else []
@@ -103,6 +103,14 @@ def _takes_lock(stack: ThreadStack | None) -> bool:
     """An Event or a Queue waits on a lock too, inside the threading module."""
     top = stack.frames[0] if stack and stack.frames else None
     return top is not None and top.file != "threading.py" and bool(_TAKES_LOCK.search(top.source))
+
+
+def _waits_for_a_lost_thread(case: Case, graph: WaitGraph, thread: Thread) -> bool:
+    """It takes a lock, or is its process's only thread and waits in native code for another."""
+    stack, is_alone = graph.stack(thread), len(case.scene.processes[thread.pid].threads) == 1
+    in_native_code = bool(stack and stack.frames and stack.frames[0].file != "threading.py")
+    waits_within = thread.wait.call is Call.FUTEX and not thread.wait.awaited
+    return _takes_lock(stack) or (is_alone and in_native_code and waits_within)
 
 
 def _is_fork(case: Case, graph: WaitGraph, thread: Thread) -> bool:

@@ -84,6 +84,8 @@ def _asides(case: Case, graph: WaitGraph, chain: Chain, finding: Finding, about:
         asides.append("none of the pool's workers is running a task")
     elif kind == "retry-loop":
         asides.append(f'its output only repeats: "{one_line(case.repeated_line or "", 300)}"')
+    elif kind == "alarm":
+        asides.append(f"{say.who(about, brief=True)} may have set an alarm that will end the wait")
     elif kind == "busy-peer":
         asides.append("a process that another of its threads waits for is working")
     elif ranks := collectives.differ(causes.family_stacks(case)):
@@ -93,8 +95,6 @@ def _asides(case: Case, graph: WaitGraph, chain: Chain, finding: Finding, about:
         children = (each for each in (*chain.awaited, *chain.background) if each.pid in case.family - {case.pid})
         stuck = [each for each in children if each.tid not in told and graph.in_own_code(each)]
         asides += [f"{say.who(each)} {say.state(each)}" for each in stuck[:1]]
-    if about.wait.timed is False and kind == "unseen-wait" and (stack := graph.stack(about)) and stack.alarm_s:
-        asides.append("its code sets an alarm, which may end the wait")
     return [f"{aside[0].upper()}{aside[1:]}." for aside in asides]
 
 

@@ -66,8 +66,10 @@ def _rule(case: Case, graph: WaitGraph, chain: Chain, lead: Thread) -> _Ruling:
             return Level.WAITING, "quiet", restless
     blind = not _stacks_show_no_timeouts(case)
     for thread in (*chain.awaited, *chain.background):
-        if ((blind or thread.pid != case.pid) and _may_time_out(case, thread)) or _awaits_alarm(case, graph, thread):
+        if (blind or thread.pid != case.pid) and _may_time_out(case, thread):
             return Level.SUSPECT, "unseen-wait", thread
+    if alarmed := next((each for each in chain.awaited if _awaits_alarm(case, graph, each)), None):
+        return Level.SUSPECT, "alarm", alarmed
     return Level.HANG, causes.kind_of_hang(case, graph, chain), chain.end
 
 
@@ -159,10 +161,10 @@ def _may_time_out(case: Case, thread: Thread) -> bool:
 
 
 def _awaits_alarm(case: Case, graph: WaitGraph, thread: Thread) -> bool:
-    stack = graph.stack(thread)
-    # Python runs signal handlers in the main thread only.
-    alarm_s = stack.alarm_s if stack and thread.tid == thread.pid else 0.0
-    return case.quiet_s < min(alarm_s, case.timer_horizon_s + case.hang_after_s)
+    stack, longest_s = graph.stack(thread), case.timer_horizon_s + case.hang_after_s
+    if case.scene.processes[thread.pid].may_have_timer:
+        return case.quiet_s < longest_s
+    return stack is not None and case.quiet_s < min(stack.alarm_s, longest_s)
 
 
 def _polls(case: Case, graph: WaitGraph, thread: Thread) -> bool:

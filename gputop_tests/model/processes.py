@@ -123,6 +123,8 @@ class Process:
     tcp_bytes: int = 0
     # It was paused or signalled by the monitor since it was last seen, so its threads' wake-ups mean nothing.
     disturbed: bool = False
+    # A timer whose due time cannot be read may interrupt its waits.
+    may_have_timer: bool = False
 
     def stack_of(self, tid: int) -> ThreadStack | None:
         return next((stack for stack in self.stacks if stack.tid == tid), None)

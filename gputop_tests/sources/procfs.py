@@ -11,6 +11,7 @@ TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 # Positions in what ``stat`` returns.
 NAME, STATE, PARENT, GROUP, REAPED_USER, REAPED_SYSTEM, THREADS, STARTED, RSS_PAGES = 0, 1, 2, 3, 14, 15, 18, 20, 22
 REAPED_FAULTS, EXIT_CODE = 9, 50
+_FLAGS, _FORKED_WITHOUT_EXEC = 7, 0x40
 
 
 def read(path: str) -> str:
@@ -53,6 +54,11 @@ def stat(folder: str) -> list[str]:
     """The name, which may hold spaces and brackets, then the other fields."""
     head, _, rest = read(f"{folder}/stat").rpartition(") ")
     return [head.partition("(")[2], *rest.split()] if rest else []
+
+
+def is_fork(fields: list[str]) -> bool:
+    """From its ``stat``: it has not called exec since it was forked."""
+    return bool(int(fields[_FLAGS]) & _FORKED_WITHOUT_EXEC)
 
 
 def age_s(started: str) -> float:

@@ -14,7 +14,6 @@ _DEVICE = re.compile(
     r"/dev/(?:dri/|accel/)?(kfd|dxg|(?:renderD|card|nvidia|accel|mali)\d+|nvidiactl|nvidia-uvm|nvhost-gpu|nvgpu|kgsl-3d0)"
     r"(?:/[\w/-]+)?(?: \(deleted\))?$"
 )
-_FLAGS, _FORKED_WITHOUT_EXEC = 7, 0x40
 # A link costs about 5 microseconds, so this keeps scanning near 0.2% of a core.
 _LINKS_PER_S = 400
 
@@ -33,7 +32,7 @@ def identify(pid: int) -> Identity | None:
     """None when there is no such process, or no /proc."""
     if not (fields := procfs.stat(f"/proc/{pid}")):
         return None
-    return Identity(fields[procfs.NAME], int(fields[procfs.PARENT]), bool(int(fields[_FLAGS]) & _FORKED_WITHOUT_EXEC))
+    return Identity(fields[procfs.NAME], int(fields[procfs.PARENT]), procfs.is_fork(fields))
 
 
 @dataclass(slots=True)

@@ -88,7 +88,7 @@ def _surroundings(text: str, line: int) -> tuple[bool, bool, str]:
             loop = node
     wakes = any(_WAKERS.fullmatch(name) for name in _calls(function)) or _goes_on_after(loop, function)
     # One call is the wait itself.
-    does_more = len(_calls(loop)) > 1
+    does_more = len(_calls(loop)) > 1 or _in_comprehension(function, line)
     header = text.split("\n")[loop.lineno - 1].strip().removesuffix(":")[:100] if loop else ""
     return wakes, isinstance(loop, ast.For) or does_more or _counts_turns(loop), header
 
@@ -98,6 +98,11 @@ def _goes_on_after(loop: ast.While | ast.For | None, function: ast.AST | None) -
     if loop is None or not (isinstance(loop, ast.For) or isinstance(loop.test, ast.Compare)):
         return False
     return getattr(function, "end_lineno", 0) > (loop.end_lineno or 0)
+
+
+def _in_comprehension(function: ast.AST | None, line: int) -> bool:
+    nodes = ast.walk(function) if function else ()
+    return any(isinstance(node, ast.ListComp | ast.GeneratorExp) and _holds(node, line) for node in nodes)
 
 
 def _counts_turns(loop: ast.AST | None) -> bool:

@@ -17,7 +17,7 @@ import psutil
 from gputop_tests.model.processes import Awaited, Call, Process, Scene, Thing, Thread, Wait
 from gputop_tests.sources import procfs
 from gputop_tests.sources.counters import cpu_clock_s
-from gputop_tests.sources.waits import syscalls
+from gputop_tests.sources.waits import syscalls, timers
 from gputop_tests.sources.waits.ends import Ends
 from gputop_tests.sources.waits.holders import Holders
 
@@ -44,6 +44,7 @@ class _Seen:
     step: str = ""
     threads: dict[int, tuple[str, syscalls.Syscall, Thread]] = field(default_factory=dict)
     sockets: tuple[int, ...] = ()
+    may_have_timer: bool = False
 
 
 class Inspector:
@@ -57,7 +58,7 @@ class Inspector:
         processes: dict[int, Process] = {}
         queue = list(family)
         for pid in queue:
-            process = self._process(pid, pid in family) if sys.platform == "linux" else _without_procfs(pid)
+            process = self._process(pid, pid in family, lead_tid) if sys.platform == "linux" else _without_procfs(pid)
             if process is None:
                 continue
             processes[pid] = process
@@ -82,7 +83,7 @@ class Inspector:
             and (any(folder in path for folder in folders if folder != "//") or path in named)
         )
 
-    def _process(self, pid: int, in_family: bool) -> Process | None:
+    def _process(self, pid: int, in_family: bool, lead_tid: int) -> Process | None:
         seen = self._seen.setdefault(pid, _Seen())
         ends = Ends(pid, self._holders, self._shallow)
         cpu_s = cpu_clock_s(pid)
@@ -94,6 +95,7 @@ class Inspector:
             seen.step = "" if self._shallow else _step(procfs.read(f"/proc/{pid}/cmdline").split("\0"))
             tids = procfs.listing(f"/proc/{pid}/task")
             seen.threads = {tid: read for tid in tids if (read := self._thread(pid, tid, seen, ends))}
+            seen.may_have_timer = timers.may_have_timer(pid, fields, is_worker=lead_tid in tids)
             targets = procfs.open_files(pid).values() if in_family else ()
             seen.sockets = tuple(int(target[8:-1]) for target in targets if target.startswith("socket:["))
         if not seen.threads:
@@ -104,7 +106,9 @@ class Inspector:
             for _, syscall, thread in seen.threads.values()
         )
         moved = sum(socket.moved_bytes for inode in seen.sockets if (socket := self._holders.socket(inode)))
-        return Process(pid, seen.parent, seen.name, threads, seen.step, tcp_bytes=moved)
+        return Process(
+            pid, seen.parent, seen.name, threads, seen.step, tcp_bytes=moved, may_have_timer=seen.may_have_timer
+        )
 
     def _thread(self, pid: int, tid: int, seen: _Seen, ends: Ends) -> tuple[str, syscalls.Syscall, Thread] | None:
         folder = f"/proc/{pid}/task/{tid}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import signal
 import socket
 import struct
 from collections.abc import Iterable
@@ -19,6 +20,7 @@ _TIMEVAL = struct.Struct("ll")
 _TIMEOUT_COMMAND = re.compile(
     r"(?:[^\0]*/)?timeout\0(?:(?:-[a-z]*[ks]|--kill-after|--signal)\0[^\0]+\0|-[^\0]*\0)*(\d*\.?\d+)([smhd]?)\0"
 )
+_WALL_CLOCK_TIMER = re.compile(r"^ClockID: [017]$", re.MULTILINE)
 _UNITS_S = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
@@ -31,6 +33,19 @@ def time_left_s(pid: int, call: Call, files: Iterable[tuple[int, bool, str]]) ->
         elif target.startswith("socket:[") and call in _SOCKET_TIMEOUTS:
             found.append(_of_socket(pid, fd, _SOCKET_TIMEOUTS[call]))
     return min(filter(None, found), default=None)
+
+
+def may_have_timer(pid: int, stat: list[str], is_worker: bool) -> bool:
+    """It has a POSIX timer on a wall clock, or is ready for an alarm. When either is due cannot be seen."""
+    if stat[procfs.NAME] == "timeout":
+        return False
+    if _WALL_CLOCK_TIMER.search(procfs.read(f"/proc/{pid}/timers")):
+        return True
+    # A worker's handler is pytest-timeout's, and a fork inherits a handler without its alarm.
+    if is_worker or procfs.is_fork(stat):
+        return False
+    # bash and Go catch every signal.
+    return procfs.catches(pid, signal.SIGALRM) and not procfs.catches(pid, signal.SIGVTALRM)
 
 
 def timeout_in(command_line: str) -> float | None:

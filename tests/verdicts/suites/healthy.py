@@ -134,6 +134,23 @@ def test_unclear_event_used_as_a_sleep():
         never.wait(0.25)
 
 
+def test_unclear_waits_in_a_comprehension():
+    never = threading.Event()
+    assert not any(never.wait(0.25) for _ in range(SLOW_S * 4))
+
+
+def test_unclear_child_program_has_a_timer():
+    with open("held.lock", "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        assert subprocess.run(["flock", "--timeout", str(SLOW_S), "held.lock", "true"]).returncode == 1
+
+
+def test_unclear_child_program_expects_an_alarm():
+    script = f"from signal import *; signal(SIGALRM, lambda *_: exit()); alarm({SLOW_S}); input()"
+    never_written, _ = os.pipe()
+    subprocess.run([sys.executable, "-c", script], stdin=never_written, check=True)
+
+
 def test_unclear_thread_polls_then_signals():
     done = threading.Event()
 

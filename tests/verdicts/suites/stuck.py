@@ -188,6 +188,13 @@ def test_task_is_stuck_in_a_process_pool():
     ProcessPoolExecutor(1, fork).submit(stuck_task).result()
 
 
+def test_native_wait_for_a_thread_lost_in_a_fork():
+    semaphore = ctypes.create_string_buffer(32)
+    child = fork.Process(target=libc.sem_wait, args=[semaphore])
+    child.start()
+    child.join()
+
+
 def test_timeout_was_ignored():
     never_written, _ = os.pipe()
     subprocess.run(["timeout", "1", "sh", "-c", "trap '' TERM; exec cat"], stdin=never_written)
