@@ -31,6 +31,7 @@ def to_plain(value: Any) -> dict[str, Any]:
 
 
 _dumps = json.JSONEncoder(separators=(",", ":"), default=to_plain, check_circular=False).encode
+_scan = json.JSONDecoder().raw_decode
 
 
 def encode(event: Event) -> bytes:
@@ -53,7 +54,7 @@ def _cut(value: Any, most: int) -> Any:
 def decode(line: bytes | str) -> Event | None:
     """The line's event, or None when its type is one that this version does not know."""
     try:
-        fields = json.loads(line)
+        fields = _loads(line)
     except (ValueError, RecursionError) as error:
         raise BadLine(f"not JSON: {error}") from None
     if not isinstance(fields, dict) or not isinstance(fields.get("type"), str) or "time" not in fields:
@@ -62,10 +63,20 @@ def decode(line: bytes | str) -> Event | None:
     return None if kind is None else from_plain(kind, fields)
 
 
+def _loads(line: bytes | str) -> Any:
+    """json.loads spends as long on encodings and white space as on a short line."""
+    if isinstance(line, bytes) and line.startswith(b"{") and line.endswith(b"}\n"):
+        text = line.decode(errors="surrogatepass")
+        value, end = _scan(text)
+        if end == len(text) - 1:
+            return value
+    return json.loads(line)
+
+
 def from_plain(kind: type[_T], fields: Any) -> _T:
     """Build a dataclass from parsed JSON, skipping the fields that it does not have."""
     try:
-        return typing.cast(_T, _reader(typing.cast(Any, kind))(fields))
+        return _reader(kind)(fields)  # type: ignore[arg-type, no-any-return]
     except (TypeError, OverflowError) as error:
         raise BadLine(f"bad {kind.__name__}: {error}") from None
 
@@ -92,9 +103,23 @@ def _reader(hint: Any) -> _Reader:
 def _dataclass_reader(kind: Any) -> _Reader:
     hints = typing.get_type_hints(kind)
     readers = {field.name: _reader(hints[field.name]) for field in dataclasses.fields(kind)}
-    return lambda value: kind(
-        **{name: readers[name](each) for name, each in _checked(dict, value).items() if name in readers}
-    )
+    # Most fields are texts and nulls, which need no more than a look at their type.
+    plain = {(name, each) for name in readers for each in (str, bool, types.NoneType) if _allows(hints[name], each)}
+
+    def read(value: Any) -> Any:
+        fields = {}
+        for name, each in _checked(dict, value).items():
+            if (name, type(each)) in plain:
+                fields[name] = each
+            elif name in readers:
+                fields[name] = readers[name](each)
+        return kind(**fields)
+
+    return read
+
+
+def _allows(hint: Any, kind: type) -> bool:
+    return hint is kind or (typing.get_origin(hint) is types.UnionType and kind in typing.get_args(hint))
 
 
 def _number(value: Any) -> float:
