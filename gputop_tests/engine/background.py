@@ -25,6 +25,10 @@ class Lane:
         self._waiting: deque[Callable[[], None]] = deque()
         self._running: dict[object, float] = {}
 
+    @property
+    def is_swamped(self) -> bool:
+        return len(self._waiting) > 2 * self._width
+
     def submit(self, work: Callable[[], _T], done: Callable[[_T | None], None], urgent: bool = False) -> None:
         """``done`` is called once, on the engine's thread: with None if the work raised or was given up on."""
         finished = False

@@ -24,6 +24,7 @@ from gputop_tests.model.processes import Scene
 
 # A verdict waits this long for native stacks, and a kill or a dump longer.
 _VERDICT_PATIENCE_S, _DUMP_PATIENCE_S = 1.5, 20.0
+_SWAMPED_DELAY_S = 4.0
 
 Hook = Callable[[ev.Event], str]
 
@@ -134,7 +135,7 @@ class Incidents:
         is_hang = finding.level is Level.HANG
         if watch.verdict is None or isinstance(watch.verdict, ev.Hang) != is_hang:
             self._raise(watch, finding)
-        elif is_hang and watch.report is not None and (self._run.settings.on_hang == "kill" or watch.cancelled):
+        elif is_hang and watch.report and watch.awaits_kill(self._run.settings):
             self._roster.poll()
             # Of two workers that wait for each other, one is enough.
             if watch.steps == watch.job.steps and not self._endings.frees(watch):
@@ -188,10 +189,16 @@ class Incidents:
             text = save(evidence)[0]
             if watch.verdict is verdict:
                 watch.report = text
-                self.judge.inspect(watch)
+                if watch.awaits_kill(run.settings):
+                    self.judge.inspect(watch)
 
-        self._lane.submit(work, gathered)
-        run.journal.call_later(_VERDICT_PATIENCE_S, lambda: announce(evidences.quick(watch, scene, finding)))
+        # When many hang at once, naming them all comes before any native stack.
+        if swamped := self.judge.is_swamped or self._lane.is_swamped:
+            run.journal.call_later(_SWAMPED_DELAY_S, lambda: self._lane.submit(work, gathered))
+        else:
+            self._lane.submit(work, gathered)
+        patience_s = 0 if swamped else _VERDICT_PATIENCE_S
+        run.journal.call_later(patience_s, lambda: announce(evidences.quick(watch, scene, finding)))
 
     def _announce(self, watch: Watch, evidence: Evidence, path: str | None) -> ev.Verdict:
         journal, finding, job = self._run.journal, evidence.finding, watch.job

@@ -23,8 +23,8 @@ from gputop_tests.sources.waits.inspector import Bounds, under_debugger
 # A scene is not taken in one instant, so a verdict needs two in a row that agree.
 _CONFIRM_AFTER_S = 0.15
 _STUCK_INSPECTION_S = 15.0
-# py-spy costs some 15 ms of CPU, so the stacks that no verdict needs are rationed.
-_ROTATION_S, _VIEWED_ROTATION_S, _ROTATION_BURST = 15.0, 0.7, 4
+# py-spy costs 15 to 50 ms of CPU, so the stacks that no verdict needs are rationed.
+_ROTATION_S, _VIEWED_ROTATION_S, _ROTATION_BURST = 30.0, 0.7, 4
 _SAME_WORKER_S = 2.0
 _SPIN_SAMPLE_GAP_S = 0.05
 
@@ -52,6 +52,10 @@ class Judge:
         self._rotation_at = 0.0
         self.focus = ""
 
+    @property
+    def is_swamped(self) -> bool:
+        return self._lane.is_swamped
+
     def hang_after_s(self, watch: Watch) -> float:
         return watch.hang_after_s(self._run.settings.hang_after)
 
@@ -72,7 +76,7 @@ class Judge:
             return
         now, hang_after_s, observer = time.monotonic(), self.hang_after_s(watch), watch.observer
         quiet_s, family, steps = watch.quiet_s(now, hang_after_s), watch.family, watch.job.steps
-        watch.inspecting, bounds = True, self.bounds()
+        watch.inspecting, watch.stirred, bounds = True, False, self.bounds()
         stale = now - watch.stacks_at >= min(hang_after_s / 8, 3)
         with_stacks = quiet_s >= hang_after_s or (quiet_s >= hang_after_s / 2 and stale)
 
@@ -130,9 +134,13 @@ class Judge:
         if quiet_s < min(hang_after_s / 4, 5):
             return False
         if watch.verdict:
-            return since_s >= hang_after_s / 6 or (watch.report is not None and since_s >= 2)
+            awaits_kill = watch.awaits_kill(self._run.settings)
+            return since_s >= (min(hang_after_s / 6, 2) if awaits_kill else hang_after_s / 6)
         if quiet_s >= hang_after_s:
             return since_s >= min(hang_after_s / 8, 2) or quiet_s - since_s < hang_after_s
+        if not (watch.stirred or watch.dependencies or watch.bystanders):
+            # It is where it was. Hundreds of workers can be in this state at once.
+            return since_s >= hang_after_s / 4
         # A move counts from when it is seen, so the gap between looks adds to the time that a verdict takes.
         return since_s >= min(hang_after_s / 6, 1.5)
 

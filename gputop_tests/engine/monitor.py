@@ -28,7 +28,7 @@ from gputop_tests.model.text import duration
 from gputop_tests.sources.process_table import ProcessTable
 from gputop_tests.sources.runners.base import Runner
 
-_POLL_S, _VIEWED_POLL_S, _ENDING_POLL_S = 0.25, 0.1, 0.03
+_VIEWED_POLL_S, _ENDING_POLL_S = 0.1, 0.03
 _OUTPUT_BYTES, _VIEWED_OUTPUT_BYTES = 32 * 1024, 256 * 1024
 # A tick this late means that we were stopped, or the machine slept. The run then stood still as well.
 _LATE_S = 3.0
@@ -62,6 +62,7 @@ class Monitor:
         _allow_many_files()
         self._viewed_interval_s = min(1.0, max(0.25, settings.hang_after / 8))
         self._unviewed_interval_s = min(2.0, max(self._viewed_interval_s, settings.hang_after / 16))
+        self._unviewed_poll_s = max(0.25, self._unviewed_interval_s / 4)
         self._runners = runners
         table = ProcessTable(target.pid, target.keeper)
         self._run = run = Run(target, settings, journal, table, hindsight or Hindsight())
@@ -82,7 +83,7 @@ class Monitor:
         while not self._leaving and not self._shutdown.is_over():
             with journal.guard("the engine"):
                 self._step()
-            poll_s = _VIEWED_POLL_S if journal.viewers else _POLL_S
+            poll_s = _VIEWED_POLL_S if journal.viewers else self._unviewed_poll_s
             until_tick_s = self._tick_due_at - time.monotonic()
             journal.serve(_ENDING_POLL_S if self._endings.under_way else max(0.01, min(poll_s, until_tick_s)))
         code = None

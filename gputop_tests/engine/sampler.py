@@ -85,7 +85,7 @@ class Sampler:
         watch.cpu_pct = (watch.cpu_pct + 100 * usage.cpu_s / elapsed_s) / 2
         printed_bytes = 0
         if usage.cpu_s or watch.job.output_files or not watch.rss_bytes:
-            watch.ran = True
+            watch.ran = watch.stirred = True
             watch.rss_bytes = sum(each.counters.rss_bytes for pid in watch.family if (each := table.tracked.get(pid)))
             printed_bytes = self._roster.read_output(watch, now)
         watch.gpus = gpus = self.gpus.uses(watch.family)

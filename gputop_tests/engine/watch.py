@@ -19,6 +19,7 @@ from gputop_tests.engine.observer import Observer
 from gputop_tests.model import events as ev
 from gputop_tests.model.gpus import GpuUse
 from gputop_tests.model.processes import Usage
+from gputop_tests.model.settings import Settings
 from gputop_tests.model.stacks import ThreadStack
 from gputop_tests.sources.capture import Capture
 from gputop_tests.sources.runners.base import Job, Runner
@@ -61,8 +62,9 @@ class Watch:
     stacks: tuple[ThreadStack, ...] = ()
     stacks_at: float = 0.0
     stacks_test: ev.TestStart | None = None
-    # It has used CPU since its limits were last checked.
+    # It has used CPU since its limits were last checked, and since it was last inspected.
     ran: bool = True
+    stirred: bool = True
 
     history: History = field(default_factory=History)
     finding: Finding | None = None
@@ -107,6 +109,10 @@ class Watch:
     def hang_after_s(self, default_s: float) -> float:
         wanted_s = self.job.hang_after_s or default_s
         return min(wanted_s, CANCELLED_HANG_AFTER_S) if self.cancelled else wanted_s
+
+    def awaits_kill(self, settings: Settings) -> bool:
+        """Its evidence is complete, and one more look that finds it hung will end it."""
+        return self.report is not None and (settings.on_hang == "kill" or self.cancelled)
 
     def printed(self, text: str, now: float) -> None:
         self.last_output = (self.last_output + text[-LAST_OUTPUT_CHARACTERS:])[-LAST_OUTPUT_CHARACTERS:]

@@ -73,7 +73,7 @@ def unclaimed(tree: ProcessTree, claimed: Mapping[int, Job]) -> list[int]:
                 break
         return True
 
-    return [pid for pid in parents if is_free(pid)]
+    return [pid for pid in parents if (pid not in claimed or claimed[pid].stand_in) and is_free(pid)]
 
 
 def family(tree: ProcessTree, head: int) -> Iterator[int]:

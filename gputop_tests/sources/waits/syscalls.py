@@ -7,6 +7,7 @@ import select
 import struct
 import time
 from dataclasses import dataclass
+from functools import lru_cache
 
 from gputop_tests.model.processes import Call
 from gputop_tests.sources import procfs
@@ -64,6 +65,7 @@ class Syscall:
     files: tuple[tuple[int, bool], ...] = ()
 
 
+@lru_cache(maxsize=256)
 def call_in_kernel(function: str) -> Call:
     found = (call for call, parts in _KERNEL_CALLS.items() if any(part in function for part in parts))
     return next(found, Call.UNKNOWN)
