@@ -1,15 +1,18 @@
-"""How much slower a run is under the monitor, beside the same run without it. It takes about five minutes.
+"""How much slower a run is under the monitor, beside the same run without it. It takes about ten minutes.
 
-Run it on a quiet machine with: python benchmarks/overhead.py [startup] [trivial] [compute] [output] [memory]
+Run it on a quiet machine with:
+    python benchmarks/overhead.py [startup] [trivial] [instructions] [compute] [output] [memory]
 """
 
 from __future__ import annotations
 
+import re
+import subprocess
 import sys
 import time
 
 import psutil
-from side_by_side import MONITOR, PYTEST, memory_mb, scratch_project, take_turns, verdict
+from side_by_side import MONITOR, PYTEST, memory_mb, scratch_project, take_turns, verdict, wall_s
 
 TRIVIAL = "import pytest\n@pytest.mark.parametrize('n', range({count}))\ndef test_it(n): pass\n"
 GIGABYTE = "yes 'tests/models/test_flux.py::test_export[bf16] PASSED' | head -c 1000000000"
@@ -28,12 +31,30 @@ def trivial() -> bool:
         project.write("test_it.py", TRIVIAL.format(count=10_000))
         commands = [PYTEST, [*MONITOR, "--", *PYTEST], [*KILLING, *PYTEST]]
         # As in CI, something reads the output.
-        bare, *watched = take_turns(project, [["sh", "-c", '"$@" | cat', "sh", *each] for each in commands], rounds=3)
-    names = ("10,000 trivial tests", "The same with --on-hang kill")
-    results = zip(names, watched, strict=True)
-    return False not in (
-        [verdict(name, f"{s / bare - 1:+.1%} on {bare:.2f} s", s <= 1.05 * bare, "+5%") for name, s in results]
-    )
+        bare, *watched = take_turns(project, [["sh", "-c", '"$@" | cat', "sh", *each] for each in commands], rounds=5)
+    return within_5_percent("10,000 trivial tests", bare, watched, f"{bare:.2f} s")
+
+
+def instructions() -> bool:
+    """The probe's share of pytest's own work. Unlike a time, it does not vary with the machine. It needs valgrind."""
+    valgrind = ["valgrind", "--tool=cachegrind", "--cache-sim=no", "--cachegrind-out-file=/dev/null", *PYTEST]
+    probed = ["env", "PYTEST_PLUGINS=gputop_probe.plugin", *valgrind]
+    with scratch_project() as project:
+        project.write("test_it.py", TRIVIAL.format(count=2000))
+        wall_s(project, PYTEST)
+
+        def count(command: list[str]) -> int:
+            errors = project.start(command, env={"PYTHONHASHSEED": "0"}, stderr=subprocess.PIPE).communicate()[1]
+            return max(int(each.replace(b",", b"")) for each in re.findall(rb"I +refs: +([\d,]+)", errors))
+
+        bare, *watched = map(count, [valgrind, [*MONITOR, "--", *probed], [*KILLING, *probed]])
+    return within_5_percent("Instructions in 2,000 trivial tests", bare, watched, f"{bare:,}")
+
+
+def within_5_percent(name: str, bare: float, watched: list[float], base: str) -> bool:
+    results = zip((name, "The same with --on-hang kill"), watched, strict=True)
+    met = [verdict(label, f"{cost / bare - 1:+.1%} on {base}", cost <= 1.05 * bare, "+5%") for label, cost in results]
+    return all(met)
 
 
 def compute() -> bool:
@@ -74,5 +95,5 @@ def memory() -> bool:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (startup, trivial, compute, output, memory)}
+    parts = {part.__name__: part for part in (startup, trivial, instructions, compute, output, memory)}
     sys.exit(False in [parts[name]() for name in sys.argv[1:] or parts])

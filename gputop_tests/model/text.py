@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
+from typing import TYPE_CHECKING
 
-from gputop_tests.model.stacks import Frame
+# This module loads before the command starts.
+if TYPE_CHECKING:
+    from gputop_tests.model.stacks import Frame
 
 _ESCAPE = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]"
