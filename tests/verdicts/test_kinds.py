@@ -136,6 +136,28 @@ def test_every_suspicion_is_withdrawn(healthy):
     assert raised == {event["id"] for event in healthy.events("cleared")}
 
 
+def test_when_many_hang_at_once_each_is_named_and_gets_native_stacks(project):
+    project.write(
+        "test_it.py",
+        """
+        import glob, threading, time
+        def test_it(worker_id):
+            open(f"{worker_id}.ready", "w").close()
+            while len(glob.glob("*.ready")) < 12:
+                time.sleep(0.05)
+            threading.Event().wait()
+        """,
+    )
+    project.watch(*PYTEST, "-p", "xdist", "-n12", "--dist=each", env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+
+    def explained():
+        hangs = project.events("hang")
+        return {hang["worker"] for hang in hangs if "[native]" in project.read(f"out/{hang['evidence']}")}
+
+    wait_for(lambda: len(explained()) >= 12, explained)
+    assert explained() == {f"gw{number}" for number in range(12)}
+
+
 def test_a_wait_that_an_alarm_will_end_is_left_alone(project):
     shutil.copy(SUITES / "alarms.py", project.folder / "test_it.py")
     shutil.copy(SUITES / "outside.py", project.folder)
