@@ -84,7 +84,8 @@ def memory() -> bool:
 
     pairs = {
         "100,000 tests against 10,000": (peak_mb(PYTEST, 100_000), peak_mb(PYTEST, 10_000)),
-        "5 GB of output against 1 GB": tuple(peak_mb(["sh", "-c", "; ".join([GIGABYTE] * n)]) for n in (5, 1)),
+        # The first gigabytes pass while the engine is still loading.
+        "15 GB of output against 5 GB": tuple(peak_mb(["sh", "-c", "; ".join([GIGABYTE] * n)]) for n in (15, 5)),
     }
     return False not in (
         [
