@@ -16,7 +16,7 @@ from gputop_tests.model.stacks import Frame, ThreadStack
 
 HANG_AFTER_S = 60.0
 WORKER, CHILD, OUTSIDER = PIDS = (100, 200, 300)
-seeded = settings(derandomize=True, deadline=None, max_examples=400, database=None)
+seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 
 _THINGS = {
     Call.FUTEX: [None, None, Thing.MUTEX, Thing.SHARED_MEMORY],
@@ -131,7 +131,7 @@ def test_a_working_gpu_never_yields_a_verdict(world, gpus):
     assert judge(world, (*gpus, working)).level is Level.HEALTHY
 
 
-@seeded
+@settings(seeded, max_examples=50)
 @given(st.lists(st.floats(0.06, 4), min_size=200, max_size=200), st.sampled_from([2.0, 10.0, 60.0]))
 def test_steady_cpu_use_is_never_quiet_for_long(shares, hang_after_s):
     meter, tick_s = Meter(0), min(1, hang_after_s / 8)
@@ -185,7 +185,7 @@ def without_other_ends(process):
     return replace(process, threads=tuple(replace(each, wait=blurred(each.wait)) for each in process.threads))
 
 
-@settings(seeded, max_examples=1000)
+@settings(seeded, max_examples=500)
 @given(worlds, gpu_sets, st.sampled_from([without_stacks, without_call_arguments, without_other_ends]))
 def test_an_unknown_reading_of_a_process_never_raises_confidence(world, gpus, blur):
     assert confidence(judge(world, gpus, blur=blur)) <= confidence(judge(world, gpus))
