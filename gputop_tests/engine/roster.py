@@ -93,7 +93,7 @@ class Roster:
         del self._run.watches[job.pid]
         self._claimed.pop(job.pid, None)
         self._families_as_of = None
-        self.left_unfinished |= watch.running is not None or (watch.ending and watch.cancelled)
+        self.left_unfinished |= watch.running is not None or (watch.ending and bool(self._run.journal.state.cancel))
         if job.junit_path:
             self.junit_paths.add(job.junit_path)
         for fd in job.output_files:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterable
@@ -23,6 +25,7 @@ JunitWriter = Callable[[Path, Iterable[ev.Event], str], None]
 # A cancelled CI job has about five seconds. The signal is held back at most this long, for the stacks' sake.
 _CANCEL_DUMP_S, _DEADLINE_DUMP_S = 1.5, 4.0
 _SIGNAL_GRACE_S, _ORPHAN_GRACE_S = 1.0, 2.0
+_NAMELESS_CASE = re.compile(rb'<testcase(?![^>]* name=")')
 
 
 class Shutdown:
@@ -85,7 +88,7 @@ class Shutdown:
         if self.deadline_passed:
             self._junit("The run passed its deadline.")
         elif self._cancelled_at is not None:
-            self._junit("The run was cancelled.", interrupted=self._endings.roster.left_unfinished)
+            self._junit("The run was cancelled.", interrupted=self._was_interrupted())
         elif self._run.journal.state.incidents and not all(map(self._is_pytests_own, self._junit_paths())):
             self._junit("The run ended before this test did.")
 
@@ -120,8 +123,18 @@ class Shutdown:
             return False
         return changed >= self._began and changed != self._ours.get(path)
 
+    def _was_interrupted(self) -> bool:
+        """On Ctrl-C pytest leaves out a test that it has not heard the end of, or writes it as a nameless pass."""
+        if self._endings.roster.left_unfinished:
+            return True
+        for path in filter(self._is_pytests_own, self._junit_paths()):
+            with contextlib.suppress(OSError):
+                if os.path.isfile(path) and _NAMELESS_CASE.search(Path(path).read_bytes()):
+                    return True
+        return False
+
     def _junit(self, reason: str, interrupted: bool = False) -> None:
-        """The file that pytest writes on Ctrl-C has the ``interrupted`` test as a nameless pass."""
+        """Once ``interrupted``, pytest's own file is replaced too."""
         journal, folder = self._run.journal, self._run.journal.recorder.folder
         if folder is None or self._write_junit is None:
             return

@@ -126,6 +126,30 @@ def test_a_cancelled_job_still_tells(project, workers, number, send):
     wait_for(lambda: not project.survivors(), project.survivors)
 
 
+def test_a_cancel_between_two_reports_leaves_no_nameless_test(project):
+    project.write("test_it.py", "def test_only(): pass")
+    project.write(
+        "conftest.py",
+        """
+        import os, time
+        import pytest
+
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_runtest_logreport(report):
+            if report.when == "teardown" and "PYTEST_XDIST_WORKER" not in os.environ:
+                open("held", "w").close()
+                time.sleep(600)
+        """,
+    )
+    monitor = project.watch(*PYTEST, "-n1", "--junitxml=junit.xml", hang_after=600)
+    project.first("test_end")
+    wait_for((project.folder / "held").exists, "the controller to hold the last report back")
+    monitor.send_signal(signal.SIGINT)
+    assert project.finish(monitor) != 0
+    assert project.junit("out/junit-pytest.xml") == [(None, "passed")]
+    assert project.junit() == [("run", "error"), ("test_only", "passed")]
+
+
 RUNS_OUT_OF_FILES = """
     import os, resource, sys, time
 
