@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from gputop_tests import __version__
-from gputop_tests.cli import exit_codes
+from gputop_tests.cli import exit_codes, streams
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.text import plain
 
@@ -53,6 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"gputop-tests {__version__}")
         return 0
     command = words.pop(0) if words and not words[0].startswith("-") else "attach"
+    streams.allow_any_text()
     try:
         if command not in COMMANDS:
             raise UserError(

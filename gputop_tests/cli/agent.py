@@ -9,8 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from gputop_tests.cli.attach_local import LocalRuns
-from gputop_tests.cli.attach_run import without_budgets
+from gputop_tests.cli.attach.local_runs import LocalRuns
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.settings import Settings
 from gputop_tests.remote import wire
@@ -60,7 +59,7 @@ def _watch(agent: Agent, watch: wire.Watch, folder: Path) -> None:
     )
     # A reconnection must not turn the options that end tests on another run.
     if not is_same_run and not watch.watch_all:
-        settings = without_budgets(settings)
+        settings = settings.without_budgets()
     runs = LocalRuns(settings, watch.pid, hook=agent.hook if watch.hook else None, watch_all=watch.watch_all)
 
     def beat() -> wire.Beat:

@@ -6,12 +6,12 @@ import os
 import shutil
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 from gputop_tests import demo
 from gputop_tests.cli.options import WATCHING, Parser, project_folder
-from gputop_tests.cli.run import run, wants_tui
+from gputop_tests.cli.run import run
+from gputop_tests.cli.streams import wants_tui
 from gputop_tests.recording import home
 from gputop_tests.recording.writer import default_folder
 
@@ -32,8 +32,7 @@ def main(arguments: list[str]) -> int:
     if not wants_tui(settings) and not settings.readonly:
         settings = parser.settings(flags, hang_after=_HANG_AFTER_S, on_hang="kill")
     disposable, out = settings.out is None, (settings.out or default_folder(project_folder())).absolute()
-    settings = replace(
-        settings,
+    settings = settings._replace(
         out=out,
         sysfs=settings.sysfs.absolute(),
         metrics_file=settings.metrics_file and settings.metrics_file.absolute(),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 import sys
 import time
@@ -36,8 +35,6 @@ def main(arguments: Sequence[str]) -> int:
         if run.damaged_lines:
             skipped = plural(run.damaged_lines, "damaged line")
             print(one_line(f"gputop-tests: skipped {skipped} in {run.folder}."), file=sys.stderr)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
     print(json.dumps(found, default=to_plain, indent=2) if flags.json else "\n".join(_lines(before, after, found)))
     sys.stdout.flush()
     return 0

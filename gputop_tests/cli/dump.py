@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import io
 import json
 import shlex
-import sys
 from typing import Any
 
-from gputop_tests.cli.attach import process_id
-from gputop_tests.cli.attach_glance import Glance, Sight, take_glance
-from gputop_tests.cli.options import Parser
+from gputop_tests.cli.glance import Glance, Sight, take_glance
+from gputop_tests.cli.options import Parser, process_id
 from gputop_tests.model import codec
 from gputop_tests.model.render import stack_text
 from gputop_tests.model.text import duration, one_line
@@ -29,8 +26,6 @@ def main(arguments: list[str]) -> int:
     flags = parser.parse_args(arguments)
     run = discovery.run_of(process_id(flags.pid), climb=False)
     glance = take_glance(run, parser.settings(flags))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     text = json.dumps(_as_json(run, glance), indent=2, default=codec.to_plain) if flags.json else _as_text(run, glance)
     print(text, flush=True)
     return 0

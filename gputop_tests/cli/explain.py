@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 import sys
 from collections.abc import Sequence
@@ -27,8 +26,6 @@ def main(arguments: Sequence[str]) -> int:
     if flags.log is None and (sys.stdin is None or sys.stdin.isatty()):
         parser.error("name a log file, or pipe one in")
     findings = _read(None if flags.log in (None, "-") else flags.log)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     print(json.dumps(as_json(findings), indent=2) if flags.json else as_text(findings), flush=True)
     return 0
 

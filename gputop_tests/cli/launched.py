@@ -9,7 +9,7 @@ import sys
 import threading
 
 from gputop_tests.cli import exit_codes, watching
-from gputop_tests.cli.run import CANCELLING, PASSED_ON
+from gputop_tests.cli.signals import CANCELLING, PASSED_ON, on_signals
 from gputop_tests.engine.injection import ProbeFolder
 from gputop_tests.engine.journal import Journal
 from gputop_tests.engine.launch import Launched
@@ -40,7 +40,7 @@ def watch(
     if problem:
         journal.warn("probe", problem)
 
-    def on_signal(number: int, _frame: object = None) -> None:
+    def on_signal(number: int) -> None:
         if with_tui and number in CANCELLING:
             from gputop_tests import tui
 
@@ -50,9 +50,7 @@ def watch(
             return
         (monitor.cancel if number in CANCELLING else target.signal)(number)
 
-    for number in (*CANCELLING, *PASSED_ON):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, on_signal)
+    on_signals(on_signal, CANCELLING + PASSED_ON)
     for missed in early:
         on_signal(missed)
     signal.signal(signal.SIGWINCH, lambda *_: target.resize())

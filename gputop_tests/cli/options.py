@@ -7,9 +7,8 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from gputop_tests.model.durations import seconds
 from gputop_tests.model.errors import UserError
@@ -19,6 +18,12 @@ from gputop_tests.model.settings import Settings
 def count(text: str) -> int:
     if not text.strip().isdecimal():
         raise ValueError(f"'{text}' is not a whole number.")
+    return int(text)
+
+
+def process_id(text: str) -> int:
+    if not text.isdecimal() or len(text) > 10 or int(text) == 0:
+        raise UserError(f"'{text}' is not a process id. Give a number, as ps or pgrep prints it.")
     return int(text)
 
 
@@ -47,8 +52,7 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     parse: Callable[[str], Any]
     metavar: str
     help: str

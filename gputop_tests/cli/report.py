@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 import sys
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from pathlib import Path
 from gputop_tests.cli.options import Parser
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.text import one_line
-from gputop_tests.recording import layout
+from gputop_tests.recording import home, layout
 from gputop_tests.recording.reader import ALL_FILES
 from gputop_tests.reporters.files import replacing
 from gputop_tests.reporters.report import page, text
@@ -27,26 +26,15 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("folder", metavar="DIR", type=Path, help="a recording, or a folder of them for the newest")
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write one self-contained page")
     flags = parser.parse_args(arguments)
-    digest = Digest(_newest(flags.folder))
+    if (folder := home.itself_or_newest(flags.folder)) != flags.folder:
+        print(f"Reading the newest recording there: {one_line(str(folder))}", file=sys.stderr)
+    digest = Digest(folder)
     if flags.html:
         _write_page(digest, flags.html)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
     print(text.render(digest), end="", flush=True)
     if flags.html:
         print(f"Wrote {one_line(str(flags.html))}", file=sys.stderr)
     return 0
-
-
-def _newest(folder: Path) -> Path:
-    if os.path.exists(folder / layout.EVENTS):
-        return folder
-    try:
-        newest = max(folder.glob(f"*/{layout.EVENTS}"), key=os.path.getmtime).parent
-    except (OSError, ValueError):
-        return folder
-    print(f"Reading the newest recording there: {one_line(str(newest))}", file=sys.stderr)
-    return newest
 
 
 def _write_page(digest: Digest, path: Path) -> None:

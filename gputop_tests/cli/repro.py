@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import io
 import json
 import os
-import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from gputop_tests.cli import exit_codes
 from gputop_tests.cli.options import Parser, count, project_folder
+from gputop_tests.cli.signals import on_signals
 from gputop_tests.model.durations import seconds
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.text import location, plural
-from gputop_tests.recording import home, layout
+from gputop_tests.recording import home
 from gputop_tests.recording.writer import default_folder
 from gputop_tests.repro import recorded as recordings
 from gputop_tests.repro import stage as stages
@@ -58,16 +58,13 @@ def main(arguments: Sequence[str]) -> int:
     if jobs and jobs > MAX_JOBS:
         raise UserError(f"--jobs: at most {MAX_JOBS} trials can run at once.")
     sysfs = parser.settings(flags).sysfs
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
     progress = Progress(sys.stderr if flags.json else sys.stdout)
 
     work: Callable[[Trials], Result]
     if flags.folder is None:
         invocation, rules = Invocation(tuple(command), os.getcwd()), timing.for_any_hang(hang_after_s)
         progress.say(f"Command    {join(command)}")
-        work = lambda trials: hunt(invocation, rules, repeat or REPEAT, trials, progress)  # noqa: E731
+        work = partial(hunt, invocation, rules, repeat or REPEAT, progress=progress)
     else:
         work = _from_recording(flags, command, repeat or REPEAT, hang_after_s, progress)
     progress.say()
@@ -119,9 +116,7 @@ def _parser() -> Parser:
 def _from_recording(
     flags: argparse.Namespace, command: list[str], repeat: int, hang_after_s: float | None, progress: Progress
 ) -> Callable[[Trials], Result]:
-    folder = flags.folder
-    if not os.path.exists(folder / layout.EVENTS) and (inside := home.recordings(folder)):
-        folder = inside[-1]
+    if (folder := home.itself_or_newest(flags.folder)) != flags.folder:
         progress.say(f"Recording  {quote(str(folder))} (the newest there)")
     recorded = recordings.load(folder, flags.test)
     for line in _introduction(recorded, command):
@@ -195,13 +190,11 @@ def _workplace(out: Path | None) -> Iterator[Path]:
 def _stop_on_signals(trials: Trials) -> list[int]:
     received: list[int] = []
 
-    def stop(number: int, _frame: object) -> None:
+    def stop(number: int) -> None:
         received.append(number)
         trials.stop_reason = "interrupted"
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, stop)
+    on_signals(stop)
     return received
 
 

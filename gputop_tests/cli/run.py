@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import argparse
 import os
-import signal
-import sys
-from dataclasses import replace
 
 from gputop_tests.cli import exit_codes
 from gputop_tests.cli.options import WATCHING, Parser, check_watching
+from gputop_tests.cli.signals import CANCELLING, PASSED_ON, on_signals
+from gputop_tests.cli.streams import say, wants_tui
 from gputop_tests.engine.injection import ProbeFolder
 from gputop_tests.engine.launch import Launched, LaunchError, initial_environment
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.settings import Settings
-from gputop_tests.model.text import one_line
 from gputop_tests.probe import protocol
-
-CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-PASSED_ON = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def main(arguments: list[str]) -> int:
@@ -48,7 +43,7 @@ def run(command: list[str], settings: Settings) -> int:
             raise UserError("A check failed, so the command was not started.")
     _open_standard_streams()
     with_tui = wants_tui(settings)
-    settings = replace(settings, headless=not with_tui)
+    settings = settings._replace(headless=not with_tui)
     environment = initial_environment() | {protocol.MONITOR_VARIABLE: str(os.getpid())}
     # A URL is a secret, and tests print their environment.
     environment.pop("GPUTOP_WEBHOOK", None)
@@ -61,14 +56,11 @@ def run(command: list[str], settings: Settings) -> int:
         problem = f"Cannot set up the pytest probe in the temporary folder: {error}. Watching from outside instead."
 
     early: list[int] = []
-    for number in (*CANCELLING, *PASSED_ON):
-        # One that is ignored, as under nohup, stays ignored for the command too.
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _frame: early.append(number))
+    on_signals(early.append, CANCELLING + PASSED_ON)
     try:
         target = Launched(command, environment, with_tui, probe.path if probe else None)
     except LaunchError as error:
-        print(f"gputop-tests: {one_line(str(error))}", file=sys.stderr)
+        say(str(error))
         return exit_codes.NOT_FOUND if error.not_found else exit_codes.CANNOT_RUN
 
     try:
@@ -85,19 +77,13 @@ def run(command: list[str], settings: Settings) -> int:
 
 
 def _see_out_unwatched(target: Launched, error: Exception) -> int:
-    print(f"gputop-tests: the monitor failed ({one_line(repr(error))}). The command runs on.", file=sys.stderr)
-    for number in (*CANCELLING, *PASSED_ON):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _frame: target.signal(number))
+    say(f"the monitor failed ({error!r}). The command runs on.")
+    on_signals(target.signal, CANCELLING + PASSED_ON)
     if target.relays[0].destination is None:
         target.relays[0].destination = 1
     target.wait()
     target.drain()
     return exit_codes.MONITOR_FAILED
-
-
-def wants_tui(settings: Settings) -> bool:
-    return not settings.headless and os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
 
 
 def _open_standard_streams() -> None:

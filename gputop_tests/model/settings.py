@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
+    """Not a dataclass, since importing that module would delay the command's start."""
+
     headless: bool = False
     hang_after: float = 60.0
     on_hang: str = "dump"
@@ -18,8 +19,7 @@ class Settings:
     sysfs: Path = Path("/sys")
     readonly: bool = False
     status_every: float = 60.0
-    # Webhook URLs are secrets.
-    webhook: tuple[str, ...] = field(default=(), repr=False)
+    webhook: tuple[str, ...] = ()
     hang_hook: str | None = None
     metrics_file: Path | None = None
     preflight: bool = False
@@ -27,3 +27,14 @@ class Settings:
     log: tuple[Path, ...] = ()
     ssh: tuple[str, ...] = ()
     ssh_config: Path | None = None
+
+    def __repr__(self) -> str:
+        """Webhook URLs are secrets."""
+        return f"Settings({self._replace(webhook=())._asdict()})"
+
+    @property
+    def ends_tests(self) -> bool:
+        return self != self.without_budgets()
+
+    def without_budgets(self) -> Settings:
+        return self._replace(on_hang="dump", test_timeout=None, deadline=None, slow_factor=None)

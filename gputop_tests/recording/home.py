@@ -61,6 +61,11 @@ def recordings(home: Path) -> list[Path]:
     return sorted(found, key=lambda folder: _changed_at(folder / layout.EVENTS))
 
 
+def itself_or_newest(folder: Path) -> Path:
+    """For a folder that is either a recording or holds some."""
+    return folder if os.path.exists(folder / layout.EVENTS) else [folder, *recordings(folder)][-1]
+
+
 def prune(home: Path) -> None:
     """Remove the oldest folders that we named ourselves. The newest stays, whatever its size."""
     # Our names start with the time. File times do not survive every CI cache.

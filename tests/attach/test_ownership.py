@@ -24,7 +24,7 @@ from harness import MONITOR, PYTEST, wait_for
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from gputop_tests.cli.attach_local import LocalRuns
+from gputop_tests.cli.attach.local_runs import LocalRuns
 from gputop_tests.engine import control, ownership
 from gputop_tests.engine.control_client import OwnerLine
 from gputop_tests.engine.journal import Journal

@@ -6,23 +6,21 @@ import importlib
 import os
 import re
 import shutil
-import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from gputop_tests import reporters
 from gputop_tests.cli import exit_codes
-from gputop_tests.cli.options import check_watching, project_folder
+from gputop_tests.cli.options import project_folder
+from gputop_tests.cli.signals import on_signals
+from gputop_tests.cli.streams import say, to_stderr, warn
 from gputop_tests.model import events as ev
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.ports import Feed
 from gputop_tests.model.settings import Settings
-from gputop_tests.model.text import one_line
 from gputop_tests.recording.writer import default_folder
 from gputop_tests.remote import wire
 from gputop_tests.remote.host import Host
@@ -40,14 +38,12 @@ _KEEP_ENDED = 20
 
 
 def main(settings: Settings, pid: int | None, prefixes: Sequence[str], sudo: bool, watch_all: bool) -> int:
-    check_watching(settings)
     routes = [Route.ssh(host, settings.ssh_config) for host in settings.ssh] + [*map(Route.through, prefixes)]
     routes = list(dict.fromkeys(routes))
     if pid is not None and len(routes) > 1:
         raise UserError("A PID belongs to one host. Give one --ssh or --exec, or leave the PID out.")
-    with_tui = not settings.headless and os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
-    fleet = _Fleet(replace(settings, headless=not with_tui), routes, pid, sudo, watch_all)
-    stop_metrics = reporters.keep_metrics_fresh(settings, lambda _kind, summary: _say(f"warning: {summary}"))
+    fleet = _Fleet(settings, routes, pid, sudo, watch_all)
+    stop_metrics = reporters.keep_metrics_fresh(settings, warn)
     try:
         return fleet.watch()
     finally:
@@ -71,9 +67,7 @@ class _Fleet:
         self._hosts[0].fails_quietly = len(routes) == 1 and not stays
 
     def watch(self) -> int:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, self._on_signal)
+        on_signals(self._on_signal)
         for host in self._hosts:
             host.start()
         try:
@@ -82,7 +76,7 @@ class _Fleet:
             self._close()
         if self._was_shown:
             for summary in filter(None, (closing_summary(mirror.state) for mirror in self._recent)):
-                print(summary, file=sys.stderr)
+                to_stderr(summary)
             return 0
         if self._signal:
             return 0 if self._stays else exit_codes.for_signal(self._signal)
@@ -92,7 +86,7 @@ class _Fleet:
         from gputop_tests import tui
 
         hosts = self._hosts
-        _say(f"connecting to {', '.join(host.label for host in hosts)}")
+        say(f"connecting to {', '.join(host.label for host in hosts)}")
         # Textual loads while the hosts connect.
         importlib.import_module("gputop_tests.tui.app")
         enough_at = time.monotonic() + _FLEET_PATIENCE_S
@@ -116,7 +110,7 @@ class _Fleet:
         for host in hosts:
             if host.expected == 0 and host not in self._greeted:
                 self._greeted.add(host)
-                _say(f"connected to {host.label}; waiting for a test run there")
+                say(f"connected to {host.label}; waiting for a test run there")
         is_quiet = all(host.is_settled and not host.runs.live for host in hosts)
         return not self._stays and is_quiet and any(host.runs.found for host in hosts)
 
@@ -143,7 +137,7 @@ class _Fleet:
             host.join(0.5 if host.expected is None else max(give_up_at - time.monotonic(), 0))
         self._terminal.close()
 
-    def _on_signal(self, number: int, _frame: object) -> None:
+    def _on_signal(self, number: int) -> None:
         self._signal = number
         if self._with_tui:
             from gputop_tests import tui
@@ -206,7 +200,3 @@ def _orders(settings: Settings, pid: int | None, watch_all: bool) -> wire.Watch:
         log=tuple(map(str, settings.log)),
         hook=bool(settings.hang_hook),
     )
-
-
-def _say(text: str) -> None:
-    print(f"gputop-tests: {one_line(text)}", file=sys.stderr)

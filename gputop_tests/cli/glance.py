@@ -73,7 +73,7 @@ def take_glance(run: Found, settings: Settings) -> Glance:
         if line:
             line.close()
         # A pause that the owner knows nothing of would look like progress to it.
-        settings = replace(settings, readonly=True)
+        settings = settings._replace(readonly=True)
     return _look(run, settings)
 
 
@@ -98,7 +98,7 @@ def _look(run: Found, settings: Settings) -> Glance:
     journal.sinks.append(inbox)
     runners = [target.logs, *outside_runners()]
     monitor = Monitor(
-        target, replace(settings, hang_after=_QUIET_S), journal, runners, timer_horizon_s=_TIMER_HORIZON_S
+        target, settings._replace(hang_after=_QUIET_S), journal, runners, timer_horizon_s=_TIMER_HORIZON_S
     )
     engine = threading.Thread(target=monitor.run, name="engine", daemon=True)
     engine.start()

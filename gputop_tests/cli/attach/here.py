@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import shlex
-import signal
-import sys
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 from gputop_tests import reporters
 from gputop_tests.cli import exit_codes
-from gputop_tests.cli.attach_local import LocalRuns
+from gputop_tests.cli.attach.local_runs import LocalRuns
+from gputop_tests.cli.signals import on_signals
+from gputop_tests.cli.streams import say, to_stderr, warn
 from gputop_tests.engine import ownership
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.settings import Settings
@@ -26,7 +24,7 @@ _HOW_TO_START = "Start one in another terminal, or under the monitor:\n\n  gputo
 def in_tui(settings: Settings, pid: int | None, watch_all: bool) -> int:
     from gputop_tests import tui
 
-    _on_leave(lambda _number: tui.close())
+    on_signals(lambda _number: tui.close())
     runs = LocalRuns(settings, pid, watch_all=watch_all)
     stop_metrics = reporters.keep_metrics_fresh(settings, lambda _kind, _summary: None)
     try:
@@ -35,14 +33,13 @@ def in_tui(settings: Settings, pid: int | None, watch_all: bool) -> int:
         runs.close()
         stop_metrics()
     for summary in filter(None, (closing_summary(run.state) for run in runs.feeds())):
-        _write(summary)
+        to_stderr(summary)
     return 0
 
 
 def headless(settings: Settings, pid: int | None, watch_all: bool) -> int:
-    settings = replace(settings, headless=True)
     signals: list[int] = []
-    _on_leave(signals.append)
+    on_signals(signals.append)
     if pid is None and not watch_all and (pid := _wait_for_one_run(signals)) is None:
         return exit_codes.for_signal(signals[0])
 
@@ -50,16 +47,16 @@ def headless(settings: Settings, pid: int | None, watch_all: bool) -> int:
         return [Console(settings, prefix=f"pid {run.pid}" if watch_all else "")]
 
     if watch_all:
-        _say("watching every test run on this machine as it starts")
+        say("watching every test run on this machine as it starts")
     runs = LocalRuns(settings, pid, watch_all=watch_all, consoles=consoles)
-    stop_metrics = reporters.keep_metrics_fresh(settings, lambda _kind, summary: _say(f"warning: {summary}"))
+    stop_metrics = reporters.keep_metrics_fresh(settings, warn)
     told: set[int] = set()
     try:
         while not signals and (watch_all or not runs.feeds()[0].is_over):
             time.sleep(0.2)
             unreadable = set(runs.discovery.unreadable)
             for other in sorted(unreadable - told):
-                _say(f"warning: the test run with pid {other} is another user's; to watch it, run as that user or root")
+                say(f"warning: the test run with pid {other} is another user's; to watch it, run as that user or root")
             told = unreadable
     finally:
         runs.close()
@@ -70,7 +67,7 @@ def headless(settings: Settings, pid: int | None, watch_all: bool) -> int:
     if run.failure:
         return exit_codes.MONITOR_FAILED
     if signals and run.state.end is None:
-        _say(f"left pid {run.run.pid} running")
+        say(f"left pid {run.run.pid} running")
         return exit_codes.for_signal(signals[0])
     return exit_codes.FAILED if run.saw_lasting_hang else 0
 
@@ -87,7 +84,7 @@ def _wait_for_one_run(signals: Sequence[int]) -> int | None:
             return found[0].pid
         if not told:
             told = True
-            _say(" ".join(_waiting(search).split()))
+            say(" ".join(_waiting(search).split()))
         time.sleep(0.5)
     return None
 
@@ -96,18 +93,3 @@ def _waiting(search: discovery.Discovery) -> str:
     count = len(search.unreadable)
     others = f" Other users have {plural(count, 'test run')} here, which sudo would show." if count else ""
     return f"Waiting for a test run on this machine.{others}\n{_HOW_TO_START}"
-
-
-def _on_leave(leave: Callable[[int], None]) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _frame: leave(number))
-
-
-def _say(text: str) -> None:
-    _write(f"gputop-tests: {text}")
-
-
-def _write(text: str) -> None:
-    with contextlib.suppress(OSError, ValueError):
-        print(text, file=sys.stderr, flush=True)

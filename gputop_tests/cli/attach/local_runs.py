@@ -9,10 +9,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
-from gputop_tests.cli.attach_run import AttachedRun, Consoles, without_budgets
+from gputop_tests.cli.attach.attached_run import AttachedRun, Consoles
 from gputop_tests.cli.options import project_folder
 from gputop_tests.engine import ownership
 from gputop_tests.engine.incidents import Hook
@@ -94,9 +93,9 @@ class LocalRuns:
         folder = self._home / f"{time.strftime('%Y%m%d-%H%M%S')}-{run.pid}"
         if settings.out:
             folder = settings.out if is_chosen else folder
-            settings = replace(settings, out=folder)
-        if not is_chosen and not self._watch_all and without_budgets(settings) != settings:
-            settings = without_budgets(settings)
+            settings = settings._replace(out=folder)
+        if not is_chosen and not self._watch_all and settings.ends_tests:
+            settings = settings.without_budgets()
             warning = "This run was not the only one, so no option ends its tests. For that, give its PID or --all."
         self._had_run = True
         self._runs = [*self._runs, AttachedRun(run, settings, folder, self._hook, self._consoles, warning)]

@@ -8,13 +8,12 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from gputop_tests.cli import watching
-from gputop_tests.cli.attach_viewer import Viewer
+from gputop_tests.cli.attach.viewer import Viewer
 from gputop_tests.engine import control, ownership
 from gputop_tests.engine.attached import Attached
 from gputop_tests.engine.control_client import OwnerLine
@@ -37,10 +36,6 @@ _RUNNER_EXPECTED_S = _LINGER_S = 3.0
 _MAX_REBUFFS = 3
 
 Consoles = Callable[[discovery.Found], Sequence[Sink]]
-
-
-def without_budgets(settings: Settings) -> Settings:
-    return replace(settings, on_hang="dump", test_timeout=None, deadline=None, slow_factor=None)
 
 
 def _has_hang(state: RunState, *outcomes: str) -> bool:
@@ -161,7 +156,7 @@ class AttachedRun:
     def _own(self, listener: socket.socket | None, other: ownership.Owner | None) -> None:
         settings = self._settings
         if other:
-            settings = replace(without_budgets(settings), readonly=True)
+            settings = settings.without_budgets()._replace(readonly=True)
             self._warnings.append(
                 f"This run has a monitor{f' (pid {other.pid})' if other.pid else ''} that cannot be joined: it is "
                 "another user's, inside a container or not answering. Watching read-only beside it."

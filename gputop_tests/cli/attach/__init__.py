@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
-
-from gputop_tests.cli.options import WATCHING, Parser, check_watching
+from gputop_tests.cli.options import WATCHING, Parser, check_watching, process_id
+from gputop_tests.cli.streams import wants_tui
 from gputop_tests.model.errors import UserError
 
 
@@ -36,21 +35,14 @@ def main(arguments: list[str]) -> int:
     settings, pid = parser.settings(flags), None if flags.pid is None else process_id(flags.pid)
     if flags.all and pid is not None:
         raise UserError("--all watches every run, so it takes no PID. Leave one of them out.")
+    check_watching(settings)
+    settings = settings._replace(headless=not wants_tui(settings))
     if settings.ssh or flags.prefixes:
-        from gputop_tests.cli import attach_remote
+        from gputop_tests.cli.attach import fleet
 
-        return int(attach_remote.main(settings, pid, flags.prefixes, flags.sudo, flags.all))
+        return fleet.main(settings, pid, flags.prefixes, flags.sudo, flags.all)
     if flags.sudo:
         raise UserError("--sudo goes with --ssh or --exec. On this machine, run gputop-tests itself with sudo.")
-    check_watching(settings)
+    from gputop_tests.cli.attach import here
 
-    from gputop_tests.cli import attach_here
-
-    with_tui = not settings.headless and os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
-    return (attach_here.in_tui if with_tui else attach_here.headless)(settings, pid, flags.all)
-
-
-def process_id(text: str) -> int:
-    if not text.isdecimal() or len(text) > 10 or int(text) == 0:
-        raise UserError(f"'{text}' is not a process id. Give a number, as ps or pgrep prints it.")
-    return int(text)
+    return (here.headless if settings.headless else here.in_tui)(settings, pid, flags.all)

@@ -83,8 +83,7 @@ class Viewer:
             for event in (state.start, *(incident.event for incident in state.open_incidents)):
                 sink.handle(event, state)
             journal.sinks.append(sink)
-        own_ideas = settings.on_hang == "kill" or settings.test_timeout or settings.deadline or settings.slow_factor
-        if settings.headless or own_ideas or settings.hang_hook or settings.log:
+        if settings.headless or settings.ends_tests or settings.hang_hook or settings.log:
             journal.warn("viewer", f"{self._who} came first. This one shows its state, and its options are what count.")
 
     def _copy_evidence(self, name: str | None) -> None:
