@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from gputop_tests.model import events as ev
 from gputop_tests.model.scrollback import Scrollback
 from gputop_tests.model.state import RunState
-from gputop_tests.model.text import duration
+from gputop_tests.model.text import clock, duration
 from gputop_tests.widgets.ansi import styled
 from gputop_tests.widgets.canvas import Document, Panel, placeholder, window
 from gputop_tests.widgets.diagnosis import evidence_lines, finding_lines, section
@@ -15,7 +15,7 @@ from gputop_tests.widgets.lines import Line, as_text, clean, fit, folded, paragr
 from gputop_tests.widgets.scene import Scene
 from gputop_tests.widgets.stacks import frame_lines, group_lines
 from gputop_tests.widgets.summary import command_of
-from gputop_tests.widgets.words import Look, clock, label_of, outcome_look, test_id
+from gputop_tests.widgets.words import Look, label_of, outcome_look, test_id
 
 
 def failures_of(scene: Scene) -> list[ev.Event]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from gputop_tests.model import events as ev
 from gputop_tests.model.state import Incident, RunState
 from gputop_tests.model.text import duration, plural
-from gputop_tests.model.timeline import FAILING
 from gputop_tests.widgets.scene import Scene
 from gputop_tests.widgets.words import label_of, status_of, test_of, time_in_test_s, verdict_of
 
@@ -31,10 +30,6 @@ def open_verdicts(state: RunState) -> list[ev.Verdict]:
     """Worst first, then oldest."""
     verdicts = [verdict for worker in state.workers.values() if (verdict := verdict_of(worker))]
     return sorted(verdicts, key=lambda each: (not isinstance(each, ev.Hang), each.time))
-
-
-def failed_count(state: RunState) -> int:
-    return sum(state.outcomes[outcome] for outcome in FAILING)
 
 
 def health_of(scene: Scene) -> Health:
@@ -90,7 +85,7 @@ def _going(scene: Scene) -> Health:
     longest = max(workers, key=lambda worker: time_in_test_s(worker, state.now) or 0.0)
     age_s = time_in_test_s(longest, state.now) or 0.0
     detail = _last_incident(state) or (f"Longest now: {test_of(longest)}, {duration(age_s)}" if age_s >= 5 else "")
-    if failed := failed_count(state):
+    if failed := state.failed_tests:
         return Health(FAILED, "running", "good", f"{summary} {plural(failed, 'test')} failed.", detail)
     return Health(FINE, "healthy", "good", summary, detail)
 
@@ -99,7 +94,7 @@ def _finished(scene: Scene, end: ev.RunEnd) -> Health:
     state = scene.state
     code = "" if end.exit_code is None else f" with exit code {end.exit_code}"
     summary = f"The run ended{code} after {duration(scene.elapsed_s)}."
-    if end.exit_code or failed_count(state) or scene.history.kills:
+    if end.exit_code or state.failed_tests or scene.history.kills:
         return Health(FAILED, "failed", "bad", summary, _last_incident(state))
     if end.exit_code is None:
         return Health(OVER, "ended", "accent", summary, _last_incident(state))

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from gputop_tests.model.text import plural
+from gputop_tests.model.text import clock, natural, plural
 from gputop_tests.model.timeline import mean
 from gputop_tests.widgets.canvas import Canvas, Panel, window
 from gputop_tests.widgets.charts import sparkline
-from gputop_tests.widgets.health import FAILED, Health, failed_count, health_of
+from gputop_tests.widgets.health import FAILED, Health, health_of
 from gputop_tests.widgets.lines import Line, centred, clean, fit, joined, paragraph, spread, under, width_of
 from gputop_tests.widgets.scene import Scene
 from gputop_tests.widgets.summary import BRAND, command_of, done_of, name_of, pill, progress_bar
-from gputop_tests.widgets.words import clock, label_of, natural, percent, rough, verdict_of
+from gputop_tests.widgets.words import label_of, percent, rough, verdict_of
 
 _LOGO = (
     "┏━┓┏━┓╻ ╻╺┳╸┏━┓┏━┓   ╺┳╸┏━╸┏━┓╺┳╸┏━┓",
@@ -95,7 +95,7 @@ def _rows(scene: Scene, health: Health, width: int) -> list[Line]:
     state = scene.state
     figures: list[Line] = []
     if state.start:
-        failed = failed_count(state)
+        failed = state.failed_tests
         figures = [progress_bar(state, 10 if width < 130 else 24), [(f"{done_of(state):>11}", "")]]
         figures.append(fit([(f"✗ {failed}" if failed else "", "bad")], 5))
         if width >= 120:

@@ -7,10 +7,11 @@ from itertools import groupby
 from textual import events
 
 from gputop_tests.model import events as ev
+from gputop_tests.model.text import clock
 from gputop_tests.widgets.canvas import Canvas
 from gputop_tests.widgets.lines import Line, fit, width_of
 from gputop_tests.widgets.scene import Scene
-from gputop_tests.widgets.words import clock, label_of
+from gputop_tests.widgets.words import label_of
 
 _LABEL_WIDTH = 11
 

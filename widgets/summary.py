@@ -6,9 +6,10 @@ import shlex
 from collections.abc import Sequence
 
 from gputop_tests.model.state import RunState
+from gputop_tests.model.text import clock
 from gputop_tests.widgets.canvas import Canvas
 from gputop_tests.widgets.charts import stacked_bar
-from gputop_tests.widgets.health import FAILED, Health, failed_count, health_of, open_verdicts
+from gputop_tests.widgets.health import FAILED, Health, health_of, open_verdicts
 from gputop_tests.widgets.lines import (
     Line,
     clean,
@@ -22,7 +23,7 @@ from gputop_tests.widgets.lines import (
     width_of,
 )
 from gputop_tests.widgets.scene import Scene
-from gputop_tests.widgets.words import OUTCOMES, clock, outcome_look, rough, status_of, test_id
+from gputop_tests.widgets.words import OUTCOMES, outcome_look, rough, status_of, test_id
 
 BRAND: Line = [(" gputop", "bold teal"), ("-tests ", "bold accent")]
 
@@ -70,7 +71,7 @@ class Tabs(Canvas):
 
     def draw(self, width: int, height: int) -> list[Line]:
         state = self.scene.state
-        badges = {"failures": failed_count(state), "events": len(state.incidents) + len(state.kernel)}
+        badges = {"failures": state.failed_tests, "events": len(state.incidents) + len(state.kernel)}
         tabs: Line = []
         for number, page in enumerate(self._pages, 1):
             badge = [(f" {badges[page]}", "bold bad")] if badges.get(page) and width >= 100 else []

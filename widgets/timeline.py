@@ -10,12 +10,13 @@ from operator import attrgetter
 from textual import events
 
 from gputop_tests.model import events as ev
-from gputop_tests.model.timeline import FAILING, Lane, Mark, Span
+from gputop_tests.model.text import clock, natural
+from gputop_tests.model.timeline import Lane, Mark, Span
 from gputop_tests.widgets.canvas import Panel, placeholder, window
 from gputop_tests.widgets.charts import graph, resample
 from gputop_tests.widgets.lines import Line, clean, fit, joined
 from gputop_tests.widgets.scene import Scene
-from gputop_tests.widgets.words import brief, clock, label_of, natural
+from gputop_tests.widgets.words import brief, label_of
 
 _START = attrgetter("start")
 _TICKS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 86400)
@@ -230,7 +231,7 @@ def _block(item: Span | Mark | None, width: int, shade: int, chosen: bool, now: 
         age = f"{look.word} {brief((item.end or now) - item.start)}"
         text = next((text for text in (f"{test}: {age}", age, look.word, "!") if len(text) < width), "")
         return fit([(f" {text}" if text else "!", f"bold back on:{look.style}")], width, f"on:{look.style}")
-    failed = item.outcome in FAILING
+    failed = item.outcome in ev.FAILING
     colour, strength = {"passed": ("good", 28), "running": ("accent", 45), "unfinished": ("warn", 30)}.get(
         item.outcome, ("bad", 50) if failed else ("text", 25)
     )

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from gputop_tests.model.text import duration
+from gputop_tests.model.text import clock, duration
 from gputop_tests.widgets.canvas import Panel, placeholder
 from gputop_tests.widgets.charts import bar
 from gputop_tests.widgets.lines import Line, clean, fit, under
 from gputop_tests.widgets.scene import Scene
 from gputop_tests.widgets.timeline import TimelinePanel
-from gputop_tests.widgets.words import clock, outcome_look, test_id
+from gputop_tests.widgets.words import outcome_look, test_id
 
 
 class Predecessors(Panel):

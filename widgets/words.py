@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from functools import lru_cache
 
 from gputop_tests.model import events as ev
 from gputop_tests.model.stacks import Frame
@@ -114,12 +113,6 @@ def label_of(event: ev.Event) -> Look:
     return Look("·", "run", "muted")
 
 
-def clock(seconds: float) -> str:
-    minutes, second = divmod(int(min(max(seconds, 0), 1e9)), 60)
-    hours, minute = divmod(minutes, 60)
-    return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"
-
-
 def brief(seconds: float) -> str:
     """At most five characters, up to four days."""
     whole = int(min(max(seconds, 0), 1e9))
@@ -168,9 +161,3 @@ def place_of(frame: Frame, state: RunState) -> str:
 
 def evidence_path(name: str, state: RunState) -> str:
     return short_path(f"{state.start.out}/{name}" if state.start and state.start.out else name, state)
-
-
-@lru_cache(4096)
-def natural(name: str) -> tuple[str, ...]:
-    """A sort key that puts gw2 before gw10."""
-    return tuple(part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name))

@@ -10,7 +10,7 @@ from textual import events
 from textual.message import Message
 
 from gputop_tests.model.state import Worker
-from gputop_tests.model.text import plural
+from gputop_tests.model.text import natural, plural
 from gputop_tests.model.timeline import mean
 from gputop_tests.widgets.canvas import Panel, placeholder, window
 from gputop_tests.widgets.charts import bar, sparkline
@@ -22,7 +22,6 @@ from gputop_tests.widgets.words import (
     brief_size,
     has_moved_on,
     label_of,
-    natural,
     percent,
     status_of,
     test_id,
@@ -192,7 +191,7 @@ class WorkerTable(Panel):
         if worker.ended and not worker.start.coordinator:
             return [(f"ran {plural(self.scene.history.workers[worker.start.worker].finished_tests, 'test')}", "faint")]
         if test is None:
-            doing = {"collection": "collecting", "exit": "exiting"}.get(phase, "")
+            doing = {"collection": "collecting", "exit": "exiting"}.get(phase, "") * (status_of(worker) != "idle")
             return [(clean(worker.start.worker) if worker.start.coordinator else doing, "faint")]
         is_current = worker.sample and worker.sample.test == test
         tag = f" {clean(phase, 10)}" if is_current and phase != "call" and width > 20 else ""

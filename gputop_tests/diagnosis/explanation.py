@@ -92,7 +92,8 @@ def _asides(case: Case, graph: WaitGraph, chain: Chain, finding: Finding, about:
         asides += [f"the ranks differ: {ranks}"] * (kind != "collective-mismatch")
     elif finding.level is Level.HANG and not finding.certain:
         # A pool's task or another rank, to which no wait could be followed.
-        children = (each for each in (*chain.awaited, *chain.background) if each.pid in case.family - {case.pid})
+        descendants = case.family - {case.pid}
+        children = (each for each in (*chain.awaited, *chain.background) if each.pid in descendants)
         stuck = [each for each in children if each.tid not in told and graph.in_own_code(each)]
         asides += [f"{say.who(each)} {say.state(each)}" for each in stuck[:1]]
     return [f"{aside[0].upper()}{aside[1:]}." for aside in asides]

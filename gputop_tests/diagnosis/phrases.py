@@ -92,7 +92,7 @@ class Phrases:
             case Thing.PIPE_ROOM:
                 return f"is blocked writing to {awaited.name or 'a pipe'} that {only}{target} could read"
             case Thing.SOCKET:
-                return f"waits on a socket{f' ({awaited.name})' if awaited.name else ''} for {target}"
+                return f"waits on {_socket(awaited)} for {target}"
             case Thing.FILE_LOCK:
                 return f"waits for the lock on {awaited.name}, held by {target}"
             case Thing.SHARED_MEMORY:
@@ -116,8 +116,7 @@ class Phrases:
         if wait.call in _PIPE_CALLS and wait.awaited and all(each.thing in _PIPES for each in wait.awaited):
             return f"waits on a pipe that no other process has open{self._inside(thread)}"
         if wait.call in _PIPE_CALLS and wait.awaited and all(each.pids == (thread.pid,) for each in wait.awaited):
-            what = f"a socket{f' ({name})' if (name := wait.awaited[0].name) else ''}"
-            return f"waits on {what} whose other end is in its own process{self._inside(thread)}"
+            return f"waits on {_socket(wait.awaited[0])} whose other end is in its own process{self._inside(thread)}"
         if wait.call is Call.SLEEP:
             return f"is asleep{self._time_left(thread, ' for up to {} more')}"
         kernel = f" ({wait.kernel})" if wait.kernel and wait.call in (Call.GPU, Call.DISK) else ""
@@ -179,6 +178,10 @@ def _unanswered(awaited: Awaited) -> str | None:
     if awaited.hidden and awaited.thing is not Thing.OTHER:
         return f"waits on {awaited.name or _a(_LABELS.get(awaited.thing, 'file'))}, whose other end cannot be seen"
     return f"waits on {awaited.name}" if awaited.hidden and awaited.name else None
+
+
+def _socket(awaited: Awaited) -> str:
+    return f"a socket ({awaited.name})" if awaited.name else "a socket"
 
 
 def _a(noun: str) -> str:

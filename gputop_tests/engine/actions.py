@@ -52,7 +52,7 @@ def pausing(process: psutil.Process) -> Iterator[None]:
 def ask_for_stacks(process: psutil.Process, number: int, file: str) -> tuple[ThreadStack, ...]:
     """Python stacks without ptrace, from a worker whose probe has registered that signal."""
     # Without its handler, as late in the interpreter's exit, the signal would be fatal.
-    if _is_stopped(process) or (sys.platform == "linux" and not procfs.catches(process.pid, number)):
+    if _is_stopped(process) or (sys.platform == "linux" and number not in procfs.caught_signals(process.pid)):
         return ()
     with pausing(process), contextlib.suppress(OSError):
         os.truncate(file, 0)

@@ -14,6 +14,7 @@ from gputop_tests.model.gpus import Gpu
 from gputop_tests.model.stacks import Frame, StackGroup
 
 EVENT_TYPES: dict[str, type[Event]] = {}
+FAILING = ("failed", "error")
 
 
 @dataclass(kw_only=True)

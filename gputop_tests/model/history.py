@@ -11,7 +11,7 @@ from gputop_tests.model.scrollback import Scrollback
 from gputop_tests.model.stacks import Frame
 from gputop_tests.model.state import RunState
 from gputop_tests.model.text import one_line, shorten
-from gputop_tests.model.timeline import FAILING, LoadPoint, Timeline, load_point
+from gputop_tests.model.timeline import LoadPoint, Timeline, load_point
 
 RUN_OUTPUT_BYTES = 4 * 1024 * 1024
 WORKER_OUTPUT_BYTES = 256 * 1024
@@ -114,7 +114,7 @@ class History:
     def _end_test(self, event: ev.TestEnd) -> None:
         past, worker = self.workers[event.worker], self.state.workers.get(event.worker)
         past.finished_tests += 1
-        if event.outcome in FAILING:
+        if event.outcome in ev.FAILING:
             self.failures.append(replace(event, detail=event.detail and shorten(event.detail, MAX_FAILURE_CHARS)))
         was_killed = self.kills and any(kill.test == event.test for kill in self.kills)
         if worker and worker.running and not was_killed:

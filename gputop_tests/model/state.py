@@ -56,6 +56,10 @@ class RunState:
         return self.outcomes.total()
 
     @property
+    def failed_tests(self) -> int:
+        return sum(self.outcomes[outcome] for outcome in ev.FAILING)
+
+    @property
     def open_incidents(self) -> list[Incident]:
         return [worker.incident for worker in self.workers.values() if worker.incident]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 # This module loads before the command starts.
@@ -16,7 +17,7 @@ _ESCAPE = re.compile(
     r"|\x1b[ -/]*[0-~]"
     r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def plain(text: str) -> str:
@@ -26,7 +27,7 @@ def plain(text: str) -> str:
 
 def colours_only(text: str) -> str:
     """As ``plain``, but colour sequences stay."""
-    return _ESCAPE.sub(lambda found: found[0] if _COLOUR.fullmatch(found[0]) else "", text)
+    return _ESCAPE.sub(lambda found: found[0] if COLOUR.fullmatch(found[0]) else "", text)
 
 
 def one_line(text: str, width: int = 1000) -> str:
@@ -52,6 +53,13 @@ def duration(seconds: float) -> str:
     return f"{hours} h {minutes:02} min" if hours else f"{minutes} min"
 
 
+def clock(seconds: float) -> str:
+    """Like 4:07 or 1:04:07."""
+    minutes, second = divmod(int(min(max(seconds, 0), 1e9)), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"
+
+
 def size(count: float) -> str:
     for unit, scale in (("TiB", 2**40), ("GiB", 2**30)):
         if count >= scale:
@@ -68,3 +76,9 @@ def plural(count: int, noun: str) -> str:
 
 def location(frame: Frame) -> str:
     return f"{frame.file}:{frame.line}" if frame.line else frame.file
+
+
+@lru_cache(4096)
+def natural(name: str) -> tuple[str, ...]:
+    """A sort key that puts gw2 before gw10."""
+    return tuple(part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name))

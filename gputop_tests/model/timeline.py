@@ -14,7 +14,6 @@ MAX_LANES = 256
 MAX_SPANS = 60_000
 MAX_LOAD_POINTS = 1024
 MAX_MARKS = 1000
-FAILING = ("failed", "error")
 _SLOWEST = 20
 
 
@@ -152,7 +151,7 @@ class Timeline:
             span = Span(max(event.time - event.duration_s, earliest), event.time, test)
             self._append(lane.spans, span)
         span.end, span.outcome = span.end or event.time, event.outcome
-        if event.outcome in FAILING:
+        if event.outcome in ev.FAILING:
             lane.failures.append(span)
         keep = heapq.heappush if len(self._slowest) < _SLOWEST else heapq.heappushpop
         keep(self._slowest, (max(event.duration_s, span.end - span.start), test, event.outcome))
@@ -211,6 +210,6 @@ def _merge_short(spans: list[Span]) -> None:
         if length > limit:
             merged += [first, second]
         else:
-            named = first if first.outcome in FAILING and second.outcome not in FAILING else second
+            named = first if first.outcome in ev.FAILING and second.outcome not in ev.FAILING else second
             merged.append(Span(first.start, second.end, named.test, named.outcome, first.count + second.count))
     spans[:] = merged + older[2 * len(pairs) :] + latest

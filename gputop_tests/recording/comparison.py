@@ -16,7 +16,6 @@ SLOWER_FACTOR, SLOWER_BY_S = 2.0, 1.0
 
 HUNG, CRASHED, SUSPECT, ENDED, UNFINISHED = "hung", "crashed", "suspect", "timed out", "unfinished"
 _STUCK = (HUNG, CRASHED, SUSPECT, ENDED, UNFINISHED)
-_FAILED = ("failed", "error")
 _RAN_THROUGH = ("passed", "xpassed", "xfailed", "unknown")
 
 
@@ -87,7 +86,7 @@ def compare(before: RunResults, after: RunResults) -> Comparison:
                 found.newly_stuck.append(change)
         elif was in _STUCK and was != UNFINISHED and new.outcome != "skipped":
             found.no_longer_stuck.append(change)
-        elif was in _RAN_THROUGH and new.outcome in _FAILED:
+        elif was in _RAN_THROUGH and new.outcome in ev.FAILING:
             found.newly_failing.append(change)
         elif was in _RAN_THROUGH and new.outcome in _RAN_THROUGH and _lost_s(change):
             found.slower.append(change)

@@ -13,13 +13,12 @@ from typing import TextIO
 
 from gputop_tests.model import events as ev
 from gputop_tests.model.render import stack_text
-from gputop_tests.model.text import shorten
+from gputop_tests.model.text import COLOUR, shorten
 from gputop_tests.reporters.files import replacing
 from gputop_tests.reporters.wording import gist, timestamp
 
 MAX_TEXT_CHARS = 64_000
 _FORBIDDEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _MARKS = {
     "failed": ("failure", "failed"),
     "error": ("error", "error in setup or teardown"),
@@ -114,7 +113,7 @@ class _Suite:
         self._marks[mark] += 1
         classname, name = split_test_id(shorten(test, MAX_TEXT_CHARS))
         opening = _tag("testcase", classname=classname, name=name, time=f"{max(duration_s, 0):.3f}")
-        body = _escape(_COLOUR.sub("", shorten(text, MAX_TEXT_CHARS, "\n...\n")))
+        body = _escape(COLOUR.sub("", shorten(text, MAX_TEXT_CHARS, "\n...\n")))
         inner = f"{_tag(mark, message=message)}{body}</{mark}>" if mark else ""
         self._cases.write(f"{opening}{inner}</testcase>\n")
 

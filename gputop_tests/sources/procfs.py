@@ -9,7 +9,7 @@ import time
 
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 # Positions in what ``stat`` returns.
-NAME, STATE, PARENT, GROUP, REAPED_USER, REAPED_SYSTEM, THREADS, STARTED, RSS_PAGES = 0, 1, 2, 3, 14, 15, 18, 20, 22
+NAME, STATE, PARENT, REAPED_USER, REAPED_SYSTEM, THREADS, STARTED, RSS_PAGES = 0, 1, 2, 14, 15, 18, 20, 22
 REAPED_FAULTS, EXIT_CODE = 9, 50
 _FLAGS, _FORKED_WITHOUT_EXEC = 7, 0x40
 
@@ -83,8 +83,9 @@ def children(pid: int) -> list[int]:
     return [other for other in listing("/proc") if stat(f"/proc/{other}")[PARENT : PARENT + 1] == [str(pid)]]
 
 
-def catches(pid: int, signal: int) -> bool:
-    return bool(int(field(read(f"/proc/{pid}/status"), "SigCgt") or "0", 16) >> (signal - 1) & 1)
+def caught_signals(pid: int) -> set[int]:
+    mask = int(field(read(f"/proc/{pid}/status"), "SigCgt") or "0", 16)
+    return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}
 
 
 def inner_id(task: int) -> int:

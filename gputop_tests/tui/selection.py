@@ -6,9 +6,10 @@ import time
 
 from gputop_tests.model.ports import Command
 from gputop_tests.model.state import Worker
+from gputop_tests.model.text import natural
 from gputop_tests.tui.watch import Watch
 from gputop_tests.widgets.health import open_verdicts
-from gputop_tests.widgets.words import natural, status_of
+from gputop_tests.widgets.words import status_of
 
 # A new incident does not take the selection from someone who chose it this lately.
 _HOLD_S = 10.0

@@ -8,7 +8,7 @@ from gputop_tests.model import events as ev
 from gputop_tests.model.render import group_title
 from gputop_tests.model.stacks import Frame, StackGroup
 from gputop_tests.model.state import Incident
-from gputop_tests.model.text import location, one_line, plural, shorten
+from gputop_tests.model.text import clock, location, one_line, plural, shorten
 from gputop_tests.reporters import wording
 from gputop_tests.reporters.report import phrases
 from gputop_tests.reporters.report.digest import Digest, Story
@@ -54,7 +54,7 @@ def _incident_card(digest: Digest, story: Story, number: int, unfolded: bool) ->
 
 
 def _head(digest: Digest, event: wording.IncidentEvent | ev.Dump, label: str, outcome: str) -> Content:
-    when = f"{one_line(event.worker, 40)} at {phrases.clock(digest.offset_s(event.time))}"
+    when = f"{one_line(event.worker, 40)} at {clock(digest.offset_s(event.time))}"
     return tag("span.badge", label), tag("h3", wording.subject(event)), tag("span.meta", f"{when} · {outcome}")
 
 

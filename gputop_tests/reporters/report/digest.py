@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gputop_tests.model import events as ev
 from gputop_tests.model.errors import UserError
-from gputop_tests.model.gpus import Gpu
+from gputop_tests.model.gpus import IDLE_BELOW_PCT, Gpu
 from gputop_tests.model.stacks import StackGroup
 from gputop_tests.model.state import Incident, RunState
 from gputop_tests.model.text import plural, shorten
@@ -18,7 +18,6 @@ from gputop_tests.recording.reader import Recording
 from gputop_tests.reporters import wording
 from gputop_tests.reporters.report.series import Curve, Lane, Span
 
-IDLE_BELOW_PCT = 5
 # A reading stands for the time since the one before it, but not across a gap in the recording.
 MAX_SAMPLE_GAP_S = 30.0
 MAX_SLOWEST, MAX_FAILURES, MAX_EARLIER_TESTS = 15, 100, 5
@@ -170,7 +169,7 @@ class Digest:
         else:
             attempt = Attempt(event.worker, event.test, min(max(at_s - event.duration_s, 0.0), at_s))
         attempt.duration_s, attempt.outcome = max(event.duration_s, 0.0), event.outcome
-        if event.outcome in ("failed", "error") and len(self.failures) < MAX_FAILURES:
+        if event.outcome in ev.FAILING and len(self.failures) < MAX_FAILURES:
             attempt.detail = shorten(event.detail or "", MAX_FAILURE_CHARS, "\n...\n")
             self.failures.append(attempt)
         self._earlier[event.worker].append(event.test)

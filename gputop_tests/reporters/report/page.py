@@ -7,7 +7,7 @@ from importlib import resources
 
 from gputop_tests import __version__
 from gputop_tests.model import events as ev
-from gputop_tests.model.text import duration, one_line, plural, size
+from gputop_tests.model.text import clock, duration, one_line, plural, size
 from gputop_tests.reporters import wording
 from gputop_tests.reporters.report import cards, phrases
 from gputop_tests.reporters.report.digest import Attempt, Digest
@@ -94,7 +94,7 @@ def _warnings(digest: Digest) -> Html:
     events: list[ev.Notice | ev.KernelMessage] = [*digest.state.notices, *digest.state.kernel]
     rows = (
         (
-            phrases.clock(digest.offset_s(each.time)),
+            clock(digest.offset_s(each.time)),
             one_line(each.kind if isinstance(each, ev.Notice) else f"kernel: {each.kind}", 40),
             one_line(each.summary, 2000),
         )
@@ -111,7 +111,7 @@ def _failures(digest: Digest) -> Html:
         )
         for each in digest.failures
     ]
-    total = digest.state.outcomes["failed"] + digest.state.outcomes["error"]
+    total = digest.state.failed_tests
     note = f"The first {len(rows)} of {total:,}." if total > len(rows) else None
     return section("Failed tests", tag("div.panel.list", rows) if rows else None, note=note)
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 
 from gputop_tests.model import events as ev
+from gputop_tests.model.gpus import IDLE_BELOW_PCT
 from gputop_tests.model.text import duration, one_line, plural
 from gputop_tests.reporters import wording
-from gputop_tests.reporters.report.digest import IDLE_BELOW_PCT, Digest
+from gputop_tests.reporters.report.digest import Digest
 
 _DUMP_REASONS = {"cancel": "when the run was cancelled", "deadline": "at the deadline", "user": "when a person asked"}
 
@@ -17,7 +17,6 @@ def headline(digest: Digest) -> tuple[str, str]:
     """The run in a few words, and their tone: bad, warn or good."""
     state = digest.state
     lasting = [incident for incident in state.incidents if incident.outcome != "cleared"]
-    failed = state.outcomes["failed"] + state.outcomes["error"]
     if grave := [each for each in lasting if each.outcome == "killed" or not isinstance(each.event, ev.Suspect)]:
         first = grave[0].event
         if len(grave) == 1 and first.test and isinstance(first, ev.Hang | ev.Crash):
@@ -26,7 +25,7 @@ def headline(digest: Digest) -> tuple[str, str]:
         return wording.tally(grave), "bad"
     if state.cancel:
         return "Cancelled", "warn"
-    if failed:
+    if failed := state.failed_tests:
         return f"{plural(failed, 'test')} failed, none hung", "bad"
     if state.end and state.end.exit_code:
         return f"Exit code {state.end.exit_code}", "bad"
@@ -65,12 +64,6 @@ def dump_occasion(dump: ev.Dump) -> str:
     return _DUMP_REASONS.get(dump.reason) or one_line(dump.reason, 40)
 
 
-def clock(seconds: float) -> str:
-    """Time into the run, like 4:07 or 1:04:07."""
-    minutes, whole = divmod(int(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{whole:02}" if minutes >= 60 else f"{minutes}:{whole:02}"
-
-
 def precise(seconds: float) -> str:
     """Finer than ``duration``, so that tests in a ranking can be told apart."""
     if seconds < 120:
@@ -80,8 +73,3 @@ def precise(seconds: float) -> str:
 
 def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.0f}%"
-
-
-def natural_order(name: str) -> list[str]:
-    """gw2 before gw10."""
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gputop_tests.model import events as ev
-from gputop_tests.model.text import duration, one_line, plural
+from gputop_tests.model.text import clock, duration, natural, one_line, plural
 from gputop_tests.reporters import wording
 from gputop_tests.reporters.report import cards, phrases
 from gputop_tests.reporters.report.digest import Digest, GpuRecord
@@ -55,15 +55,15 @@ class _Chart:
 
     def axis(self) -> Html:
         moments = (index * self.step_s for index in range(int(0.96 * self._length_s / self.step_s) + 1))
-        return _row("", (tag("span", phrases.clock(at), style=f"left:{self.share(at)}") for at in moments), ".axis")
+        return _row("", (tag("span", clock(at), style=f"left:{self.share(at)}") for at in moments), ".axis")
 
     def lanes(self) -> Iterator[Html]:
         digest = self._digest
         marks: dict[str, list[Html]] = {}
         for number, story in enumerate(digest.stories, 1):
             marks.setdefault(story.incident.event.worker, []).extend(self._marks(number))
-        names = sorted({*digest.lanes, *marks}, key=lambda name: (name not in marks, phrases.natural_order(name)))
-        shown = sorted(names[:MAX_LANES], key=phrases.natural_order)
+        names = sorted({*digest.lanes, *marks}, key=lambda name: (name not in marks, natural(name)))
+        shown = sorted(names[:MAX_LANES], key=natural)
         width_s = self._length_s * max(0.004, 2 * len(shown) / MAX_DRAWN_SPANS)
         for name in shown:
             spans = digest.lanes[name].merged(width_s)

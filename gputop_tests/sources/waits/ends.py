@@ -50,9 +50,10 @@ class Ends:
             yield Awaited(Thing.CHILD, pids=self._children(syscall))
         elif call is Call.SIGNAL:
             # A shell waits for its children this way. Whether an alarm is set cannot be seen.
-            if procfs.catches(self._pid, signal.SIGCHLD) and (children := procfs.children(self._pid)):
+            caught = procfs.caught_signals(self._pid)
+            if signal.SIGCHLD in caught and (children := procfs.children(self._pid)):
                 yield Awaited(Thing.CHILD, pids=tuple(children))
-            elif procfs.catches(self._pid, signal.SIGALRM) and "python" in procfs.link(f"/proc/{self._pid}/exe"):
+            elif signal.SIGALRM in caught and "python" in procfs.link(f"/proc/{self._pid}/exe"):
                 yield Awaited(Thing.ALARM, hidden=True)
         elif not arguments:
             if call not in (Call.FUTEX, Call.SLEEP, Call.GPU, Call.RUNNING, Call.FIFO_OPEN):

@@ -16,6 +16,7 @@ from gputop_tests.sources import procfs
 _PIDFD_GETFD = 438
 _SOCKET_TIMEOUTS = {Call.READ: socket.SO_RCVTIMEO, Call.ACCEPT: socket.SO_RCVTIMEO, Call.WRITE: socket.SO_SNDTIMEO}
 _TIMEVAL = struct.Struct("ll")
+_TIMEOUT_PROGRAM = "timeout"
 # timeout [OPTION]... DURATION COMMAND, where -k and -s take a value.
 _TIMEOUT_COMMAND = re.compile(
     r"(?:[^\0]*/)?timeout\0(?:(?:-[a-z]*[ks]|--kill-after|--signal)\0[^\0]+\0|-[^\0]*\0)*(\d*\.?\d+)([smhd]?)\0"
@@ -37,7 +38,8 @@ def time_left_s(pid: int, call: Call, files: Iterable[tuple[int, bool, str]]) ->
 
 def may_have_timer(pid: int, stat: list[str], is_worker: bool) -> bool:
     """It has a POSIX timer on a wall clock, or is ready for an alarm. When either is due cannot be seen."""
-    if stat[procfs.NAME] == "timeout":
+    if stat[procfs.NAME] == _TIMEOUT_PROGRAM:
+        # ``time_left_s`` knows when.
         return False
     if _WALL_CLOCK_TIMER.search(procfs.read(f"/proc/{pid}/timers")):
         return True
@@ -45,7 +47,7 @@ def may_have_timer(pid: int, stat: list[str], is_worker: bool) -> bool:
     if is_worker or procfs.is_fork(stat):
         return False
     # bash and Go catch every signal.
-    return procfs.catches(pid, signal.SIGALRM) and not procfs.catches(pid, signal.SIGVTALRM)
+    return procfs.caught_signals(pid) & {signal.SIGALRM, signal.SIGVTALRM} == {signal.SIGALRM}
 
 
 def timeout_in(command_line: str) -> float | None:
@@ -57,7 +59,7 @@ def timeout_in(command_line: str) -> float | None:
 def _of_timeout_command(pid: int) -> float | None:
     """/proc lists its timer, but not when that is due."""
     fields = procfs.stat(f"/proc/{pid}")
-    if fields[:1] != ["timeout"] or not (duration_s := timeout_in(procfs.read(f"/proc/{pid}/cmdline"))):
+    if fields[:1] != [_TIMEOUT_PROGRAM] or not (duration_s := timeout_in(procfs.read(f"/proc/{pid}/cmdline"))):
         return None
     left_s = duration_s + 1 - procfs.age_s(fields[procfs.STARTED])
     # Once it has fired, a command that ignores the signal is waited for without end.

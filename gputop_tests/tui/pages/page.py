@@ -9,6 +9,7 @@ from pathlib import Path
 
 from textual.widget import Widget
 
+from gputop_tests.model.text import natural
 from gputop_tests.recording.writer import open_private
 from gputop_tests.tui.base_screen import BaseScreen
 from gputop_tests.tui.keys import key
@@ -16,7 +17,6 @@ from gputop_tests.tui.prompt import Prompt
 from gputop_tests.tui.selection import Selection
 from gputop_tests.widgets.canvas import Canvas
 from gputop_tests.widgets.scene import Scene
-from gputop_tests.widgets.words import natural
 
 SHARING = [key("c", "copy", "copy", "Copy this text"), key("s", "save", "save", "Save this text to a file")]
 SWITCHING = [key("left", "worker(-1)", "worker", display="←→"), key("right", "worker(1)")]
