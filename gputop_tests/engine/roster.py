@@ -75,6 +75,7 @@ class Roster:
             watch.capture.look()
         text, count = watch.capture.read()
         if text:
+            watch.last_read = time.time(), text
             self._printed(watch, text, now)
         return count
 
@@ -129,7 +130,7 @@ class Roster:
             self.finish_test(watch, "unknown")
             usual_s = self._run.hindsight.usual_s(update.test)
             watch.running = ev.TestStart(time=update.time, worker=watch.name, test=update.test, usual_s=usual_s)
-            watch.test_began_at, watch.last_output = time.monotonic(), ""
+            watch.begin_test(time.monotonic(), update.time)
             self._run.journal.emit(watch.running)
         elif isinstance(update, base.TestFinished) and not watch.ending:
             fields = {name: getattr(update, name) for name in ("time", "test", "outcome", "duration_s", "detail")}

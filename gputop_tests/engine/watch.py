@@ -52,6 +52,8 @@ class Watch:
     earlier_tests: deque[ev.TestEnd] = field(default_factory=lambda: deque(maxlen=10))
     tests_finished: int = 0
     last_output: str = ""
+    # The wall-clock time of the last read of its capture files that gave any text, and that text.
+    last_read: tuple[float, str] = (0.0, "")
     repeats: RepeatingOutput = field(default_factory=RepeatingOutput)
 
     cpu_pct: float = 0.0
@@ -113,6 +115,11 @@ class Watch:
     def awaits_kill(self, settings: Settings) -> bool:
         """Its evidence is complete, and one more look that finds it hung will end it."""
         return self.report is not None and (settings.on_hang == "kill" or self.cancelled)
+
+    def begin_test(self, now: float, started: float) -> None:
+        """The test's first words can be read before its start is heard of."""
+        read_at, text = self.last_read
+        self.test_began_at, self.last_output = now, text[-LAST_OUTPUT_CHARACTERS:] if read_at >= started else ""
 
     def printed(self, text: str, now: float) -> None:
         self.last_output = (self.last_output + text[-LAST_OUTPUT_CHARACTERS:])[-LAST_OUTPUT_CHARACTERS:]

@@ -328,3 +328,36 @@ def test_evidence_holds_no_locals_and_no_secrets(project):
     evidence = project.read(f"out/{project.first('hang')['evidence']}")
     assert "HIP_VISIBLE_DEVICES=3" in evidence
     assert not [path for path in (project.folder / "out").rglob("*.*") if b"hunter2" in path.read_bytes()]
+
+
+def test_first_words_that_are_read_before_the_tests_start_is_heard_of_stay_in_its_evidence(project):
+    project.write(
+        "test_it.py",
+        """
+        import os, threading, time
+
+        def test_first():
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+
+        def test_stuck():
+            print("first words", flush=True)
+            open("printed", "w").close()
+            threading.Event().wait()
+        """,
+    )
+    # The worker moves on between the monitor's look at the probe and its read of the output.
+    patch = """
+import os, time
+from gputop_tests.engine.roster import Roster
+read_output = Roster.read_output
+def late(self, watch, now):
+    if watch.running:
+        open("go", "w").close()
+        while not os.path.exists("printed"):
+            time.sleep(0.01)
+    return read_output(self, watch, now)
+Roster.read_output = late
+"""
+    assert project.finish(with_patch(project, patch, "--on-hang=kill", "--hang-after=1", "--", *PYTEST)) == 1
+    assert "Last output\n  first words" in project.read(f"out/{project.first('hang')['evidence']}")
