@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import gc
 import os
+from collections.abc import Iterator
 
 from gputop_tests.cli import exit_codes
 from gputop_tests.cli.options import WATCHING, Parser, check_watching
@@ -65,7 +68,8 @@ def run(command: list[str], settings: Settings) -> int:
 
     try:
         # The engine loads while the command starts.
-        from gputop_tests.cli.launched import watch
+        with _never_garbage():
+            from gputop_tests.cli.launched import watch
 
         return watch(target, settings, probe, with_tui, early, problem)
     except Exception as error:
@@ -74,6 +78,17 @@ def run(command: list[str], settings: Settings) -> int:
         target.close()
         if probe and target.exit_code is not None:
             probe.remove()
+
+
+@contextlib.contextmanager
+def _never_garbage() -> Iterator[None]:
+    """For modules. Searching them for cycles would take a tenth of their import, and most of the exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _see_out_unwatched(target: Launched, error: Exception) -> int:

@@ -13,7 +13,7 @@ from gputop_tests.diagnosis.spin import Spin
 from gputop_tests.diagnosis.verdict import diagnose
 from gputop_tests.engine.background import Lane
 from gputop_tests.engine.roster import Roster
-from gputop_tests.engine.run import Run
+from gputop_tests.engine.run import LONGEST_POLL_S, Run
 from gputop_tests.engine.watch import Watch
 from gputop_tests.model import events as ev
 from gputop_tests.model.processes import Scene
@@ -76,7 +76,7 @@ class Judge:
             return
         now, hang_after_s, observer = time.monotonic(), self.hang_after_s(watch), watch.observer
         quiet_s, family, steps = watch.quiet_s(now, hang_after_s), watch.family, watch.job.steps
-        watch.inspecting, watch.stirred, bounds = True, False, self.bounds()
+        watch.inspecting, watch.inspecting_from, bounds = True, now, self.bounds()
         stale = now - watch.stacks_at >= min(hang_after_s / 8, 3)
         with_stacks = quiet_s >= hang_after_s or (quiet_s >= hang_after_s / 2 and stale)
 
@@ -138,7 +138,7 @@ class Judge:
             return since_s >= (min(hang_after_s / 6, 2) if awaits_kill else hang_after_s / 6)
         if quiet_s >= hang_after_s:
             return since_s >= min(hang_after_s / 8, 2) or quiet_s - since_s < hang_after_s
-        if not (watch.stirred or watch.dependencies or watch.bystanders):
+        if not (watch.ran_at > watch.inspecting_from or watch.dependencies or watch.bystanders):
             # It is where it was. Hundreds of workers can be in this state at once.
             return since_s >= hang_after_s / 4
         # A move counts from when it is seen, so the gap between looks adds to the time that a verdict takes.
@@ -151,8 +151,7 @@ class Judge:
         finding = Finding(Level.HEALTHY, "debugger") if debugged else diagnose(self.case(watch, watch.history, now))
         watch.finding = finding
         if watch.running:
-            # A test's start is noticed up to a poll late.
-            run.table.trace_to(watch.job.pid, finding.dependencies, now - watch.test_began_at + 0.5)
+            run.table.trace_to(watch.job.pid, finding.dependencies, now - watch.test_began_at + LONGEST_POLL_S)
         barriers = {*self._ours, run.target.pid, *run.watches}
         watch.dependencies, watch.bystanders = (
             frozenset(run.table.with_descendants(pids, barriers)) - watch.family if pids else pids

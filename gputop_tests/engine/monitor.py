@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import resource
 import signal
 import socket
@@ -16,11 +17,11 @@ from gputop_tests.diagnosis import policy
 from gputop_tests.engine.endings import Endings
 from gputop_tests.engine.incidents import Hook, Incidents
 from gputop_tests.engine.journal import Journal
-from gputop_tests.engine.run import Hindsight, Run
+from gputop_tests.engine.run import LONGEST_POLL_S, Hindsight, Run
 from gputop_tests.engine.sampler import Sampler
 from gputop_tests.engine.shutdown import JunitWriter, Shutdown
 from gputop_tests.engine.target import Target
-from gputop_tests.engine.watch import LAST_OUTPUT_CHARACTERS
+from gputop_tests.engine.watch import LAST_OUTPUT_CHARACTERS, Watch
 from gputop_tests.model import events as ev
 from gputop_tests.model.ports import Command
 from gputop_tests.model.settings import Settings
@@ -62,7 +63,7 @@ class Monitor:
         _allow_many_files()
         self._viewed_interval_s = min(1.0, max(0.25, settings.hang_after / 8))
         self._unviewed_interval_s = min(2.0, max(self._viewed_interval_s, settings.hang_after / 16))
-        self._unviewed_poll_s = max(0.25, self._unviewed_interval_s / 4)
+        self._unviewed_poll_s = min(LONGEST_POLL_S, max(0.25, self._unviewed_interval_s / 4))
         self._runners = runners
         table = ProcessTable(target.pid, target.keeper)
         self._run = run = Run(target, settings, journal, table, hindsight or Hindsight())
@@ -162,6 +163,8 @@ class Monitor:
                 interval_s = min(interval_s, self._viewed_interval_s / 2)
             elif watch.judged and (left_s := watch.progress_at + run.settings.hang_after - now) > 0:
                 interval_s = min(interval_s, max(left_s, _SHORTEST_TICK_S))
+            if (left_s := self._budget_s(watch) + watch.test_began_at - now) > 0:
+                interval_s = min(interval_s, max(left_s, _SHORTEST_TICK_S))
         return interval_s
 
     def _poll_runners(self, now: float) -> None:
@@ -180,14 +183,17 @@ class Monitor:
             self._tick_due_at = min(self._tick_due_at, now)
 
     def _enforce_budgets(self, now: float) -> None:
-        settings = self._run.settings
         for watch in list(self._run.watches.values()):
-            job, running = watch.job, watch.running
-            if running is None or job.test is None or watch.gone_at is not None or watch.excuse == "debugger":
-                continue
-            budget_s = policy.budget_s(settings, job.timeout_s, job.exempt, running.usual_s)
-            if budget_s and now - watch.test_began_at > budget_s and not settings.readonly:
+            if now - watch.test_began_at > (budget_s := self._budget_s(watch)):
                 self._incidents.kill(watch, "test-timeout", f"the test ran past its budget of {duration(budget_s)}")
+
+    def _budget_s(self, watch: Watch) -> float:
+        """Infinite when none applies just now."""
+        settings, job, running = self._run.settings, watch.job, watch.running
+        if running is None or job.test is None or watch.gone_at is not None or settings.readonly:
+            return math.inf
+        budget_s = policy.budget_s(settings, job.timeout_s, job.exempt, running.usual_s)
+        return budget_s if budget_s and watch.excuse != "debugger" else math.inf
 
     def _obey(self, command: Command) -> None:
         run = self._run

@@ -133,8 +133,11 @@ class Roster:
             watch.begin_test(time.monotonic(), update.time)
             self._run.journal.emit(watch.running)
         elif isinstance(update, base.TestFinished) and not watch.ending:
-            fields = {name: getattr(update, name) for name in ("time", "test", "outcome", "duration_s", "detail")}
-            self._test_ended(watch, ev.TestEnd(worker=watch.name, **fields))
+            ended = ev.TestEnd(
+                worker=watch.name, test=update.test, outcome=update.outcome, duration_s=update.duration_s
+            )
+            ended.time, ended.detail = update.time, update.detail
+            self._test_ended(watch, ended)
         elif isinstance(update, base.Printed):
             self._printed(watch, update.text, time.monotonic())
         elif isinstance(update, base.Died):

@@ -14,6 +14,9 @@ from gputop_tests.model.state import RunState
 from gputop_tests.sources.process_table import ProcessTable
 from gputop_tests.sources.waits.holders import Holders
 
+# The runners are polled at least this often, so news of a test can be this late.
+LONGEST_POLL_S = 0.5
+
 
 class Hindsight:
     """What earlier runs can tell. This one knows of none."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
+
 from gputop_tests.diagnosis.crashes import RAISE_FILE_LIMIT
 from gputop_tests.diagnosis.gpu import GpuActivity, GpuWarnings, activity
 from gputop_tests.engine.roster import Roster
@@ -14,7 +16,7 @@ from gputop_tests.sources.gpus import GpuWatcher
 from gputop_tests.sources.kernel_log import KernelLog
 from gputop_tests.sources.waits.inspector import kernel_wait
 
-_LIMITS_EVERY_S = 1.9
+_LIMITS_EVERY_S, _LIMITS_AT_ONCE = 1.9, 48
 _FILES_NEAR = 0.8
 _SHOW_QUIET_FROM_S = 2.0
 _PRESSURES = {
@@ -62,7 +64,7 @@ class Sampler:
         if now - self._limits_at >= _LIMITS_EVERY_S:
             self._limits_at = now
             with journal.guard("the limits"):
-                self._check_limits()
+                self._check_limits(now)
 
     def read_kernel_log(self) -> None:
         with self._run.journal.guard("the kernel log"):
@@ -85,12 +87,14 @@ class Sampler:
         watch.cpu_pct = (watch.cpu_pct + 100 * usage.cpu_s / elapsed_s) / 2
         printed_bytes = 0
         if usage.cpu_s or watch.job.output_files or not watch.rss_bytes:
-            watch.ran = watch.stirred = True
+            watch.ran_at = now
             watch.rss_bytes = sum(each.counters.rss_bytes for pid in watch.family if (each := table.tracked.get(pid)))
             printed_bytes = self._roster.read_output(watch, now)
-        watch.gpus = gpus = self.gpus.uses(watch.family)
-        for notice in self._gpu_warnings.check(watch.name, watch.tests_finished, gpus):
-            run.journal.emit(notice)
+        # A worker that has just moved on needs no GPU to show its progress.
+        if watch.steps == watch.job.steps or run.journal.viewers or now - watch.gpus_at >= hang_after_s / 12:
+            watch.gpus, watch.gpus_at = self.gpus.uses(watch.family), now
+            for notice in self._gpu_warnings.check(watch.name, watch.tests_finished, watch.gpus):
+                run.journal.emit(notice)
         if watch.steps != watch.job.steps:
             watch.phase_began_at = now
         if watch.excuse in ("debugger", "suspended", "output-blocked"):
@@ -98,27 +102,26 @@ class Sampler:
         if watch.steps != watch.job.steps or not watch.judged:
             watch.restart(now)
             return
+        gpus = watch.gpus
         if watch.dependencies:
-            usage, gpus = (
-                table.usage(watch.family | watch.dependencies),
-                self.gpus.uses(watch.family | watch.dependencies),
-            )
+            working = watch.family | watch.dependencies
+            usage, gpus = table.usage(working), self.gpus.uses(working)
         if watch.bystanders:
             watch.bystander_meter.add(now, table.usage(watch.bystanders), 0, hang_after_s)
             if any(activity(use) is not GpuActivity.IDLE for use in self.gpus.uses(watch.bystanders)):
                 watch.bystander_meter.computed_at = now
         watch.weigh(now, usage, printed_bytes if watch.capture else self.printed_bytes, gpus, hang_after_s)
 
-    def _check_limits(self) -> None:
+    def _check_limits(self, now: float) -> None:
         run = self._run
         for pressure in self._limits.read():
             amount = str if pressure.kind == "process-limit" else size
             summary = _PRESSURES[pressure.kind].format(used=amount(pressure.used), limit=amount(pressure.limit))
             run.warnings.add(pressure.kind)
             run.journal.warn_once(pressure.kind, summary)
-        for watch in run.watches.values():
-            files = limits.open_files(watch.job.pid) if watch.ran else None
-            watch.ran = False
+        due = (watch for watch in run.watches.values() if watch.ran_at > watch.limits_at)
+        for watch in sorted(due, key=attrgetter("limits_at"))[:_LIMITS_AT_ONCE]:
+            files, watch.limits_at = limits.open_files(watch.job.pid), now
             if files:
                 watch.file_limit = files.limit
             if files and files.used >= _FILES_NEAR * files.limit and files.kind not in watch.warnings:

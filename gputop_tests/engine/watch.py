@@ -64,9 +64,10 @@ class Watch:
     stacks: tuple[ThreadStack, ...] = ()
     stacks_at: float = 0.0
     stacks_test: ev.TestStart | None = None
-    # It has used CPU since its limits were last checked, and since it was last inspected.
-    ran: bool = True
-    stirred: bool = True
+    # The last tick at which it had used CPU, and at which its limits and its GPUs were looked up.
+    ran_at: float = 0.0
+    limits_at: float = -math.inf
+    gpus_at: float = -math.inf
 
     history: History = field(default_factory=History)
     finding: Finding | None = None
@@ -75,6 +76,8 @@ class Watch:
     bystanders: frozenset[int] = frozenset()
     gpu_doubt: tuple[float, GpuUse] | None = None
     spinner: int | None = None
+    # The start and the end of its last inspection.
+    inspecting_from: float = -math.inf
     inspected_at: float = 0.0
     # Background jobs are looking at it.
     inspecting: bool = False

@@ -54,7 +54,7 @@ def _cut(value: Any, most: int) -> Any:
 def decode(line: bytes | str) -> Event | None:
     """The line's event, or None when its type is one that this version does not know."""
     try:
-        fields = _loads(line)
+        fields = loads(line)
     except (ValueError, RecursionError) as error:
         raise BadLine(f"not JSON: {error}") from None
     if not isinstance(fields, dict) or not isinstance(fields.get("type"), str) or "time" not in fields:
@@ -63,12 +63,12 @@ def decode(line: bytes | str) -> Event | None:
     return None if kind is None else from_plain(kind, fields)
 
 
-def _loads(line: bytes | str) -> Any:
+def loads(line: bytes | str) -> Any:
     """json.loads spends as long on encodings and white space as on a short line."""
-    if isinstance(line, bytes) and line.startswith(b"{") and line.endswith(b"}\n"):
+    if isinstance(line, bytes) and line[:1] in b"[{":
         text = line.decode(errors="surrogatepass")
         value, end = _scan(text)
-        if end == len(text) - 1:
+        if text[end:] in "\n":
             return value
     return json.loads(line)
 

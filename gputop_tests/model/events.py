@@ -224,7 +224,7 @@ class RunEnd(Event):
     exit_code: int | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class WorkerSample:
     worker: str
     # working, waiting (quiet, no verdict), idle (no test to run), debugger, suspended, suspect, hang or ending.

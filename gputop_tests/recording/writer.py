@@ -17,6 +17,7 @@ from gputop_tests.recording import layout
 MAX_OUTPUT_FILE_BYTES = 4 * 1024 * 1024
 # Samples are kept densely at first, so that a short run replays smoothly, then thinly, so that a long one stays small.
 DENSE_FOR_S, DENSE_EVERY_S, THIN_EVERY_S = 120.0, 0.9, 10.0
+_TEST_EVENTS = (ev.TestStart, ev.TestEnd)
 
 
 def default_folder(project: Path) -> Path:
@@ -52,18 +53,17 @@ class Recorder:
             self.folder = None
 
     def handle(self, event: ev.Event, state: RunState) -> None:
-        name = layout.EVENTS
-        if isinstance(event, ev.Output):
-            name = layout.OUTPUT
-        elif isinstance(event, ev.Sample | ev.Stack):
+        # Tests end by the thousand, so their events wait for the flush that ends each batch.
+        if isinstance(event, _TEST_EVENTS):
+            self._pending.setdefault(layout.EVENTS, []).append(codec.encode(event))
+            return
+        name = layout.OUTPUT if isinstance(event, ev.Output) else layout.EVENTS
+        if isinstance(event, ev.Sample | ev.Stack):
             if not self._keeps(event, state):
                 return
             name = layout.SAMPLES
-        elif isinstance(event, ev.Link):
-            return
-        self._pending.setdefault(name, []).append(codec.encode(event))
-        # Tests end by the thousand, so their events wait for the flush that ends each batch.
-        if not isinstance(event, ev.TestStart | ev.TestEnd):
+        if not isinstance(event, ev.Link):
+            self._pending.setdefault(name, []).append(codec.encode(event))
             self.flush()
 
     def flush(self) -> None:

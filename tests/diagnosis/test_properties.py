@@ -194,7 +194,7 @@ def test_an_unknown_reading_of_a_process_never_raises_confidence(world, gpus, bl
 @seeded
 @given(worlds, gpu_uses, st.sampled_from([{"busy_pct": None}, {"power_w": None}, {"fault": "not responding"}]))
 def test_an_unknown_reading_of_a_gpu_never_raises_confidence(world, use, loss):
-    blurred = replace(use, gpu=replace(use.gpu, **loss))
+    blurred = use._replace(gpu=replace(use.gpu, **loss))
     finding = judge(world, (blurred,))
     if finding.certain:
         # No GPU can end a lock cycle, so the proof must stand without one.

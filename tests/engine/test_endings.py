@@ -136,14 +136,14 @@ def test_a_cancel_between_two_reports_leaves_no_nameless_test(project):
 
         @pytest.hookimpl(tryfirst=True)
         def pytest_runtest_logreport(report):
-            if report.when == "teardown" and "PYTEST_XDIST_WORKER" not in os.environ:
+            if report.when == "call" and "PYTEST_XDIST_WORKER" not in os.environ:
                 open("held", "w").close()
                 time.sleep(600)
         """,
     )
-    monitor = project.watch(*PYTEST, "-n1", "--junitxml=junit.xml", hang_after=600)
+    monitor = project.watch(*PYTEST, "-n1", "-p", "no:rerunfailures", "--junitxml=junit.xml", hang_after=600)
     project.first("test_end")
-    wait_for((project.folder / "held").exists, "the controller to hold the last report back")
+    wait_for((project.folder / "held").exists, "the controller to hold a report back")
     monitor.send_signal(signal.SIGINT)
     assert project.finish(monitor) != 0
     assert project.junit("out/junit-pytest.xml") == [(None, "passed")]

@@ -10,9 +10,11 @@ from gputop_tests.sources.gpus.files import names_in, numbers_in, read_count
 from gputop_tests.sources.gpus.readings import Client
 
 # Every process has a vram file for every GPU. Those of GPUs that it was not using are read in turns.
-_SEARCH_FILES_PER_ROUND = 128
-# Between searches of a process that already has a GPU. A new queue is still seen at once.
+_SEARCH_FILES_PER_ROUND = 64
+# Between searches of a process that already has a GPU. A new queue is seen sooner.
 _SEARCH_EVERY_ROUNDS = 8
+# With more processes than this, those that already have a GPU take turns, but wait no more than a few rounds.
+_PROCESSES_PER_ROUND, _MAX_TURNS = 48, 4
 
 
 class _Process:
@@ -23,6 +25,8 @@ class _Process:
         self.gpu_ids: set[int] = set()
         self.searched_in = -1
         self.has_occupancy = True
+        # By gpu_id, the VRAM held on each GPU where it has a queue or memory.
+        self.held: dict[int, int | None] = {}
 
     def search(self) -> int:
         """Look at every GPU, and return the number of files read."""
@@ -34,8 +38,7 @@ class _Process:
         reread, self.queues = len(self.queues), {}
         return len(listed) + reread + 2
 
-    def held(self) -> dict[int, int | None]:
-        """By gpu_id, the VRAM held on each GPU where it has a queue or memory."""
+    def read_held(self) -> None:
         self.queues = {
             name: self.queues.get(name) or read_count(f"{self.folder}/queues/{name}/gpuid")
             for name in names_in(f"{self.folder}/queues")
@@ -43,7 +46,7 @@ class _Process:
         queued = set(filter(None, self.queues.values()))
         held = {gpu_id: read_count(f"{self.folder}/vram_{gpu_id}") for gpu_id in sorted(queued | self.gpu_ids)}
         self.gpu_ids = {gpu_id for gpu_id, count in held.items() if count}
-        return {gpu_id: count for gpu_id, count in held.items() if count or gpu_id in queued}
+        self.held = {gpu_id: count for gpu_id, count in held.items() if count or gpu_id in queued}
 
 
 class KfdProcesses:
@@ -59,7 +62,7 @@ class KfdProcesses:
         for pid, process in self._processes.items():
             own_pid = pid_by_pasid.get(process.pasid or 0)
             listed = Client(own_pid, "", origin="matched") if own_pid else Client(pid, "")
-            held = {gpu_id: count for gpu_id, count in process.held().items() if gpu_id in self._units}
+            held = {gpu_id: count for gpu_id, count in process.held.items() if gpu_id in self._units}
             if not held:
                 clients.append(listed)
             for gpu_id, count in held.items():
@@ -89,3 +92,7 @@ class KfdProcesses:
             if not process.gpu_ids or self._round - process.searched_in >= _SEARCH_EVERY_ROUNDS:
                 budget -= process.search()
                 process.searched_in = self._round
+        turns = min(math.ceil(len(self._processes) / _PROCESSES_PER_ROUND), _MAX_TURNS)
+        for place, process in enumerate(self._processes.values(), self._round):
+            if place % turns == 0 or not process.held or process.searched_in == self._round:
+                process.read_held()

@@ -6,6 +6,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from gputop_tests.model.gpus import IDLE_BELOW_PCT, Gpu, GpuUse
 from gputop_tests.model.text import one_line
@@ -15,6 +16,7 @@ from gputop_tests.sources.gpus.roster import Roster, card_of, is_alive
 from gputop_tests.sources.gpus.visibility import Selection, select
 
 MAX_NEIGHBOURS = 8
+_INDEX = attrgetter("gpu.index")
 # These open a driver as a whole, and name no one device.
 _CONTROL_NODES = {"kfd": AMD, "nvidiactl": NVIDIA, "nvidia-uvm": NVIDIA, "dxg": NVIDIA}
 
@@ -38,6 +40,8 @@ class Attribution:
         self._sysfs = sysfs
         self._files = DeviceFiles(interval_s)
         self._devices: dict[str, Device] = {}
+        # macOS does not tell who has the GPU open.
+        self._open_to_all: set[str] = set()
         self._gpus: Mapping[str, Gpu] = {}
         self._idle_power_w: dict[str, float] = {}
         self._clients: Sequence[Client] = ()
@@ -50,6 +54,8 @@ class Attribution:
         # By device key, the number of processes in any family that may be an unidentified client of it.
         self._contenders: Counter[str] | None = None
         self._bystander_uses: dict[str, GpuUse] = {}
+        # By card: its clients that may be causing its load, each with its pid here, if it has one, and its label.
+        self._rivals: dict[str, list[tuple[Client, int | None, str]]] = {}
         self._unreadable: dict[str, Gpu] = {}
 
     def update(
@@ -63,6 +69,7 @@ class Attribution:
         if list(self._devices.values()) != list(devices):
             self._devices = {device.key: device for device in devices}
             self._selections, self._reaches, self._unreadable = {}, {}, {}
+            self._open_to_all = {device.key for device in devices if device.vendor == APPLE}
         self._gpus = {device.key: gpu for device, gpu in zip(devices, gpus, strict=True)}
         for key, gpu in self._gpus.items():
             if gpu.power_w and gpu.busy_pct is not None and gpu.busy_pct < IDLE_BELOW_PCT:
@@ -74,7 +81,7 @@ class Attribution:
         known = self._files.known
         self._reaches = {pid: reach for pid, reach in self._reaches.items() if pid in known}
         self._lineages = {pid: lineage for pid, lineage in self._lineages.items() if pid in known}
-        self._candidates, self._contenders, self._bystander_uses = {}, None, {}
+        self._candidates, self._contenders, self._bystander_uses, self._rivals = {}, None, {}, {}
 
     def interest(self) -> Interest:
         interest = {ancestor: Watched() for lineage in self._lineages.values() for ancestor in lineage}
@@ -91,7 +98,8 @@ class Attribution:
         reachable: set[str] = set()
         unreadable: set[str] = set()
         for pid in pids:
-            reach, clients = self._reach(pid), self.roster.by_pid.get(pid, ())
+            clients = self.roster.by_pid.get(pid, ())
+            reach = self._reach(pid, is_listed=bool(clients))
             if (reach or clients) and pid not in self._lineages:
                 self._lineages[pid] = _lineage(pid, pids)
             for client in clients:
@@ -102,24 +110,25 @@ class Attribution:
                 reachable.update(reach.keys if reach.files else ())
                 for key in self._candidate_keys(pid):
                     openers[key].append(pid)
-        doubtful = self._claim_strangers(own, openers)
+        doubtful = self._claim_strangers(own, openers) if openers else set()
         keys = own.keys() | doubtful
-        keys |= {key for key in openers.keys() - keys if self._may_be_their_load(key, openers[key])}
+        if openers:
+            keys |= {key for key in openers.keys() - keys if self._may_be_their_load(key, openers[key])}
         if not keys:
             keys = {key for key, found in openers.items() if self._seen_open(found) and self._unlisted(key, found)}
             keys |= {key for key in reachable if self._gpus[key].fault}
         if pids:
-            # macOS does not tell who has the GPU open.
-            keys |= {key for key, device in self._devices.items() if device.vendor == APPLE}
+            keys |= self._open_to_all
         if own:
             uses = [self._use(key, own.get(key, []), key in doubtful, pids) for key in keys]
         else:
             uses = [self._bystander_use(key) for key in keys]
-        uses += [GpuUse(self._stand_in_for(node), confirmed=False) for node in sorted(unreadable)]
-        return tuple(sorted(uses, key=lambda use: use.gpu.index))
+        if unreadable:
+            uses += [GpuUse(self._stand_in_for(node), confirmed=False) for node in sorted(unreadable)]
+        return tuple(sorted(uses, key=_INDEX))
 
-    def _reach(self, pid: int) -> _Reach | None:
-        files = self._files.of(pid)
+    def _reach(self, pid: int, is_listed: bool) -> _Reach | None:
+        files = self._files.of(pid, is_listed)
         if files == ():
             self._reaches.pop(pid, None)
             return None
@@ -237,14 +246,19 @@ class Attribution:
         )
 
     def _neighbours(self, key: str, own: list[Client], pids: Collection[int]) -> tuple[str, ...]:
-        labels: dict[str, None] = {}
-        for client in self.roster.by_card.get(card_of(self._devices[key]), ()):
-            user = self.roster.user(client)
-            if client.busy_pct == 0 or client in own or (user.local and client.pid in pids):
-                continue
+        card = card_of(self._devices[key])
+        if card not in self._rivals:
+            users = ((each, self.roster.user(each)) for each in self.roster.by_card.get(card, ()) if each.busy_pct != 0)
             # A driver lists a process for a while after its death.
-            if not user.local or is_alive(client.pid):
-                labels[user.label] = None
+            self._rivals[card] = [
+                (client, client.pid if user.local else None, user.label)
+                for client, user in users
+                if not user.local or is_alive(client.pid)
+            ]
+        labels: dict[str, None] = {}
+        for client, pid, label in self._rivals[card]:
+            if pid not in pids and client not in own:
+                labels[label] = None
                 if len(labels) == MAX_NEIGHBOURS:
                     break
         return tuple(labels)
@@ -257,8 +271,10 @@ class Attribution:
                 continue
             # A child that was started with a clean environment is still meant to stay on its parent's GPUs.
             for pid in self._lineages.get(client.pid, ()):
-                selection = self._selection(self._variables.get(pid, {}), device.vendor)
-                if selection.settings:
+                if (
+                    pid in self._variables
+                    and (selection := self._selection(self._variables[pid], device.vendor)).settings
+                ):
                     if selection.exact and device not in selection.devices:
                         return one_line(" ".join(selection.settings), 200)
                     break

@@ -41,6 +41,7 @@ class OpenFiles:
     descriptors: int
     scanned_at: float
     asked_at: float
+    was_listed: bool
 
 
 class DeviceFiles:
@@ -49,21 +50,23 @@ class DeviceFiles:
     def __init__(self, interval_s: float) -> None:
         self.known: dict[int, OpenFiles] = {}
         self._interval_s = interval_s
-        self._period_s = 4 * interval_s
+        self._period_s, self._longest_period_s = 4 * interval_s, 20 * interval_s
         self._now = 0.0
 
     def advance(self, now: float) -> None:
         self._now = now
         forget_before = now - max(5 * self._interval_s, 3.0)
         self.known = {pid: found for pid, found in self.known.items() if found.asked_at >= forget_before}
-        affordable_s = sum(found.descriptors for found in self.known.values()) / _LINKS_PER_S
-        self._period_s = min(max(4 * self._interval_s, affordable_s), 20 * self._interval_s)
+        affordable_s = sum(found.descriptors for found in self.known.values() if not found.was_listed) / _LINKS_PER_S
+        self._period_s = min(max(4 * self._interval_s, affordable_s), self._longest_period_s)
 
-    def of(self, pid: int) -> Files:
+    def of(self, pid: int, is_listed: bool = False) -> Files:
+        """Once a driver lists a process, its files add little."""
         found = self.known.get(pid)
+        period_s = self._longest_period_s if found and found.was_listed and is_listed else self._period_s
         # The pid spreads the scans of processes that started together over several ticks.
-        if found is None or self._now - found.scanned_at >= self._period_s * (1 - pid % 16 / 40):
-            found = self.known[pid] = OpenFiles(*scan(pid), self._now, self._now)
+        if found is None or self._now - found.scanned_at >= period_s * (1 - pid % 16 / 40):
+            found = self.known[pid] = OpenFiles(*scan(pid), self._now, self._now, is_listed)
         found.asked_at = self._now
         return found.files
 

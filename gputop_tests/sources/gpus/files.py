@@ -34,7 +34,12 @@ def to_count(text: str) -> int | None:
 
 
 def read_count(path: str) -> int | None:
-    return to_count(read_text(path))
+    """Most readings are one, so it is parsed as bytes."""
+    try:
+        data = read_bytes(path).replace(b"\0", b"").strip()
+    except OSError:
+        return None
+    return int(data) if data.isdigit() and len(data) <= _MAX_DIGITS else None
 
 
 def to_fields(text: str, separator: str) -> dict[str, str]:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn, cast
 
 from gputop_tests.sources.gpus.readings import Interest, Inventory, Problem, Report, Tasks, pack, unpack
+
+_TURN_PATIENCE_S = 0.05
 
 
 class _Helper:
     def __init__(self, interval_s: float) -> None:
         self.interest: Interest = {}
         self._interval_s = interval_s
-        self._lock = threading.Lock()
+        self._working, self._sending = threading.Lock(), threading.Lock()
         # A driver's library may print, and must not do so into our messages.
         self._out = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
@@ -42,7 +45,8 @@ class _Helper:
         previous = None
         while True:
             try:
-                report = task(self.interest)
+                with self._turn():
+                    report = task(self.interest)
             except Exception:
                 # The monitor takes the silence as "not responding".
                 pass
@@ -54,9 +58,19 @@ class _Helper:
             # All tasks wake together, so that their readings are of one moment.
             time.sleep(self._interval_s - time.monotonic() % self._interval_s)
 
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Tasks that run at once pass the GIL about at every read, which doubles their cost. One may block, though."""
+        has_turn = self._working.acquire(timeout=_TURN_PATIENCE_S)
+        try:
+            yield
+        finally:
+            if has_turn:
+                self._working.release()
+
     def _send(self, message: object) -> None:
         data = pack(message)
-        with self._lock:
+        with self._sending:
             try:
                 self._out.write(data)
                 self._out.flush()

@@ -69,7 +69,7 @@ class Job:
     junit_path: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TestBegan:
     __test__ = False
     job: Job
@@ -77,7 +77,7 @@ class TestBegan:
     time: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TestFinished:
     __test__ = False
     job: Job
@@ -88,7 +88,7 @@ class TestFinished:
     detail: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Printed:
     """Output of the run that belongs to one worker."""
 
@@ -96,7 +96,7 @@ class Printed:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Died:
     """How a worker ended, for a runner that can know. The engine notices the exit itself in any case."""
 
@@ -104,7 +104,7 @@ class Died:
     signal: int | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Retired:
     """The process lives on, but is no longer a worker."""
 

@@ -63,17 +63,18 @@ def program(tree: ProcessTree, pid: int) -> str:
 
 def unclaimed(tree: ProcessTree, claimed: Mapping[int, Job]) -> list[int]:
     """The processes that belong to no worker. What a test starts is part of that test, whatever it is."""
+    if tree.parents.keys() <= claimed.keys():
+        return []
+    return [pid for pid in tree.parents if pid not in claimed and claimed.keys().isdisjoint(ancestors(tree, pid))]
+
+
+def ancestors(tree: ProcessTree, pid: int) -> Iterator[int]:
+    """Within the run, nearest first."""
     parents = tree.parents
-
-    def is_free(pid: int) -> bool:
-        for _ in parents:
-            if pid in claimed and not claimed[pid].stand_in:
-                return False
-            if (pid := parents[pid]) not in parents:
-                break
-        return True
-
-    return [pid for pid in parents if (pid not in claimed or claimed[pid].stand_in) and is_free(pid)]
+    for _ in parents:
+        if (pid := parents.get(pid, 0)) not in parents:
+            return
+        yield pid
 
 
 def family(tree: ProcessTree, head: int) -> Iterator[int]:

@@ -15,6 +15,7 @@ from gputop_tests.model import events as ev
 from gputop_tests.probe import protocol
 from gputop_tests.sources.runners import pytest_command
 from gputop_tests.sources.runners.base import Job, ProcessTree, Retired, Runner, TestBegan, TestFinished, Update
+from gputop_tests.sources.runners.outside import ancestors
 from gputop_tests.sources.runners.pytest_position import Position, Reader
 
 _SERIAL = "Without xdist this ends the whole pytest run: its remaining tests do not run, and it writes no report."
@@ -57,6 +58,8 @@ class LivePytest(Runner):
         self._warned = False
 
     def poll(self, tree: ProcessTree, claimed: Mapping[int, Job], output: str) -> Iterator[Update]:
+        if not self._processes and tree.parents.keys() <= claimed.keys():
+            return
         now, size = time.monotonic(), (len(tree.parents), len(claimed))
         if size != self._surveyed or now - self._surveyed_at >= _SURVEY_GAP_S:
             self._surveyed, self._surveyed_at = size, now
@@ -104,7 +107,7 @@ class LivePytest(Runner):
 
     def _is_nested(self, pid: int, tree: ProcessTree, claimed: Mapping[int, Job]) -> bool:
         """What a test starts is part of that test. Under ctest, though, pytest's own names say more."""
-        for depth, ancestor in enumerate((pid, *_ancestors(pid, tree))):
+        for depth, ancestor in enumerate((pid, *ancestors(tree, pid))):
             job = claimed.get(ancestor)
             if job and job.runner != "ctest":
                 at_work = job.test is not None and job.phase != "collection"
@@ -164,7 +167,7 @@ class LivePytest(Runner):
             return False
         if process.is_worker and reader.has_environment and not reader.worker_name:
             return False
-        for depth, pid in enumerate(_ancestors(process.pid, tree)):
+        for depth, pid in enumerate(ancestors(tree, process.pid)):
             if (outer := self._processes.get(pid)) is None:
                 continue
             if depth == 0 and process.is_worker and outer.job and outer.job.coordinator:
@@ -221,14 +224,6 @@ class LivePytest(Runner):
                 "CPU, output and GPU checks continue."
             )
             yield ev.Notice(kind="no-test-names", summary=summary)
-
-
-def _ancestors(pid: int, tree: ProcessTree) -> Iterator[int]:
-    parents = tree.parents
-    for _ in parents:
-        if (pid := parents.get(pid, 0)) not in parents:
-            return
-        yield pid
 
 
 def _may_have_probe(pid: int) -> bool:

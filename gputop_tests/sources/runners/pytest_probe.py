@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from gputop_tests.model import codec
 from gputop_tests.model import events as ev
 from gputop_tests.model.durations import seconds
 from gputop_tests.probe import protocol
@@ -52,7 +53,7 @@ class ProbedPytest(Runner):
             return updates
         for line in self._lines():
             try:
-                pid, kind, at, *values = json.loads(line)
+                pid, kind, at, *values = codec.loads(line)
                 updates += self._message(_checked(int, pid), kind, _moment(at), values)
             except (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError):
                 updates += self._warn_garbled()
