@@ -186,7 +186,7 @@ def replay(options: argparse.Namespace) -> bool:
 
     with tempfile.TemporaryDirectory() as folder:
         recorder, state = Recorder(Path(folder), print), RunState()
-        for event in story(16, 8, 6 * 3600, hung=True, every_s=10, test_s=17):
+        for event in story(16, 8, 6 * 3600, hung=True, every_s=10, test_s=5):
             state.apply(event)
             recorder.handle(event, state)
         recorder.close()
@@ -199,7 +199,7 @@ def replay(options: argparse.Namespace) -> bool:
                 tui.wait_for("■ replay")
                 complete.append(time.monotonic() - began)
     print(f"replay: {statistics.median(times):.2f} s to open {state.finished_tests} tests (target 2)")
-    print(f"        {statistics.median(complete):.2f} s until its samples and output are in too")
+    print(f"        {statistics.median(complete):.2f} s until all of it is in")
     return statistics.median(times) <= REPLAY_TARGET_S
 
 

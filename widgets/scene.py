@@ -17,7 +17,7 @@ class Playback:
     at_end: bool = True
     # The recording has been written to lately.
     growing: bool = False
-    # Samples and output are still being read.
+    # Samples, output and uneventful tests are still being read.
     loading: bool = False
     damage: str = ""
 

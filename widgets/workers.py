@@ -189,7 +189,8 @@ class WorkerTable(Panel):
     def _test(self, worker: Worker, width: int) -> Line:
         test, phase = test_of(worker), worker.sample.phase if worker.sample else ""
         if worker.ended and not worker.start.coordinator:
-            return [(f"ran {plural(self.scene.history.workers[worker.start.worker].finished_tests, 'test')}", "faint")]
+            count, playback = self.scene.history.workers[worker.start.worker].finished_tests, self.scene.playback
+            return [] if playback and playback.loading else [(f"ran {plural(count, 'test')}", "faint")]
         if test is None:
             doing = {"collection": "collecting", "exit": "exiting"}.get(phase, "") * (status_of(worker) != "idle")
             return [(clean(worker.start.worker) if worker.start.coordinator else doing, "faint")]

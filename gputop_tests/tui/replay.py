@@ -13,8 +13,8 @@ from gputop_tests.model.history import History
 from gputop_tests.model.ports import Command
 from gputop_tests.model.text import plural
 from gputop_tests.model.timeline import Timeline
-from gputop_tests.recording import layout
-from gputop_tests.recording.reader import ALL_FILES, Recording
+from gputop_tests.recording.reader import Recording
+from gputop_tests.recording.skim import Skim
 from gputop_tests.tui.watch import SLICE_S, News, Watch
 from gputop_tests.widgets.scene import Playback
 
@@ -28,12 +28,11 @@ class RecordingFeed:
     can_act = False
 
     def __init__(self, folder: Path) -> None:
-        self.story = Recording(folder, [layout.EVENTS])
-        self.bulk = Recording(folder, [name for name in ALL_FILES if name != layout.EVENTS])
-        self.label = self.story.folder.resolve().name
+        self.recording = Recording(folder)
+        self.label = self.recording.folder.resolve().name
 
     def poll(self) -> Sequence[ev.Event]:
-        return sorted([*self.story.read(), *self.bulk.read()], key=_TIME)
+        return sorted(self.recording.read(), key=_TIME)
 
     def send(self, command: Command) -> None:
         """A recording takes no commands."""
@@ -45,14 +44,16 @@ class RecordingFeed:
 class Replay(Watch):
     """It opens at the end, and stays there while the recording grows, until someone seeks.
 
-    Tests and incidents are shown first. Samples and output, which are most of a recording, load behind them.
+    A skim with the incidents is shown first, and the whole recording loads behind it.
     """
 
     def __init__(self, feed: RecordingFeed) -> None:
         super().__init__(feed)
-        self._files = (feed.story, feed.bulk)
-        self._unread_bulk = feed.bulk.read()
-        self._bulk: list[ev.Event] = []
+        self._recording = feed.recording
+        self._skim = Skim(feed.recording.folder)
+        self._unread = feed.recording.read()
+        self._whole: list[ev.Event] = []
+        self._whole_timeline = Timeline()
         self._events: list[ev.Event] = []
         # The latest time up to each event: unlike the events' own times, these never step back.
         self._times: list[float] = []
@@ -63,7 +64,7 @@ class Replay(Watch):
         self._read_at = float("-inf")
         self.playback = self.scene.playback = Playback(loading=True)
         self.scene.history = History(self._timeline)
-        self._add(list(feed.story.read()))
+        self._add(self._skim.events)
 
     @property
     def is_behind(self) -> bool:
@@ -76,7 +77,7 @@ class Replay(Watch):
     def pump(self) -> News:
         news, now = News(), time.monotonic()
         if self.playback.loading:
-            news.changed = news.pressing = self._load_bulk()
+            news.changed = news.pressing = self._load()
         elif now - self._read_at >= 1:
             self._read_at, before = now, (len(self._events), self.playback.growing, self.playback.damage)
             self._add(self.feed.poll())
@@ -149,17 +150,21 @@ class Replay(Watch):
         if count < self._applied:
             self.scene.history, self._applied = History(self._timeline), 0
         self.scene.history.catch_up(self._events[self._applied : count])
+        if self.playback.loading and count > self._applied:
+            self.scene.state.outcomes += self._skim.left_out(self._applied, count)
         self._applied = count
 
-    def _load_bulk(self) -> bool:
-        """A slice of it. True once it is all in."""
+    def _load(self) -> bool:
+        """A slice of the recording. True once it is all in."""
         give_up_at = time.monotonic() + SLICE_S
-        for event in self._unread_bulk:
-            self._bulk.append(event)
-            self._timeline.apply(event)
+        for event in self._unread:
+            self._whole.append(event)
+            self._whole_timeline.apply(event)
             if time.monotonic() > give_up_at:
                 return False
-        self._events, self._bulk, position = sorted(self._events + self._bulk, key=_TIME), [], self.scene.state.now
+        position = self.scene.state.now
+        self._events, self._timeline = sorted(self._whole, key=_TIME), self._whole_timeline
+        self._has_end = any(isinstance(event, ev.RunEnd) for event in self._events[-1000:])
         self._times = list(map(_TIME, self._events))
         self.scene.history, self._applied = History(self._timeline), 0
         self.playback.loading = False
@@ -173,8 +178,7 @@ class Replay(Watch):
             self._timeline.apply(event)
             self._events.append(event)
             self._times.append(self._timeline.end)
-        playback, damaged = self.playback, sum(each.damaged_lines for each in self._files)
-        torn = any(each.torn for each in self._files)
+        playback, damaged, torn = self.playback, self._recording.damaged_lines, self._recording.torn
         self._has_end |= any(isinstance(event, ev.RunEnd) for event in events[-1000:])
         playback.growing = not self._has_end and abs(time.time() - self._timeline.end) < _GROWING_S
         flaws = [f"{plural(damaged, 'line')} could not be read"] if damaged else []

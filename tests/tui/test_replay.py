@@ -1,16 +1,20 @@
 import time
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 from harness import MONITOR
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from tui_driving import in_loop, viewing
 from tui_stories import HEADLINE, HUNG_TEST, T0, hang, story
 
 from gputop_tests.model import codec
 from gputop_tests.model import events as ev
 from gputop_tests.model.state import RunState
+from gputop_tests.recording.skim import Skim
 from gputop_tests.recording.writer import Recorder
-from gputop_tests.tui.replay import RecordingFeed
+from gputop_tests.tui.replay import RecordingFeed, Replay
 
 NOW = T0 + 170
 ENDING = [
@@ -78,6 +82,50 @@ async def test_a_damaged_recording_opens_as_far_as_it_is_whole_and_says_so(tmp_p
         assert "1 line could not be read and it stops in the middle of a line" in viewer.text
         assert "CUT SHORT" in viewer.text
         assert "passed" in viewer.text
+
+
+test_events = st.tuples(
+    st.sampled_from(["gw0", "gw1", 'odd"name']),
+    st.sampled_from(["t", 'x","outcome":"passed']),
+    st.sampled_from(["start", "start", "passed", "passed", "skipped", "failed", "notice"]),
+)
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(test_events, max_size=30))
+def test_a_skim_gives_the_same_state_as_the_whole_at_each_event_that_it_keeps(tmp_path_factory, steps):
+    events = [
+        ev.Notice(time=at, kind="k", summary="s")
+        if what == "notice"
+        else ev.TestStart(time=at, worker=worker, test=test)
+        if what == "start"
+        else ev.TestEnd(time=at, worker=worker, test=test, outcome=what, duration_s=0.5)
+        for at, (worker, test, what) in enumerate([*steps, ("", "", "notice")])
+    ]
+    skim = Skim(record(tmp_path_factory.mktemp("skim"), events).recording.folder)
+
+    def seen(events, left_out):
+        state = RunState()
+        for event in events:
+            state.apply(event)
+        return state.outcomes + left_out, {name: each.running for name, each in state.workers.items() if each.running}
+
+    for count, event in enumerate(skim.events, 1):
+        if isinstance(event, ev.Notice):
+            whole = seen(events[: events.index(event) + 1], Counter())
+            assert seen(skim.events[:count], skim.left_out(0, count)) == whole
+    assert skim.events[-1] == events[-1]
+
+
+def test_a_long_recording_shows_its_totals_and_its_hang_before_its_tests_are_decoded(tmp_path):
+    replay = Replay(record(tmp_path, story(seconds=3000, hung=True, every_s=10)))
+    replay.seek_share(1)
+    early = replay.scene.state
+    assert len(Skim(tmp_path).events) < early.finished_tests / 2
+    while replay.is_behind:
+        replay.pump()
+    assert replay.scene.state is not early
+    assert (early.outcomes, early.incidents) == (replay.scene.state.outcomes, replay.scene.state.incidents)
 
 
 @in_loop

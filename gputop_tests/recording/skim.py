@@ -1,0 +1,63 @@
+"""A first look at a long recording, which leaves the uneventful tests undecoded."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections import Counter, defaultdict
+from functools import partial
+from pathlib import Path
+
+from gputop_tests.model import codec
+from gputop_tests.model.events import Event
+from gputop_tests.recording import layout
+
+# As the recorder writes them. A line in any other form is simply decoded.
+_TEST_LINE = re.compile(
+    rb'\{"v":1,"type":"test_(?:start|end)","time":[\d.]+,"worker":"([^"\\]*)","test":"[^"\\]*(?:\\.[^"\\]*)*",'
+    rb'(?:"outcome":"(\w+)"|"usual_s")'
+)
+_UNEVENTFUL = (b"passed", b"skipped", b"xfailed", b"xpassed", b"unknown")
+
+
+class Skim:
+    """A test is left out, and only counted, if it did not fail and no other kind of event came while it ran."""
+
+    def __init__(self, folder: Path) -> None:
+        self.events: list[Event] = []
+        # For each place in ``events``, the outcomes that were left out just before it.
+        self._gaps: defaultdict[int, Counter[bytes]] = defaultdict(Counter)
+        self._starts: dict[bytes, bytes] = {}
+        with contextlib.suppress(OSError), (folder / layout.EVENTS).open("rb") as file:
+            for line in iter(partial(file.readline, codec.MAX_LINE_BYTES), b""):
+                self._take(line)
+        self._keep(*self._starts.values())
+
+    def left_out(self, start: int, stop: int) -> Counter[str]:
+        """The outcomes that a reader of ``events[start:stop]`` misses."""
+        total: Counter[str] = Counter()
+        for place, gap in self._gaps.items():
+            if start < max(place, 1) <= stop:
+                total.update({outcome.decode(): count for outcome, count in gap.items()})
+        return total
+
+    def _take(self, line: bytes) -> None:
+        found = _TEST_LINE.match(line) if line.endswith(b"}\n") else None
+        if found is None:
+            self._keep(*self._starts.values(), line)
+            self._starts.clear()
+            return
+        worker, outcome = found.groups()
+        start = self._starts.pop(worker, None)
+        if start and outcome in _UNEVENTFUL:
+            self._gaps[len(self.events)][outcome] += 1
+        elif outcome:
+            self._keep(start, line)
+        else:
+            self._keep(start)
+            self._starts[worker] = line
+
+    def _keep(self, *lines: bytes | None) -> None:
+        for line in filter(None, lines):
+            with contextlib.suppress(codec.BadLine):
+                self.events += filter(None, [codec.decode(line)])
