@@ -50,21 +50,24 @@ class Roster:
 
     def bury(self, now: float, final: bool = False) -> None:
         """Take leave of the workers whose processes are gone."""
-        for pid, watch in list(self._run.watches.items()):
-            if pid in self._run.table.parents:
-                continue
-            if watch.gone_at is None:
+        gone = [watch for pid, watch in self._run.watches.items() if pid not in self._run.table.parents]
+        if just_gone := [watch for watch in gone if watch.gone_at is None]:
+            for watch in just_gone:
                 watch.gone_at = now
-                # Its last words may have come after the last poll.
-                self.poll()
+            # Their last words may have come after the last poll.
+            self.poll()
+        for watch in gone:
             job = watch.job
-            if self._run.watches.get(pid) is not watch:
+            if self._run.watches.get(job.pid) is not watch:
                 continue
             unexplained = not job.finished and not watch.ending and watch.death is None
-            if unexplained and not final and not job.stand_in and now - watch.gone_at < _WAIT_FOR_CAUSE_S:
+            if unexplained and not final and not job.stand_in and now - (watch.gone_at or now) < _WAIT_FOR_CAUSE_S:
                 continue
             self._on_death(watch)
             self.remove(watch)
+        if final and gone:
+            # That poll may have brought more.
+            self.bury(now, final)
 
     def read_output(self, watch: Watch, now: float) -> int:
         """Returns how many bytes its test has printed since the last call."""

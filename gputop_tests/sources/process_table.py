@@ -20,6 +20,7 @@ from gputop_tests.sources.counters import Counters, read_counters
 
 _IDLE = Usage()
 _YOUNG_S = 3.0
+_HIGHEST_PID = 2**31 - 1
 
 
 @dataclass(slots=True, kw_only=True)
@@ -112,7 +113,7 @@ class ProcessTable:
 
     def adopt(self, pid: int) -> bool:
         """Count a process as part of the run, on its own word. False if it is gone."""
-        if pid not in self._parents:
+        if pid not in self._parents and psutil.pid_exists(min(pid, _HIGHEST_PID)):
             self._last_pid = ""
             self.discover()
         if pid not in self._parents and (process := self._track(pid)):
