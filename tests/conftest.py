@@ -1,7 +1,11 @@
+import gc
 import signal
 
 import pytest
 from harness import Project
+
+# With Textual and Hypothesis loaded, the usual rate of collection takes a good part of the time.
+gc.set_threshold(50_000, 20, 50)
 
 # A background job or nohup starts with these ignored, and every process that the tests start would inherit that.
 for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):

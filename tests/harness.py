@@ -17,7 +17,9 @@ import pytest
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 MONITOR = [sys.executable, "-m", "gputop_tests"]
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:hypothesispytest"]
+PYTEST_WITH_PLUGINS = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", "-pno:hypothesispytest"]
+# pytest starts hundreds of times, and these add a tenth to that.
+PYTEST = [*PYTEST_WITH_PLUGINS, "-pno:pytest_cov", "-pno:rerunfailures", "-pno:platformdirs"]
 # Generous, since a busy machine only makes a passing test slower.
 PATIENCE_S = 90
 # These would change how the monitor or pytest behaves under test.

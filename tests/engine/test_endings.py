@@ -141,7 +141,7 @@ def test_a_cancel_between_two_reports_leaves_no_nameless_test(project):
                 time.sleep(600)
         """,
     )
-    monitor = project.watch(*PYTEST, "-n1", "-p", "no:rerunfailures", "--junitxml=junit.xml", hang_after=600)
+    monitor = project.watch(*PYTEST, "-n1", "--junitxml=junit.xml", hang_after=600)
     project.first("test_end")
     wait_for((project.folder / "held").exists, "the controller to hold a report back")
     monitor.send_signal(signal.SIGINT)

@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 
 import pytest
-from harness import PYTEST, linux_only, wait_for
+from harness import PYTEST, PYTEST_WITH_PLUGINS, linux_only, wait_for
 
 pytestmark = linux_only
 
@@ -121,7 +121,7 @@ def test_without_xdist(suite):
 def test_beside_other_plugins(suite, workers):
     suite.write("test_first.py", FIRST.replace("assert 1 == 2", "pytest.fail('for good')"))
     plugins = ["--reruns=2", "--rerun-except=for good", "--timeout=600", "--timeout-method=thread", "--cov=."]
-    assert run(suite, f"-n{workers}", *plugins, "-o", "faulthandler_timeout=9") == 1
+    assert run(suite, f"-n{workers}", *plugins, "-o", "faulthandler_timeout=9", pytest_command=PYTEST_WITH_PLUGINS) == 1
     assert_each_ran_once(suite)
 
 

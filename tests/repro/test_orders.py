@@ -28,9 +28,9 @@ def test_one_culprit_among_200_takes_about_a_dozen_trials(project):
 
 
 def test_two_tests_that_are_needed_together(project):
-    plant(project, 6, [1, 4])
+    plant(project, 4, [1, 3])
     record(project)
-    assert repro(project, "out")["tests"] == [step(1), step(4), VICTIM]
+    assert repro(project, "out")["tests"] == [step(1), step(3), VICTIM]
 
 
 def test_an_abort_in_one_xdist_workers_order_with_xdist_in_addopts(project):

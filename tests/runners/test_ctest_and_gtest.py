@@ -5,7 +5,8 @@ import pytest
 from harness import linux_only
 from outside_runs import MODES, results, watch
 
-pytestmark = linux_only
+# One group, so that the suite is compiled once.
+pytestmark = [linux_only, pytest.mark.xdist_group("gtest")]
 
 SUITE = """
 #include <gtest/gtest.h>
