@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -11,12 +10,11 @@ from rich.color import Color
 from rich.style import Style
 
 from gputop_tests.model.scrollback import as_last_drawn
-from gputop_tests.model.text import colours_only, plain
+from gputop_tests.model.text import COLOUR, colours_only, plain
 from gputop_tests.widgets.lines import Line, Piece
 
 # The sixteen basic colours follow the theme, so that they can be read on its background.
 _BASIC = ("faint", "bad", "good", "warn", "accent", "violet", "teal", "text")
-_COLOUR = re.compile(r"(\x1b\[[0-9;]*m)")
 # How far back to look for a colour that an earlier line left switched on.
 LOOK_BACK = 30
 
@@ -43,7 +41,7 @@ def visible_text(raw: str) -> str:
 
 @lru_cache(1024)
 def _decode(raw: str, style: Style) -> tuple[tuple[Piece, ...], Style]:
-    first, *rest = _COLOUR.split(colours_only(as_last_drawn(raw)))
+    first, *rest = COLOUR.split(colours_only(as_last_drawn(raw)))
     pieces = [(first, _words(style))]
     for sequence, text in zip(rest[::2], rest[1::2], strict=True):
         style = _after(sequence, style)

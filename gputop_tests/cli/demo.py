@@ -27,6 +27,7 @@ def main(arguments: list[str]) -> int:
         "gputop-tests demo\ngputop-tests demo --headless --out demo-run",
         WATCHING,
     )
+    parser.usage = "%(prog)s [OPTIONS]"
     flags = parser.parse_args(arguments)
     settings = parser.settings(flags, hang_after=_HANG_AFTER_S)
     if not wants_tui(settings) and not settings.readonly:

@@ -89,7 +89,8 @@ def _parser() -> Parser:
     parser = Parser(
         "repro",
         "Run a recording's command again, to find the shortest test order that sticks in the same place.\n"
-        "With only a command, repeat it until it hangs or crashes. With both, the command replaces the recorded one.",
+        "With only a command, repeat it until it hangs or crashes. With both, the command replaces the recorded one.\n"
+        "It exits with 0 if it reproduced one, and 1 if not.",
         _EXAMPLES,
         ["sysfs"],
     )

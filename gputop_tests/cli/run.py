@@ -23,7 +23,9 @@ def main(arguments: list[str]) -> int:
     parser = Parser(
         "run",
         "Start a command and watch it. T is seconds, or has units: 90s, 5m, 1h30m.\n"
-        "An option can also come from GPUTOP_<NAME> or [tool.gputop-tests] in pyproject.toml.",
+        "An option can also come from GPUTOP_<NAME> or [tool.gputop-tests] in pyproject.toml.\n"
+        "It exits with the command's code, but never with 0 after it ended a test; with 124 past\n"
+        "--deadline, 125 for its own failure, and 126 or 127 if the command cannot be run.",
         "gputop-tests run -- pytest -n4\n"
         "gputop-tests run --headless --on-hang kill --test-timeout 20m --deadline 5h30m -- make test",
         (*WATCHING, "preflight", "require-gpus"),
@@ -48,8 +50,6 @@ def run(command: list[str], settings: Settings) -> int:
     with_tui = wants_tui(settings)
     settings = settings._replace(headless=not with_tui)
     environment = initial_environment() | {protocol.MONITOR_VARIABLE: str(os.getpid())}
-    # A URL is a secret, and tests print their environment.
-    environment.pop("GPUTOP_WEBHOOK", None)
     budgets = (settings.on_hang == "kill", settings.test_timeout, settings.slow_factor)
     probe, problem = None, ""
     try:

@@ -71,8 +71,7 @@ def as_text(findings: Findings, stream: TextIO) -> str:
     counts = Counter(check.status for check in findings.checks)
     outcome = f"{plural(counts['fail'], 'check')} failed" if counts["fail"] else "No check failed"
     lines += ["", f"{outcome}; {plural(counts['warn'], 'warning')}." if counts["warn"] else f"{outcome}."]
-    encoding = stream.encoding or "ascii"
-    return "\n".join(lines).encode(encoding, "replace").decode(encoding)
+    return "\n".join(lines)
 
 
 def _gpu_table(findings: Findings) -> Iterator[str]:

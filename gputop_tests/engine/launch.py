@@ -16,6 +16,7 @@ from collections.abc import Callable
 from gputop_tests.engine import keeper
 from gputop_tests.engine.relay import CHUNK_BYTES, Relay, Tail, merged
 from gputop_tests.engine.target import Printout, Target
+from gputop_tests.model.settings import without_secrets
 
 _OUTPUT_FLAGS = 1
 
@@ -106,8 +107,8 @@ class Launched(Target):
 
 
 def initial_environment() -> dict[str, str]:
-    """Under the C locale, Python adds LC_CTYPE to its own environment."""
-    environment = dict(os.environ)
+    """For the command. Under the C locale, Python adds LC_CTYPE to its own environment."""
+    environment = without_secrets(os.environ)
     with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as initial:
         if b"\0LC_CTYPE=" not in b"\0" + initial.read():
             environment.pop("LC_CTYPE", None)

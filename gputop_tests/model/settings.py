@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,3 +39,8 @@ class Settings(NamedTuple):
 
     def without_budgets(self) -> Settings:
         return self._replace(on_hang="dump", test_timeout=None, deadline=None, slow_factor=None)
+
+
+def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
+    """For any process that we start. Tests and hooks print their environment, and that is recorded."""
+    return {name: value for name, value in environment.items() if name != "GPUTOP_WEBHOOK"}

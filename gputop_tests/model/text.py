@@ -17,7 +17,7 @@ _ESCAPE = re.compile(
     r"|\x1b[ -/]*[0-~]"
     r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
-COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+COLOUR = re.compile(r"(\x1b\[[0-9;]*m)")
 
 
 def plain(text: str) -> str:

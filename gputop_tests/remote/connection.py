@@ -11,6 +11,7 @@ import threading
 import time
 from collections import deque
 
+from gputop_tests.model.settings import without_secrets
 from gputop_tests.model.text import one_line
 from gputop_tests.remote import wire
 from gputop_tests.remote.route import Route
@@ -41,7 +42,7 @@ class Connection:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env={name: value for name, value in os.environ.items() if name != "GPUTOP_WEBHOOK"},
+                env=without_secrets(os.environ),
                 # Without a terminal, neither it nor a jump host's ssh can prompt over the TUI.
                 start_new_session=not may_prompt,
             )

@@ -14,6 +14,7 @@ import time
 from gputop_tests.model import codec
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.events import Event
+from gputop_tests.model.settings import without_secrets
 from gputop_tests.model.text import duration, one_line, plain, size
 from gputop_tests.reporters import Warn
 
@@ -30,8 +31,6 @@ def run_hook(command: str, event: Event, warn: Warn, timeout_s: float = 30) -> s
     """Blocks until the hook ends or its time is up. Returns what it printed, and how it failed if it did."""
     words = _words(command)
     name = f"The hang hook {one_line(words[0], 200)}"
-    # The hook's output is recorded, so a hook that prints its environment must not find the URLs there.
-    environment = {key: value for key, value in os.environ.items() if key != "GPUTOP_WEBHOOK"}
     try:
         hook = subprocess.Popen(
             words,
@@ -39,7 +38,7 @@ def run_hook(command: str, event: Event, warn: Warn, timeout_s: float = 30) -> s
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=environment,
+            env=without_secrets(os.environ),
             start_new_session=True,
         )
     except OSError as error:

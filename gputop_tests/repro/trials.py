@@ -59,8 +59,6 @@ class Trials:
         self._tick = tick
         self._numbers = itertools.count(1)
         self._variables = initial_environment()
-        # A monitor inside the command must send no alerts either.
-        self._variables.pop("GPUTOP_WEBHOOK", None)
 
     def repeat(
         self, invocation: Invocation, rules: Rules, times: int, take: Callable[[Trial], bool], log: str | None = None

@@ -20,7 +20,6 @@ from gputop_tests.sources import procfs
 from gputop_tests.sources.live_environment import LiveEnvironment
 from gputop_tests.sources.runners import pytest_command
 
-_FLAGS, _KERNEL_THREAD = 7, 0x00200000
 _MONITOR = ("gputop-tests", "gputop_tests")
 _JULIA_TESTS = re.compile(r"runtests\.jl|Pkg\.test|julia-runtest")
 # A process is looked at again after this share of its age: a young one may yet call exec, or pytest.main.
@@ -224,4 +223,4 @@ def _is_kernel_thread(pid: int) -> bool:
     if sys.platform != "linux":
         return pid == 0
     fields = procfs.stat(f"/proc/{pid}")
-    return bool(fields) and bool(int(fields[_FLAGS]) & _KERNEL_THREAD)
+    return bool(fields) and procfs.is_kernel_thread(fields)

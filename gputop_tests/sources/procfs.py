@@ -11,7 +11,7 @@ TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 # Positions in what ``stat`` returns.
 NAME, STATE, PARENT, REAPED_USER, REAPED_SYSTEM, THREADS, STARTED, RSS_PAGES = 0, 1, 2, 14, 15, 18, 20, 22
 REAPED_FAULTS, EXIT_CODE = 9, 50
-_FLAGS, _FORKED_WITHOUT_EXEC = 7, 0x40
+_FLAGS, _FORKED_WITHOUT_EXEC, _KERNEL_THREAD = 7, 0x40, 0x200000
 
 
 def read(path: str) -> str:
@@ -59,6 +59,10 @@ def stat(folder: str) -> list[str]:
 def is_fork(fields: list[str]) -> bool:
     """From its ``stat``: it has not called exec since it was forked."""
     return bool(int(fields[_FLAGS]) & _FORKED_WITHOUT_EXEC)
+
+
+def is_kernel_thread(fields: list[str]) -> bool:
+    return bool(int(fields[_FLAGS]) & _KERNEL_THREAD)
 
 
 def age_s(started: str) -> float:

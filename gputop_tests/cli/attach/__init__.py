@@ -12,7 +12,7 @@ def main(arguments: list[str]) -> int:
         "attach",
         "Watch a run that is already going. It needs no plugin, and leaving never touches the run.\n"
         "With no PID it finds the test runs on the machine, and waits if there is none.\n"
-        "T is seconds, or has units: 90s, 5m, 1h30m.",
+        "T is seconds, or has units: 90s, 5m, 1h30m. Headless, it exits with 1 after a hang that never cleared.",
         "gputop-tests\n"
         "gputop-tests attach --log logs/ 4121\n"
         "gputop-tests attach --ssh runner-7 --ssh runner-8\n"
@@ -20,6 +20,7 @@ def main(arguments: list[str]) -> int:
         "gputop-tests attach --all --headless --metrics-file gputop.prom",
         (*WATCHING, "log", "ssh", "ssh-config"),
     )
+    parser.usage = "%(prog)s [OPTIONS] [PID]"
     parser.add_argument(
         "--exec",
         action="append",
