@@ -1,4 +1,4 @@
-# Prometheus rules for the metrics of `gputop-tests --metrics-file` (docs/alerts.md).
+# Prometheus rules for the metrics of `gputop-tests --metrics-file` (docs/reference/alerts.md).
 # Check changes with: promtool test rules deploy/alerts.test.yml
 groups:
   - name: gputop-tests

@@ -1,4 +1,4 @@
-"""The rules. docs/verdicts.md gives them in prose, in the same order."""
+"""The rules. docs/verdicts.md and docs/reference/waits.md give them in prose."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The events of a run: all that the TUI, the reporters and a recording ever see of it.
 
-Class and field names are the stored format (docs/recording.md): add to them, never rename them.
+Class and field names are the stored format (docs/reference/recording.md): add to them, never rename them.
 Every string that came from the run is untrusted; pass it through ``model.text`` before showing it.
 """
 

@@ -1,7 +1,7 @@
 """What earlier runs say about each test: an index of the project's recordings, which outlives them.
 
 The file is never changed in place. A writer replaces it, so a reader takes no lock and never waits.
-The format is described in docs/repro.md.
+The format is described in docs/reference/recording.md.
 """
 
 from __future__ import annotations

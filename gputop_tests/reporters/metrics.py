@@ -1,4 +1,4 @@
-"""A run's state as Prometheus metrics. The names and labels are an interface (docs/alerts.md)."""
+"""A run's state as Prometheus metrics. The names and labels are an interface (docs/reference/alerts.md)."""
 
 from __future__ import annotations
 
