@@ -75,6 +75,10 @@ class Launched(Target):
     def mid_line(self) -> bool:
         return self.relays[-1].mid_line
 
+    def catch_up(self) -> None:
+        for relay in self.relays:
+            relay.catch_up()
+
     def drain(self) -> None:
         for relay in self.relays:
             relay.drain()

@@ -136,6 +136,9 @@ class Monitor:
             run.table.refresh({pid for each in run.watches.values() for pid in (*each.dependencies, *each.bystanders)})
         elif self._endings.under_way:
             run.table.prune()
+        if is_tick and any(each.job.coordinator and pid not in run.table.parents for pid, each in run.watches.items()):
+            # Its last lines hold the last results, and it is about to be forgotten.
+            run.target.catch_up()
         self._poll_runners(now)
         self._endings.step()
         self._shutdown.step(now)

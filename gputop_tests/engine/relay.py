@@ -14,6 +14,8 @@ from gputop_tests.engine.target import Printout
 CHUNK_BYTES = 1 << 20
 _SMALL_BYTES, _GATHER_S = 512, 0.01
 _DAEMON_SILENCE_S, _DAEMON_PATIENCE_S = 0.2, 1.0
+_CATCH_UP_S = 0.5
+_SELECT_LIMIT = 1024
 _NOTHING = Printout()
 
 
@@ -78,13 +80,27 @@ class Relay:
             copied = self._copied_bytes
             self._thread.join(_DAEMON_SILENCE_S)
             with self.lock:
-                unread = select.select([self._source], [], [], 0)[0]
+                unread = self._has_unread(0)
             if not unread and (copied == self._copied_bytes or time.monotonic() > give_up_at):
                 break
 
+    def catch_up(self) -> None:
+        """Wait, briefly, until the tails hold all that has been printed."""
+        give_up_at = time.monotonic() + _CATCH_UP_S
+        while self._thread.is_alive() and (left_s := give_up_at - time.monotonic()) > 0:
+            if self.lock.acquire(timeout=left_s):
+                unread = self._has_unread(0)
+                self.lock.release()
+                if not unread:
+                    return
+                time.sleep(_GATHER_S / 2)
+
     def _copy(self) -> None:
-        while chunk := self._read():
+        # A chunk is read under the lock, so that it is always either in the stream or in the tails.
+        while self._has_unread(None):
             with self.lock:
+                if not (chunk := self._read()):
+                    return
                 for tail in self.tails:
                     tail.add(chunk)
                 self._write(memoryview(chunk))
@@ -93,6 +109,14 @@ class Relay:
             if len(chunk) < _SMALL_BYTES:
                 # Waking a reader for each dot costs the writer more than a trivial test does.
                 time.sleep(_GATHER_S)
+
+    def _has_unread(self, wait_s: float | None) -> bool:
+        # select takes no high descriptors, and on macOS poll takes no terminals.
+        if self._source < _SELECT_LIMIT:
+            return bool(select.select([self._source], [], [], wait_s)[0])
+        waiter = select.poll()
+        waiter.register(self._source, select.POLLIN)
+        return bool(waiter.poll(wait_s and 1000 * wait_s))
 
     def _read(self) -> bytes:
         """A terminal's end shows as an error."""

@@ -34,6 +34,9 @@ class Target:
         """It must not block."""
         return Printout()
 
+    def catch_up(self) -> None:
+        """Wait, briefly, until ``take_output`` can give all that has been printed."""
+
     def drain(self) -> None:
         """The run has ended: wait, briefly, for the last of its output."""
 

@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+import sys
 
 import pytest
 from harness import linux_only
@@ -50,6 +51,26 @@ def configure(project, tests):
     project.write("CMakeLists.txt", f"cmake_minimum_required(VERSION 3.19)\nproject(p NONE)\nenable_testing()\n{added}")
     assert project.call(["cmake", "-S", ".", "-B", "build"]).returncode == 0
     return ["ctest", "--test-dir", "build"]
+
+
+def test_results_that_are_still_in_the_pipe_when_ctest_exits_are_recorded(project):
+    until_named = "until grep -q 'test_start.,' ../out/events.jsonl; do sleep 0.05; done"
+    ctest = configure(project, {"slow": f'sh -c "{until_named}"', "last": "true"})
+    # The relay naps after every chunk, while ticks come quickly.
+    project.write(
+        "napping.py",
+        """
+        import sys
+        from gputop_tests.cli import main
+        from gputop_tests.engine import relay
+        relay._SMALL_BYTES, relay._GATHER_S, relay._CATCH_UP_S = 1 << 20, 1.5, 60
+        sys.exit(main())
+        """,
+    )
+    wrapper = ["sh", "-c", '"$@"; until grep -q \'worker_end",.*"ctest"\' out/events.jsonl; do sleep 0.05; done', "sh"]
+    options = ["--hang-after=2", "--sysfs=sysfs", "--out=out"]
+    assert project.finish(project.start([sys.executable, "napping.py", "run", *options, "--", *wrapper, *ctest])) == 0
+    assert results(project) == [("last", "passed"), ("slow", "passed")]
 
 
 @pytest.mark.parametrize("mode", MODES)
