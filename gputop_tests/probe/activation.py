@@ -31,16 +31,19 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
     channel = Channel(folder)
     name = os.environ.get("PYTEST_XDIST_WORKER", "main") if controller else "main"
     session = int(controller or os.getpid())
-    tracker = Tracker(channel)
-    resumable = not controller and _resume(plugins, channel, tracker)
+    resume = None if controller else _resume(channel)
+    tracker = Tracker(channel, resume.replayed if resume else ())
+    if resume:
+        plugins.register(resume)
+        tracker.listeners.append(resume.reports.append)
 
     os.environ[protocol.WORKER_VARIABLE] = str(channel.pid)
     access.allow_tracing(channel.settings["monitor"])
-    hello = {"name": name, "session": session, "resumable": resumable, "stack_signal": access.offer_stacks(channel)}
+    hello = {"name": name, "session": session, "resumable": bool(resume), "stack_signal": access.offer_stacks(channel)}
     channel.send("hello", hello)
     plugins.register(tracker)
     if channel.settings["may_kill"]:
-        plugins.register(Tripwire(channel))
+        tracker.listeners.insert(0, Tripwire(channel).check)
     if not controller:
         plugins.register(XdistRecovery(channel, lambda: _expose(folder, session)))
     notes = channel.ended_in(session)
@@ -63,21 +66,19 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
     plugins.getplugin("pytestconfig").add_cleanup(rest if controller else goodbye)
 
 
-def _resume(plugins: pytest.PytestPluginManager, channel: Channel, tracker: Tracker) -> bool:
+def _resume(channel: Channel) -> Resume | None:
     """Fork a supervisor, if a kill is possible and xdist is not there to replace a worker."""
     if not channel.settings["may_kill"] or _XDIST_FLAG.search(" ".join(sys.argv)) or not supervisor.can_fork():
-        return False
+        return None
     journal = channel.path(f"journal-{os.getpid()}")
     try:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(journal)
         began = time.monotonic()
         replaced = supervisor.supervise(channel, journal)
-        killed = channel.ended(replaced) if replaced else None
-        plugins.register(Resume(journal, killed, tracker.replayed, time.monotonic() - began))
+        return Resume(journal, channel.ended(replaced) if replaced else None, time.monotonic() - began)
     except OSError:
-        return False
-    return True
+        return None
 
 
 def _hide(folder: str) -> None:

@@ -6,6 +6,8 @@ import contextlib
 import json
 import os
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from . import protocol
@@ -31,7 +33,13 @@ class Channel:
 
     def send_encoded(self, kind: str, values: str = "") -> None:
         # The first line feed keeps this line whole whatever a stray writer has left before it.
-        line = f'\n[{self.pid},"{kind}",{self._now():.4f}{values}]\n'.encode()
+        self._append(f'\n[{self.pid},"{kind}",{self._now():.4f}{values}]\n'.encode())
+
+    def sender(self, kind: str) -> Callable[[], None]:
+        """For a message that comes with every test and needs no time."""
+        return partial(self._append, f'\n[{self.pid},"{kind}",0]\n'.encode())
+
+    def _append(self, line: bytes) -> None:
         try:
             whole = self._write(self._fd, line) == len(line)
         except OSError:

@@ -13,18 +13,24 @@ import pytest
 
 from .hooks import first, outermost
 
+# A list of a test's reports, each as its fields or, for a plain pass, as its phase and times.
+_Entry = Any
+
 
 class Resume:
-    def __init__(self, journal: str, killed: dict[str, Any] | None, replayed: set[pytest.Item], spent_s: float) -> None:
+    def __init__(self, journal: str, killed: dict[str, Any] | None, spent_s: float) -> None:
         self._spent_s = spent_s if killed else 0.0
         self._journal = journal
         self._killed = killed if killed and killed["phase"] != "collection" else None
-        self._replayed = replayed
+        # Tests that ran before a kill, and are only reported again.
+        self.replayed: set[pytest.Item] = set()
         self._write, self._unlink = os.write, os.unlink
         self._fd = os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._earlier = _read(journal)
-        self._reports: list[pytest.TestReport] = []
-        self._plan: dict[pytest.Item, list[dict[str, Any]] | None] = {}
+        # The caller adds each report as it comes.
+        self.reports: list[pytest.TestReport] = []
+        self._plain_size = len(vars(pytest.TestReport("", ("", 0, ""), {}, "passed", None, "call")))
+        self._plan: dict[pytest.Item, _Entry | None] = {}
 
     def pytest_configure(self, config: pytest.Config) -> None:
         self._config = config
@@ -52,30 +58,27 @@ class Resume:
             # Fixtures are torn down by looking at the next test, so those that really run must be together,
             # even if a plugin has shuffled them anew.
             items.sort(key=lambda item: (item not in self._plan, self._plan.get(item, ()) is None))
-            self._replayed.update(self._plan)
+            self.replayed.update(self._plan)
         return result
 
     @first
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
-        if self._reports:
+        if self.reports:
             self._save()
         if item not in self._plan:
             return None
         earlier = self._plan[item]
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        for report in self._failure(item) if earlier is None else map(self._restore, earlier):
+        for report in self._failure(item) if earlier is None else (self._restore(item, each) for each in earlier):
             item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         if earlier is not None:
-            self._reports.clear()
+            self.reports.clear()
         return True
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._reports.append(report)
 
     def _failure(self, item: pytest.Item) -> list[pytest.TestReport]:
         assert self._killed
-        about: tuple[str, Any, Any] = (item.nodeid, item.location, dict.fromkeys(item.keywords, 1))
+        about = _about(item)
         return [
             pytest.TestReport(*about, "passed", None, "setup"),
             pytest.TestReport(*about, "failed", self._killed["report"], "call", duration=self._killed["seconds"]),
@@ -83,9 +86,10 @@ class Resume:
         ]
 
     def _save(self) -> None:
-        reports, self._reports = self._reports, []
+        reports = self.reports[:]
+        self.reports.clear()
         try:
-            fields = [self._fields(report) for report in reports]
+            fields = reports[0].nodeid, [self._fields(report) for report in reports]
             try:
                 entry = marshal.dumps(fields)
             except ValueError:
@@ -98,24 +102,38 @@ class Resume:
         with contextlib.suppress(OSError):
             self._unlink(self._journal)
 
-    def _fields(self, report: pytest.TestReport) -> dict[str, Any]:
+    def _fields(self, report: pytest.TestReport) -> object:
         if report.longrepr is not None or type(report) is not pytest.TestReport:
             return dict(self._config.hook.pytest_report_to_serializable(config=self._config, report=report))
+        fields = vars(report)
+        has_extras = len(fields) != self._plain_size or report.sections or report.user_properties
+        if report.outcome == "passed" and not has_extras:
+            return report.when, report.duration, fields.get("start"), fields.get("stop")
         # The same as the hook gives, at a fraction of its cost.
-        fields = {**vars(report), "nodeid": report.nodeid, "$report_type": "TestReport"}
+        fields = {**fields, "nodeid": report.nodeid, "$report_type": "TestReport"}
         fields.pop("_id", None)
         return fields
 
-    def _restore(self, fields: dict[str, Any]) -> Any:
-        return self._config.hook.pytest_report_from_serializable(config=self._config, data=fields)
+    def _restore(self, item: pytest.Item, fields: Any) -> Any:
+        if isinstance(fields, dict):
+            return self._config.hook.pytest_report_from_serializable(config=self._config, data=fields)
+        when, duration, start, stop = fields
+        report = pytest.TestReport(*_about(item), "passed", None, when, duration=duration)
+        if start is not None:
+            report.start, report.stop = start, stop
+        return report
 
 
-def _read(journal: str) -> dict[str, deque[list[dict[str, Any]]]]:
-    entries: dict[str, deque[list[dict[str, Any]]]] = defaultdict(deque)
+def _about(item: pytest.Item) -> tuple[str, Any, Any]:
+    return item.nodeid, item.location, dict.fromkeys(item.keywords, 1)
+
+
+def _read(journal: str) -> dict[str, deque[_Entry]]:
+    entries: dict[str, deque[_Entry]] = defaultdict(deque)
     with open(journal, "rb") as file, contextlib.suppress(EOFError):
         while True:
-            entry = marshal.load(file)
-            entries[entry[0]["nodeid"]].append(entry)
+            test, entry = marshal.load(file)
+            entries[test].append(entry)
     return entries
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Container, Generator
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
@@ -19,14 +19,16 @@ MAX_DETAIL_CHARACTERS = 16_000
 
 
 class Tracker:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, replayed: Container[pytest.Item]) -> None:
         self._channel = channel
         self._send = channel.send_encoded
         self._file: str | None = None
         self._outcome = ""
         self._failure: pytest.TestReport | None = None
-        # Tests that ran before a kill, and are only reported again.
-        self.replayed: set[pytest.Item] = set()
+        self._replayed = replayed
+        # They get each report before other plugins do. A hook apiece would cost more than their work.
+        self.listeners: list[Callable[[pytest.TestReport], None]] = []
+        self._call, self._teardown = channel.sender("call"), channel.sender("teardown")
 
     @first
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
@@ -66,7 +68,7 @@ class Tracker:
 
     @outermost
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        if item in self.replayed:
+        if item in self._replayed:
             return (yield)
         self._outcome, self._failure = "unknown", None
         marker = item.get_closest_marker("gputop")
@@ -85,19 +87,17 @@ class Tracker:
 
     # These hooks mark the phases, not the reports: pytest-rerunfailures holds reports back until the test is over.
     @first
-    def pytest_runtest_setup(self) -> None:
-        if self._outcome == "rerun":
-            self._send("setup")
-
-    @first
     def pytest_runtest_call(self) -> None:
-        self._send("call")
+        self._call()
 
     @first
     def pytest_runtest_teardown(self) -> None:
-        self._send("teardown")
+        self._teardown()
 
+    @first
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        for listener in self.listeners:
+            listener(report)
         outcome: str = report.outcome
         if outcome == "passed" and report.when != "call":
             return
@@ -109,6 +109,8 @@ class Tracker:
             self._outcome = "xpassed" if outcome == "passed" else "xfailed"
         else:
             self._outcome = outcome
+        if outcome == "rerun":
+            self._send("setup")
 
     def pytest_enter_pdb(self) -> None:
         self._channel.send("debugger", True)

@@ -7,17 +7,15 @@ import signal
 
 from . import protocol
 from .channel import Channel
-from .hooks import first
 
 
 class Tripwire:
     """A SIGTERM handler can end the stuck wait. The test would then be reported twice, or pass."""
 
     def __init__(self, channel: Channel) -> None:
-        self._note = channel.path(f"{protocol.ENDED}{channel.pid}")
+        self._note = os.fsencode(channel.path(f"{protocol.ENDED}{channel.pid}"))
         self._exists, self._pid = os.access, channel.pid
 
-    @first
-    def pytest_runtest_makereport(self) -> None:
+    def check(self, _report: object) -> None:
         if self._exists(self._note, os.F_OK):
             os.kill(self._pid, signal.SIGKILL)

@@ -117,6 +117,21 @@ def test_without_xdist(suite):
     assert float(re.search(r"skipped in ([\d.]+)s", suite.read("log.out"))[1]) >= 3
 
 
+def test_a_pass_from_before_the_kill_keeps_its_duration_and_output(project):
+    project.write(
+        "test_it.py",
+        """
+        import threading, time
+        def test_plain(): time.sleep(0.3)
+        def test_prints(): print("said before")
+        def test_stuck(): threading.Event().wait()
+        """,
+    )
+    assert run(project, "-rP") == 1
+    assert float(re.search(r'name="test_plain" time="([\d.]+)"', project.read("junit.xml"))[1]) >= 0.3
+    assert "said before" in project.read("log.out")
+
+
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_beside_other_plugins(suite, workers):
     suite.write("test_first.py", FIRST.replace("assert 1 == 2", "pytest.fail('for good')"))
