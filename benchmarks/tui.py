@@ -207,7 +207,7 @@ def main() -> int:
     parts = {"keys": keys, "flood": flood, "cpu": cpu, "replay": replay}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--threads", type=int, default=16, help="in each process that htop watches (default 16)")
+    parser.add_argument("--threads", type=int, default=64, help="in each process that htop watches (default 64)")
     parser.add_argument("--show", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.show is not None:
