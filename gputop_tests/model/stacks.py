@@ -27,6 +27,8 @@ class ThreadStack:
     owns_gil: bool = False
     # Its own code holds a call that releases other threads, such as Event.set or Queue.put.
     may_wake: bool = False
+    # Its own code waits on an object that the same file releases somewhere.
+    has_waker: bool = False
     # Its own code makes this wait inside a loop that does other things too, so the wait only paces a retry.
     retries: bool = False
     # The first line of the loop around that wait.

@@ -57,7 +57,15 @@ def processes(draw, pid):
         threads = tuple(replace(thread, wait=threads[0].wait) for thread in threads)
     frames = st.sampled_from([(Frame("f", "test.py", 1, own=True),), (Frame("join", "threading.py", 1),)])
     stacks = [
-        ThreadStack(pid, tid, "", draw(frames), may_wake=draw(st.booleans()), retries=draw(st.booleans()))
+        ThreadStack(
+            pid,
+            tid,
+            "",
+            draw(frames),
+            may_wake=draw(st.booleans()),
+            has_waker=draw(st.booleans()),
+            retries=draw(st.booleans()),
+        )
         for tid in tids
     ]
     return Process(pid, WORKER if pid == CHILD else 1, "python", threads, stacks=tuple(stacks))

@@ -32,6 +32,7 @@ STUCK = {
     "test_mutex_owner_exited": ("dead-owner", "certain", "does not exist in its process"),
     "test_another_thread_is_stuck_with_the_gil": ("deadlock", "certain", "waits for the GIL, held by thread"),
     "test_queue_beside_a_heartbeat": ("futex", "likely", "get (queue.py)"),
+    "test_event_beside_a_timer_that_only_beats": ("futex", "likely", "no timeout"),
     "test_join_beside_a_heartbeat": ("futex", "likely", "(stuck)"),
     "test_timed_wait_made_again": ("futex", "likely", "keeps timing out"),
     "test_distant_timeout": ("futex", "likely", "times out within"),

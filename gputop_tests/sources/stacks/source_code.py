@@ -21,6 +21,7 @@ _WAKERS = re.compile(
     r"|send|sendall|send_bytes|sem_post|pthread_.*_(unlock|signal|broadcast)"
 )
 _ALARM = re.compile(r"\b(?:signal\.alarm\(|setitimer\([\w.]*ITIMER_REAL, *)(?:(\d+(?:\.\d*)?) *[,)])?")
+_AWAITED = re.compile(r"(\w+)\.(?:wait|wait_for|get|result)\(")
 _CHATTER = {"print", "debug", "info", "warning", "log", "write", "flush", "is_set", "is_alive", "done"}
 
 
@@ -29,7 +30,8 @@ def python_stack(pid: int, tid: int | None, name: str, raw: Iterable[Frame], run
     cwd = procfs.link(f"/proc/{pid}/cwd") or procfs.link("/proc/self/cwd") or os.environ.get("PWD", ".")
     frames: list[Frame] = []
     # A loop counts only if no installed package lies between it and the wait: else that package is the one retrying.
-    may_wake, retries, loop, past_caller, alarm_s = False, False, "", False, 0.0
+    retries, loop, past_caller = False, "", False
+    may_wake, has_waker, alarm_s = False, False, 0.0
     for frame in list(raw)[:MAX_FRAMES]:
         if frame.native:
             frames.append(frame)
@@ -46,11 +48,21 @@ def python_stack(pid: int, tid: int | None, name: str, raw: Iterable[Frame], run
         if own:
             wakes, does_more, header = _surroundings(text, frame.line)
             may_wake, alarm_s = may_wake or wakes, max(alarm_s, _longest_alarm_s(text))
+            has_waker = has_waker or _releases_what_it_awaits(text, source)
             if not past_caller:
                 retries, loop = retries or does_more, loop or header
         past_caller |= "-packages/" in frame.file
     return ThreadStack(
-        pid, tid, name, tuple(frames), may_wake=may_wake, retries=retries, loop=loop, alarm_s=alarm_s, running=running
+        pid,
+        tid,
+        name,
+        tuple(frames),
+        may_wake=may_wake,
+        has_waker=has_waker,
+        retries=retries,
+        loop=loop,
+        alarm_s=alarm_s,
+        running=running,
     )
 
 
@@ -67,6 +79,12 @@ def _read(pid: int, path: str) -> str:
 def _longest_alarm_s(text: str) -> float:
     """No file in /proc shows an alarm. All the text counts, since what sets one has usually returned."""
     return max((float(seconds or "inf") for seconds in _ALARM.findall(text)), default=0.0)
+
+
+@lru_cache(maxsize=32)
+def _releases_what_it_awaits(text: str, source: str) -> bool:
+    """For ``done.wait()``, whether the file has a ``done.set``, called or passed as a callback."""
+    return any(re.search(rf"\b{name}\.(?:{_WAKERS.pattern})\b", text) for name in _AWAITED.findall(source))
 
 
 @lru_cache(maxsize=32)

@@ -6,6 +6,7 @@ import fcntl
 import multiprocessing
 import os
 import queue
+import sched
 import signal
 import socket
 import struct
@@ -171,6 +172,42 @@ def test_unclear_thread_polls_then_calls_back():
 
     done = threading.Event()
     threading.Thread(target=poll, args=[done.set], daemon=True).start()
+    assert done.wait()
+
+
+def test_unclear_timer_is_set_again_until_it_signals():
+    def tick(left):
+        if left:
+            threading.Timer(0.25, tick, [left - 1]).start()
+        else:
+            done.set()
+
+    done = threading.Event()
+    tick(SLOW_S * 4)
+    assert done.wait()
+
+
+def test_unclear_scheduler_signals_last():
+    scheduler, done = sched.scheduler(), threading.Event()
+    for turn in range(SLOW_S * 4):
+        scheduler.enter(turn / 4, 0, int)
+    scheduler.enter(SLOW_S, 0, done.set)
+    threading.Thread(target=scheduler.run).start()
+    assert done.wait()
+
+
+def test_unclear_dispatch_loop_signals_from_another_function():
+    def step():
+        if time.monotonic() > end:
+            done.set()
+
+    def dispatch():
+        while not done.is_set():
+            time.sleep(0.25)
+            step()
+
+    end, done = time.monotonic() + SLOW_S, threading.Event()
+    threading.Thread(target=dispatch).start()
     assert done.wait()
 
 

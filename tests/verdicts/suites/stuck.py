@@ -81,6 +81,16 @@ def test_queue_beside_a_heartbeat():
     queue.Queue().get()
 
 
+def test_event_beside_a_timer_that_only_beats():
+    def beat():
+        Path("alive").touch()
+        threading.Timer(0.25, beat).start()
+
+    beat()
+    never = threading.Event()
+    never.wait()
+
+
 def test_join_beside_a_heartbeat():
     def stuck():
         threading.Event().wait()
