@@ -75,8 +75,9 @@ def _asides(case: Case, graph: WaitGraph, chain: Chain, finding: Finding, about:
     elif about.tid not in told:
         asides.append(f"{say.who(about)} {say.state(about, polling=kind in ('poll-loop', 'retry-loop'))}")
     if kind == "lock-order":
-        others = [each for each in causes.lock_takers(case, graph, chain) if each.tid not in told]
-        asides += [f"{say.who(each)} is blocked on a lock too" for each in others[:3]]
+        takers = causes.lock_takers(case, graph, chain)
+        others = [f"{say.who(each)} is blocked on a lock too" for each in takers if each.tid not in told]
+        asides += others[:3] or [f"{len(takers)} of these threads are blocked taking a lock"]
     elif kind == "exit-thread":
         asides.append("the interpreter is waiting for its threads to end")
         asides += [f"{say.who(each)} {say.state(each)}" for each in chain.awaited[1:4] if each.tid not in told]

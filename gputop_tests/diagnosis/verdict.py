@@ -9,6 +9,7 @@ from dataclasses import replace
 from gputop_tests.diagnosis import causes, explanation
 from gputop_tests.diagnosis.case import Case, Finding, Level
 from gputop_tests.diagnosis.gpu import GpuActivity, activity
+from gputop_tests.diagnosis.unlinked import possible_waker
 from gputop_tests.diagnosis.waits import Chain, WaitGraph, belongs_to_runner
 from gputop_tests.model.processes import Call, Thing, Thread
 from gputop_tests.model.stacks import ThreadStack
@@ -106,8 +107,8 @@ def _doubt(case: Case, graph: WaitGraph, chain: Chain, lead: Thread) -> _Ruling 
     for thread in chain.awaited:
         if _polls(case, graph, thread):
             return Level.SUSPECT, "retry-loop" if case.repeated_line else "poll-loop", thread
-    if dispatcher := _dispatcher(case, graph, chain):
-        return Level.SUSPECT, "poll-loop", dispatcher
+    if waker := possible_waker(case, graph, chain):
+        return Level.SUSPECT, "poll-loop", waker
     blind = not _stacks_show_no_timeouts(case)
     for thread in chain.awaited:
         wait = thread.wait
@@ -134,23 +135,6 @@ def _backs_off(case: Case, chain: Chain) -> Thread | None:
     """Each of its sleeps may be new, and longer than the last, but what it prints between them is not."""
     sleepers = (thread for thread in chain.awaited if case.repeated_line and thread.wait.call is Call.SLEEP)
     return next((thread for thread in sleepers if case.history.trails[thread.tid].moves), None)
-
-
-def _dispatcher(case: Case, graph: WaitGraph, chain: Chain) -> Thread | None:
-    """A thread that keeps waking to call something, where the user has written a call that would end the wait."""
-    expectant = {thread.pid for thread in chain.awaited if (stack := graph.stack(thread)) and stack.has_waker}
-    for thread in (*chain.awaited[1:], *chain.background):
-        stack = graph.stack(thread)
-        ticks = thread.pid in expectant and thread.wait.timed and case.history.trails[thread.tid].looping
-        if ticks and stack and (stack.retries or _runs_callbacks(stack)):
-            return thread
-    return None
-
-
-def _runs_callbacks(stack: ThreadStack) -> bool:
-    """A ``sched.scheduler`` or a ``threading.Timer``. Before Python 3.11, frames do not name their class."""
-    places = [(frame.file, frame.function.rpartition(".")[2]) for frame in stack.frames if not frame.native]
-    return ("sched.py", "run") in places or places[1:3] == [("threading.py", "wait"), ("threading.py", "run")]
 
 
 def _is_proven(chain: Chain) -> bool:

@@ -146,7 +146,7 @@ class WaitGraph:
         # Any thread of a server may be the one that answers.
         if waiter.pid not in self._case.family or self._delegates(waiter):
             return [each for each, stack in stacks if not _only_beats(each, stack)] or [each for each, _ in stacks]
-        return [each for each, stack in stacks if stack.may_wake or (_in_pool(stack) and stack.own_frame)]
+        return [each for each, stack in stacks if stack.may_wake or (in_pool(stack) and stack.own_frame)]
 
     def _may_be_the_real_waiter(self, thread: Thread) -> bool:
         """Go and its like park the main thread and wait in another. A ticking futex is only a runtime's timer."""
@@ -161,8 +161,8 @@ class WaitGraph:
         names = {(frame.file, frame.function.rpartition(".")[2]) for frame in inner}
         to_itself = any(each.pids == (thread.pid,) and each.name for each in thread.wait.awaited)
         is_pool_thread = bool(inner) and inner[-1].function.endswith("_bootstrap")
-        in_pool = any(frame.file.startswith(_POOLS) for frame in inner) and not is_pool_thread
-        return in_pool or to_itself or not names.isdisjoint(_JOINS)
+        waits_on_pool = any(frame.file.startswith(_POOLS) for frame in inner) and not is_pool_thread
+        return waits_on_pool or to_itself or not names.isdisjoint(_JOINS)
 
     def _is_runners(self, thread: Thread) -> bool:
         """A thread that carries the runner's messages or enforces its timeout cannot end a test's wait."""
@@ -215,12 +215,12 @@ def belongs_to_runner(stack: ThreadStack) -> bool:
 
 def _only_beats(thread: Thread, stack: ThreadStack) -> bool:
     """It sleeps in a loop of the user's that does nothing but log, or in a library's monitor thread."""
-    if stack.may_wake or stack.retries or _in_pool(stack) or not thread.wait.timed:
+    if stack.may_wake or stack.retries or in_pool(stack) or not thread.wait.timed:
         return False
     return stack.own_frame is not None or _only_in(stack, ("tqdm/",))
 
 
-def _in_pool(stack: ThreadStack) -> bool:
+def in_pool(stack: ThreadStack) -> bool:
     return any(frame.file.startswith(_POOLS) for frame in stack.frames)
 
 

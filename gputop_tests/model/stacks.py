@@ -25,7 +25,7 @@ class ThreadStack:
     name: str
     frames: tuple[Frame, ...]
     owns_gil: bool = False
-    # Its own code holds a call that releases other threads, such as Event.set or Queue.put.
+    # Its own code holds a call that releases other threads, such as Event.set, or has more to do after this wait.
     may_wake: bool = False
     # Its own code waits on an object that the same file releases somewhere.
     has_waker: bool = False
@@ -46,7 +46,7 @@ class ThreadStack:
     @property
     def frames_since_fork(self) -> tuple[Frame, ...]:
         """A forked child's stack goes on into its parent's."""
-        return tuple(takewhile(lambda frame: not _starts_child(frame), self.frames))
+        return tuple(takewhile(lambda frame: not starts_child(frame), self.frames))
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,5 +60,5 @@ class StackGroup:
     wait: str = ""
 
 
-def _starts_child(frame: Frame) -> bool:
+def starts_child(frame: Frame) -> bool:
     return frame.file == "multiprocessing/process.py" and frame.function.endswith(("run", "_bootstrap"))

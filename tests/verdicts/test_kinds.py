@@ -28,7 +28,7 @@ def about(project, test, *types):
 
 STUCK = {
     "test_native_lock_cycle": ("deadlock", "certain", "waits for a mutex held by thread"),
-    "test_python_lock_cycle": ("lock-order", "likely", "is blocked on a lock too"),
+    "test_python_lock_cycle": ("lock-order", "likely", "2 of these threads are blocked taking a lock"),
     "test_mutex_owner_exited": ("dead-owner", "certain", "does not exist in its process"),
     "test_another_thread_is_stuck_with_the_gil": ("deadlock", "certain", "waits for the GIL, held by thread"),
     "test_queue_beside_a_heartbeat": ("futex", "likely", "get (queue.py)"),

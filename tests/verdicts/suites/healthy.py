@@ -21,11 +21,17 @@ from pathlib import Path
 
 from outside import SLOW_S, compute
 
+NAPPING_SHELL = f"for _ in $(seq {SLOW_S * 4}); do sleep 0.25; done"
 fork = multiprocessing.get_context("fork")
 
 
 def connect(name, timeout=None):
     return socket.create_connection(("127.0.0.1", int(Path(f"{name}.ready").read_text())), timeout)
+
+
+def poll_until(end):
+    while time.monotonic() < end:
+        time.sleep(0.25)
 
 
 def nap(_=None):
@@ -211,6 +217,62 @@ def test_unclear_dispatch_loop_signals_from_another_function():
     assert done.wait()
 
 
+def test_unclear_lock_holder_polls():
+    def hold():
+        with lock:
+            poll_until(time.monotonic() + SLOW_S)
+
+    lock = threading.Lock()
+    threading.Thread(target=hold).start()
+    while not lock.locked():
+        time.sleep(0.01)
+    with lock:
+        pass
+
+
+def test_unclear_thread_runs_a_shell_loop_then_meets_the_test():
+    def prepare():
+        subprocess.run(NAPPING_SHELL, shell=True)
+        both.wait()
+
+    both = threading.Barrier(2)
+    threading.Thread(target=prepare).start()
+    both.wait()
+
+
+def test_unclear_thread_writes_as_it_leaves_its_loop():
+    def poll():
+        while True:
+            time.sleep(0.25)
+            if time.monotonic() > end:
+                os.write(writer, b"x")
+                break
+
+    end, (reader, writer) = time.monotonic() + SLOW_S, os.pipe()
+    threading.Thread(target=poll).start()
+    assert os.read(reader, 1)
+
+
+def test_unclear_child_polls_then_opens_a_fifo():
+    os.mkfifo("late.fifo")
+    with subprocess.Popen(f"{NAPPING_SHELL}; echo x > late.fifo", shell=True):
+        assert Path("late.fifo").read_text()
+
+
+def test_unclear_child_polls_then_connects():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        connects = f"{NAPPING_SHELL}; : > /dev/tcp/127.0.0.1/{server.getsockname()[1]}"
+        with subprocess.Popen(["bash", "-c", connects]):
+            server.accept()[0].close()
+
+
+def test_unclear_pool_task_polls_then_calls_back():
+    finished = threading.Event()
+    with fork.Pool(1) as pool:
+        pool.apply_async(poll_until, [time.monotonic() + SLOW_S], callback=lambda _: finished.set())
+        finished.wait()
+
+
 def test_unclear_joined_thread_polls():
     def poll():
         end = time.monotonic() + SLOW_S
@@ -246,7 +308,7 @@ def test_unclear_process_pool_of_naps():
 
 
 def test_unclear_shell_loop():
-    subprocess.run(["sh", "-c", f"for turn in $(seq {SLOW_S * 2}); do sleep 0.5; done"], check=True)
+    subprocess.run(NAPPING_SHELL, shell=True, check=True)
 
 
 def test_unclear_drip_with_a_socket_timeout():
