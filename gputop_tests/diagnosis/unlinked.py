@@ -10,6 +10,7 @@ from gputop_tests.model.stacks import ThreadStack
 
 def possible_waker(case: Case, graph: WaitGraph, chain: Chain) -> Thread | None:
     expectant = {thread.pid for thread in chain.awaited if (stack := graph.stack(thread)) and stack.has_waker}
+    launchers = {thread.pid for thread in chain.awaited} - {case.pid}
     for thread in (*chain.awaited[1:], *chain.background):
         if not (thread.wait.timed and case.history.trails[thread.tid].looping):
             continue
@@ -17,7 +18,8 @@ def possible_waker(case: Case, graph: WaitGraph, chain: Chain) -> Thread | None:
         is_child = thread.pid != case.pid and thread.pid in case.family
         if is_child and _takes_any_caller(chain.end):
             return thread
-        if stack and is_child and graph.in_own_code(thread) and (stack.may_wake or in_pool(stack)):
+        is_launched = thread.tid == thread.pid and case.scene.processes[thread.pid].parent in launchers
+        if stack and is_child and graph.in_own_code(thread) and (stack.may_wake or in_pool(stack) or is_launched):
             return thread
         if stack and thread.pid in expectant and (stack.retries or _runs_callbacks(stack)):
             return thread
@@ -30,6 +32,5 @@ def _takes_any_caller(thread: Thread) -> bool:
 
 
 def _runs_callbacks(stack: ThreadStack) -> bool:
-    """A ``sched.scheduler`` or a ``threading.Timer``. Before Python 3.11, frames do not name their class."""
-    places = [(frame.file, frame.function.rpartition(".")[2]) for frame in stack.frames if not frame.native]
-    return ("sched.py", "run") in places or places[1:3] == [("threading.py", "wait"), ("threading.py", "run")]
+    is_timer = {frame.file for frame in stack.frames if not frame.native} == {"threading.py"}
+    return is_timer or stack.is_inside("sched.py", "run") or stack.is_inside("asyncio/base_events.py", "run_forever")

@@ -146,7 +146,7 @@ class WaitGraph:
         # Any thread of a server may be the one that answers.
         if waiter.pid not in self._case.family or self._delegates(waiter):
             return [each for each, stack in stacks if not _only_beats(each, stack)] or [each for each, _ in stacks]
-        return [each for each, stack in stacks if stack.may_wake or (in_pool(stack) and stack.own_frame)]
+        return [each for each, stack in stacks if _works_for_others(each, stack)]
 
     def _may_be_the_real_waiter(self, thread: Thread) -> bool:
         """Go and its like park the main thread and wait in another. A ticking futex is only a runtime's timer."""
@@ -211,6 +211,13 @@ class WaitGraph:
 def belongs_to_runner(stack: ThreadStack) -> bool:
     """For any thread but the test's own."""
     return stack.name.startswith("pytest_timeout") or _only_in(stack, ("execnet/", "pytest_rerunfailures"))
+
+
+def _works_for_others(thread: Thread, stack: ThreadStack) -> bool:
+    # Before Python 3.12, asyncio waits for each child in a thread.
+    reaps_for_asyncio = thread.wait.call is Call.CHILD and _only_in(stack, ("asyncio/",))
+    runs_task = stack.is_inside("concurrent/futures/thread.py", "run") or (in_pool(stack) and bool(stack.own_frame))
+    return stack.may_wake or reaps_for_asyncio or runs_task
 
 
 def _only_beats(thread: Thread, stack: ThreadStack) -> bool:

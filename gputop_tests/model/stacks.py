@@ -43,6 +43,10 @@ class ThreadStack:
     def own_frame(self) -> Frame | None:
         return next((frame for frame in self.frames if frame.own), None)
 
+    def is_inside(self, file: str, function: str) -> bool:
+        """``function`` is without its class, which frames name only from Python 3.11 on."""
+        return any(frame.file == file and frame.function.rpartition(".")[2] == function for frame in self.frames)
+
     @property
     def frames_since_fork(self) -> tuple[Frame, ...]:
         """A forked child's stack goes on into its parent's."""

@@ -53,6 +53,16 @@ WORKERS = {
                 sleep(1)  # here
             barrier.wait()
         """,
+    "releases by way of two other functions": """
+        def run(self):
+            while True:
+                sleep(1)  # here
+                self.tick()
+        def tick(self):
+            self.finish() if self.turns > 9 else self.tick()
+        def finish(self):
+            self.slot.release()
+        """,
     "acts as it leaves": """
         def watch():
             while True:

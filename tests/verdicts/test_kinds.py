@@ -100,7 +100,9 @@ def test_only_the_outsiders_are_left(stuck):
 
 
 HEALTHY = [
-    line[4:].partition("(")[0] for line in (SUITES / "healthy.py").read_text().splitlines() if "def test_" in line
+    line[4:].partition("(")[0]
+    for line in (SUITES / "healthy.py").read_text().splitlines()
+    if line.startswith("def test_")
 ]
 
 

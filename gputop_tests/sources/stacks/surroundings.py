@@ -12,7 +12,7 @@ _WAKERS = re.compile(
     r"|kill|killpg|terminate|send_signal|send|sendall|send_bytes|sem_post|pthread_.*_(unlock|signal|broadcast)"
 )
 _ALARM = re.compile(r"\b(?:signal\.alarm\(|setitimer\([\w.]*ITIMER_REAL, *)(?:(\d+(?:\.\d*)?) *[,)])?")
-_AWAITED = re.compile(r"(\w+)\.(?:wait|wait_for|get|result)\(")
+_AWAITED = re.compile(r"(\w+)\.(wait|wait_for|get|put|result)\(")
 _LOGGING = {"print", "debug", "info", "warning", "log", "flush"}
 _ASKS_TO_STOP = {"is_set", "is_alive", "done"}
 _CHATTER = {*_LOGGING, *_ASKS_TO_STOP, "write"}
@@ -41,26 +41,28 @@ def longest_alarm_s(text: str) -> float:
 @lru_cache(maxsize=32)
 def releases_what_it_awaits(text: str, source: str) -> bool:
     """For ``done.wait()``, whether the file has a ``done.set``, called or passed as a callback."""
-    return any(re.search(rf"\b{name}\.(?:{_WAKERS.pattern})\b", text) for name in _AWAITED.findall(source))
+    waits = ((name, "get|get_nowait" if call == "put" else _WAKERS.pattern) for name, call in _AWAITED.findall(source))
+    return any(re.search(rf"\b{name}\.(?:{releases})\b", text) for name, releases in waits)
 
 
 @lru_cache(maxsize=32)
 def around(text: str, line: int) -> Surroundings:
     try:
-        node: ast.AST | None = ast.parse(text) if text else None
+        module = ast.parse(text) if text else None
     except (SyntaxError, ValueError, RecursionError):
-        node = None
-    if node is None:
+        module = None
+    if module is None:
         # Code that cannot be read might do either.
         return Surroundings(wakes=True, retries=True)
     function: ast.AST | None = None
     loop: _Loop | None = None
-    while node := next((child for child in ast.iter_child_nodes(node) if _holds(child, line)), None):
+    node: ast.AST | None = module
+    while node := node and next((child for child in ast.iter_child_nodes(node) if _holds(child, line)), None):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             function, loop = node, None
         elif isinstance(node, ast.While) or (isinstance(node, ast.For) and line >= node.body[0].lineno):
             loop = node
-    wakes = any(_WAKERS.fullmatch(name) for name in _calls(function))
+    wakes = any(_WAKERS.fullmatch(name) for name in (*_calls(function), *_calls_through(loop, module)))
     if loop is None:
         return Surroundings(wakes, retries=_in_comprehension(function, line), goes_on=_goes_on(function, line))
     # One call is the wait itself.
@@ -72,6 +74,16 @@ def around(text: str, line: int) -> Surroundings:
         endless=not _can_end(loop),
         loop_header=text.split("\n")[loop.lineno - 1].strip().removesuffix(":")[:100],
     )
+
+
+def _calls_through(loop: _Loop | None, module: ast.Module) -> set[str]:
+    """What the loop calls by way of the file's other functions, which are known by name alone."""
+    names = set(_calls(loop))
+    unvisited = [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef)] if names else []
+    while called := [function for function in unvisited if function.name in names]:
+        unvisited = [function for function in unvisited if function.name not in names]
+        names.update(name for function in called for name in _calls(function))
+    return names
 
 
 def _can_end(loop: _Loop) -> bool:

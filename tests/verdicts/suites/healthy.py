@@ -273,6 +273,45 @@ def test_unclear_pool_task_polls_then_calls_back():
         finished.wait()
 
 
+def test_unclear_asyncio_child_polls():
+    async def run():
+        return await (await asyncio.create_subprocess_shell(NAPPING_SHELL)).wait()
+
+    assert asyncio.run(run()) == 0
+
+
+def test_unclear_full_queues_consumer_polls():
+    def consume():
+        while True:
+            poll_until(jobs.get())
+
+    jobs = queue.Queue(1)
+    threading.Thread(target=consume, daemon=True).start()
+    for end in (time.monotonic() + SLOW_S, 0, 0):
+        jobs.put(end)
+
+
+def test_unclear_asyncio_thread_runs_a_shell_loop():
+    asyncio.run(asyncio.to_thread(subprocess.run, NAPPING_SHELL, shell=True, capture_output=True))
+
+
+def test_unclear_event_loop_in_a_thread_signals_last():
+    async def poll():
+        for _ in range(SLOW_S * 4):
+            await asyncio.sleep(0.25)
+        done.set()
+
+    done = threading.Event()
+    threading.Thread(target=asyncio.run, args=[poll()]).start()
+    assert done.wait()
+
+
+def test_unclear_nested_xdist_worker_polls(tmp_path):
+    test = f"import time\ndef test_inner():\n    for _ in range({SLOW_S * 4}):\n        time.sleep(0.25)"
+    (tmp_path / "test_inner.py").write_text(test)
+    subprocess.run([sys.executable, "-m", "pytest", "-n1"], cwd=tmp_path, check=True)
+
+
 def test_unclear_joined_thread_polls():
     def poll():
         end = time.monotonic() + SLOW_S
