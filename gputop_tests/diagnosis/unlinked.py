@@ -16,7 +16,7 @@ def possible_waker(case: Case, graph: WaitGraph, chain: Chain) -> Thread | None:
             continue
         stack = graph.stack(thread)
         is_child = thread.pid != case.pid and thread.pid in case.family
-        if is_child and _takes_any_caller(chain.end):
+        if is_child and (_takes_any_caller(chain.end) or case.scene.processes[thread.pid].stacks_failed):
             return thread
         is_launched = thread.tid == thread.pid and case.scene.processes[thread.pid].parent in launchers
         if stack and is_child and graph.in_own_code(thread) and (stack.may_wake or in_pool(stack) or is_launched):

@@ -173,6 +173,13 @@ def without_stacks(process):
     return replace(process, stacks=(), stacks_failed=True)
 
 
+def test_a_ticking_child_whose_stack_cannot_be_read_may_end_the_wait():
+    worker = Process(WORKER, 1, "python", (Thread(WORKER, WORKER, "", Wait(Call.FUTEX), runs=1),))
+    child = Process(CHILD, WORKER, "python", (Thread(CHILD, CHILD, "", Wait(Call.SLEEP, (1, 1), True, 5.0), runs=1),))
+    assert judge([worker, child]).level is Level.HANG
+    assert judge([worker, without_stacks(child)]).level is Level.SUSPECT
+
+
 def without_call_arguments(process):
     def blurred(wait):
         if wait.call in (Call.STOPPED, Call.CHILD, Call.GPU):

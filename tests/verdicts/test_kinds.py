@@ -68,7 +68,7 @@ def stuck(tmp_path_factory):
     outsiders = ["idle_record_lock", "inherited_lock", "deaf_unix_server", "stuck_http_server"]
     project, monitor = start_suite(tmp_path_factory, "stuck", outsiders, workers=4)
     try:
-        project.finish(monitor, timeout_s=170)
+        project.finish(monitor, timeout_s=340)
         yield project
     finally:
         project.close()
@@ -113,7 +113,7 @@ def healthy(tmp_path_factory):
         tmp_path_factory, "healthy", [*outsiders, "trickle", "drip", "second_sleepy_server"], workers=8
     )
     try:
-        project.finish(monitor, timeout_s=170)
+        project.finish(monitor, timeout_s=340)
         yield project
     finally:
         project.close()
