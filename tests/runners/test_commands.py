@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import linux_only
+from harness import linux_only, wait_for
 from outside_runs import MODES, watch
 
 pytestmark = linux_only
@@ -15,7 +15,7 @@ def test_the_verdict_on_a_script_names_its_stuck_step(project, mode):
     _, finish = watch(project, mode, ["sh", "job.sh"], "ready")
     assert finish() != 0
     assert "sort results" in project.first("hang")["summary"]
-    assert project.survivors() == []
+    wait_for(lambda: not project.survivors(), project.survivors)
 
 
 def test_pip_retrying_for_ever_is_a_suspect_that_quotes_the_line(project):

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import linux_only
+from harness import linux_only, wait_for
 from outside_runs import MODES, results, watch
 
 # One group, so that the suite is compiled once.
@@ -103,7 +103,7 @@ def test_a_test_behind_a_script_is_named_with_its_case(project, suite):
     ctest = configure(project, {"scripted": project.folder / "run.sh"})
     assert project.finish(project.watch(*ctest, options=["--on-hang=kill"], hang_after=4)) == 8
     assert project.first("hang")["test"] == f"scripted::{CASE}"
-    assert project.survivors() == []
+    wait_for(lambda: not project.survivors(), project.survivors)
 
 
 def test_a_ctest_run_without_hangs_is_recorded_and_left_alone(project, suite):
