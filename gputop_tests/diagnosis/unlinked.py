@@ -10,27 +10,41 @@ from gputop_tests.model.stacks import ThreadStack
 
 def possible_waker(case: Case, graph: WaitGraph, chain: Chain) -> Thread | None:
     expectant = {thread.pid for thread in chain.awaited if (stack := graph.stack(thread)) and stack.has_waker}
-    launchers = {thread.pid for thread in chain.awaited} - {case.pid}
     for thread in (*chain.awaited[1:], *chain.background):
-        if not (thread.wait.timed and case.history.trails[thread.tid].looping):
+        if not _keeps_waking(case, thread):
             continue
-        stack = graph.stack(thread)
-        is_child = thread.pid != case.pid and thread.pid in case.family
-        if is_child and (_takes_any_caller(chain.end) or case.scene.processes[thread.pid].stacks_failed):
+        if thread.pid in expectant and _dispatches(case, thread, graph.stack(thread)):
             return thread
-        is_launched = thread.tid == thread.pid and case.scene.processes[thread.pid].parent in launchers
-        if stack and is_child and graph.in_own_code(thread) and (stack.may_wake or in_pool(stack) or is_launched):
-            return thread
-        if stack and thread.pid in expectant and (stack.retries or _runs_callbacks(stack)):
+        if thread.pid != case.pid and thread.pid in case.family and _child_may_act(case, graph, chain, thread):
             return thread
     return None
+
+
+def _keeps_waking(case: Case, thread: Thread) -> bool:
+    """A look may catch it between two sleeps."""
+    trail = case.history.trails[thread.tid]
+    return trail.looping and bool(thread.wait.timed or case.scene.at_s - trail.still_since_s < case.hang_after_s)
+
+
+def _dispatches(case: Case, thread: Thread, stack: ThreadStack | None) -> bool:
+    if stack is None:
+        # Each timer of a chain is a new thread, which may be younger than the stacks.
+        return case.history.trails[thread.tid].role in case.history.departed_roles
+    is_timer = {frame.file for frame in stack.frames if not frame.native} <= {"threading.py"}
+    is_scheduler = stack.is_inside("sched.py", "run") or stack.is_inside("asyncio/base_events.py", "run_forever")
+    return stack.retries or is_timer or is_scheduler
+
+
+def _child_may_act(case: Case, graph: WaitGraph, chain: Chain, thread: Thread) -> bool:
+    process, stack = case.scene.processes[thread.pid], graph.stack(thread)
+    if _takes_any_caller(chain.end) or process.stacks_failed:
+        return True
+    if stack is None or not graph.in_own_code(thread):
+        return False
+    launchers = {each.pid for each in chain.awaited} - {case.pid}
+    return stack.may_wake or in_pool(stack) or (thread.tid == thread.pid and process.parent in launchers)
 
 
 def _takes_any_caller(thread: Thread) -> bool:
     """The kernel knows no other end until one connects."""
     return thread.wait.call is Call.FIFO_OPEN or any(each.thing is Thing.LISTENER for each in thread.wait.awaited)
-
-
-def _runs_callbacks(stack: ThreadStack) -> bool:
-    is_timer = {frame.file for frame in stack.frames if not frame.native} == {"threading.py"}
-    return is_timer or stack.is_inside("sched.py", "run") or stack.is_inside("asyncio/base_events.py", "run_forever")
