@@ -9,7 +9,7 @@ from enum import Enum
 from gputop_tests.diagnosis.spin import Spin
 from gputop_tests.diagnosis.trails import History
 from gputop_tests.model.gpus import GpuUse
-from gputop_tests.model.processes import Scene
+from gputop_tests.model.processes import Scene, Thread
 from gputop_tests.model.stacks import Frame
 
 # A timed wait is left to expire if it will within this many times --hang-after.
@@ -49,6 +49,9 @@ class Case:
     @property
     def scene(self) -> Scene:
         return self.history.scene or Scene(0.0)
+
+    def still_for_s(self, thread: Thread) -> float:
+        return self.scene.at_s - self.history.trails[thread.tid].still_since_s
 
 
 class Level(Enum):

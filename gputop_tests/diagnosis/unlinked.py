@@ -22,8 +22,8 @@ def possible_waker(case: Case, graph: WaitGraph, chain: Chain) -> Thread | None:
 
 def _keeps_waking(case: Case, thread: Thread) -> bool:
     """A look may catch it between two sleeps."""
-    trail = case.history.trails[thread.tid]
-    return trail.looping and bool(thread.wait.timed or case.scene.at_s - trail.still_since_s < case.hang_after_s)
+    looping = case.history.trails[thread.tid].looping
+    return looping and bool(thread.wait.timed or case.still_for_s(thread) < case.hang_after_s)
 
 
 def _dispatches(case: Case, thread: Thread, stack: ThreadStack | None) -> bool:

@@ -151,7 +151,7 @@ def _expires_soon(case: Case, graph: WaitGraph, thread: Thread) -> bool:
         return True
     if trail.expires_s is None:
         # Of a sleep whose length cannot be read, it is only known how long it has lasted.
-        return thread.wait.call is Call.SLEEP and _still_for_s(case, thread) < case.timer_horizon_s
+        return thread.wait.call is Call.SLEEP and case.still_for_s(thread) < case.timer_horizon_s
     return trail.expires_s - case.scene.at_s <= case.timer_horizon_s
 
 
@@ -160,7 +160,7 @@ def _may_time_out(case: Case, thread: Thread) -> bool:
     unknown = thread.wait.timed is None or (thread.wait.timed and thread.wait.expires_s is None)
     if not unknown or (thread.wait.call is Call.SLEEP and case.history.trails[thread.tid].looping):
         return False
-    return thread.runs is None or _still_for_s(case, thread) < case.timer_horizon_s + case.hang_after_s
+    return thread.runs is None or case.still_for_s(thread) < case.timer_horizon_s + case.hang_after_s
 
 
 def _awaits_alarm(case: Case, graph: WaitGraph, thread: Thread) -> bool:
@@ -200,10 +200,6 @@ def _stacks_show_no_timeouts(case: Case) -> bool:
         and all(stack.frames and _UNTIMED_SOURCE.search(stack.frames[0].source) for stack in waiting)
         and all(stack.frames[0].file == "threading.py" or "acquire" in stack.frames[0].source for stack in waiting)
     )
-
-
-def _still_for_s(case: Case, thread: Thread) -> float:
-    return case.scene.at_s - case.history.trails[thread.tid].still_since_s
 
 
 def _is_unseen(case: Case, pid: int) -> bool:
