@@ -41,6 +41,16 @@ def wait_for(condition, what="the condition", timeout_s=PATIENCE_S):
     return value
 
 
+def running(word, processes):
+    """Those with this word in their command line. Any may have ended since it was listed."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            if word in process.cmdline():
+                found.append(process)
+    return found
+
+
 def shared_path(name):
     path = REPOSITORY.parent / "shared" / name
     if not path.exists():

@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 from gpu_trees import AmdTree
-from harness import MONITOR, PYTEST, linux_only, needs_namespaces, wait_for
+from harness import MONITOR, PYTEST, linux_only, needs_namespaces, running, wait_for
 
 from gputop_tests.engine import actions
 from gputop_tests.sources.process_table import ProcessTable
@@ -167,8 +167,7 @@ def test_the_gpu_helper_is_replaced_when_it_dies(project):
     project.write("test_it.py", GATED)
     monitor = project.watch(*JUNIT, options=["--on-hang=kill"])
     until_ready(project)
-    children = psutil.Process(monitor.pid).children
-    wait_for(lambda: [each for each in children() if "amd" in (each.as_dict(["cmdline"])["cmdline"] or ())])[0].kill()
+    wait_for(lambda: running("amd", psutil.Process(monitor.pid).children()), "the helper")[0].kill()
     tree.set_load(63)
     wait_for(lambda: '"busy_pct":63' in project.read("out/samples.jsonl"), "a new reading")
     project.write("go", "")

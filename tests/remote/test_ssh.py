@@ -1,6 +1,5 @@
 """Headless, against a real sshd."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -8,7 +7,7 @@ import signal
 
 import psutil
 import pytest
-from harness import PYTEST, linux_only, wait_for
+from harness import PYTEST, linux_only, running, wait_for
 from reporting import receiving
 
 pytestmark = linux_only
@@ -19,11 +18,7 @@ def says(project, words, count=1):
 
 
 def agents(project):
-    found = []
-    for process in project.survivors():
-        with contextlib.suppress(psutil.Error):
-            found += [process] * ("gputop-tests-agent" in process.cmdline())
-    return found
+    return running("gputop-tests-agent", project.survivors())
 
 
 def test_a_bare_runner_is_watched_and_its_hang_is_hooked_then_killed(project, suite, runner):
@@ -62,7 +57,7 @@ def test_a_dropped_link_reconnects_alerts_once_and_leaves_the_run_alone(project,
         runner.cut()
         says(project, "connection lost")
         wait_for(lambda: not agents(project), "the agent to leave")
-        assert psutil.Process(run.pid).status() == psutil.STATUS_SLEEPING
+        wait_for(lambda: psutil.Process(run.pid).status() == psutil.STATUS_SLEEPING, "the run to be left waiting")
 
         runner.mend()
         says(project, "]: connected")

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import PYTEST, Project, linux_only, wait_for
+from harness import PYTEST, Project, linux_only, running, wait_for
 
 pytestmark = linux_only
 SUITES = Path(__file__).with_name("suites")
@@ -95,7 +95,7 @@ def test_the_lock_is_traced_to_its_present_holder(stuck):
 
 @pytest.mark.xdist_group("stuck")
 def test_only_the_outsiders_are_left(stuck):
-    wait_for(lambda: all("outside.py" in each.cmdline() for each in stuck.survivors()), stuck.survivors)
+    wait_for(lambda: (left := stuck.survivors()) == running("outside.py", left), stuck.survivors)
     assert len(stuck.survivors()) == 4
 
 
