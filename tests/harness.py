@@ -67,6 +67,9 @@ class Project:
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(_OUTER)}
         self.env["HARNESS_TOKEN"] = self._token
         self.env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+        # As it exits, pytest deletes the older folders in its temporary root, which can take half a minute.
+        self.env["PYTEST_DEBUG_TEMPROOT"] = str(folder / ".pytest")
+        (folder / ".pytest").mkdir(exist_ok=True)
         self._started = []
         # Keeps pytest and the monitor from looking for a project further up.
         self.write("pyproject.toml", "[tool.pytest.ini_options]\n")
