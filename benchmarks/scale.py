@@ -4,6 +4,7 @@ Run it with: python benchmarks/scale.py [WORKERS...]
 192 workers need 8 GB of memory, and minutes to start on two cores.
 
 Each worker runs five-second tests that wake ten times a second. Then all of them hang at once.
+With up to 16 workers the test file has 10,000 lines; more workers would need too much memory to import it.
 """
 
 from __future__ import annotations
@@ -34,12 +35,22 @@ SUITE = """
             if os.path.exists("hang"):
                 threading.Event().wait()
 """
+# The monitor reads the source of the stacks it sees, and real test files reach 10,000 lines.
+HELPERS = "".join(
+    f"""
+    def check_{number}(array, expected):
+        for axis in range(array.ndim):
+            assert array.sum(axis=axis)[{number}] == expected[axis], (array.shape, axis)
+        return [len(row) for row in array.reshape(-1, {number})]
+"""
+    for number in range(2000)
+)
 
 
 def measure(workers: int) -> bool:
     cards, partitions = (8, 8) if workers > 16 else (4, 1)
     with scratch_project(cards, partitions) as project:
-        project.write("test_it.py", SUITE.format(gpus=cards * partitions))
+        project.write("test_it.py", SUITE.format(gpus=cards * partitions) + HELPERS * (workers <= 16))
         monitor = project.start([*MONITOR, "--", *PYTEST, "-p", "xdist", f"-n{workers}", "--dist=each"])
         while len({event["worker"] for event in project.events("test_end")}) < workers:
             time.sleep(2)

@@ -213,7 +213,7 @@ class Judge:
             self._rotation_at = max(self._rotation_at, now - _ROTATION_BURST * pace_s) + pace_s
             watch.sampling, watch.stacks_at = True, now
             name = run.table.tracked[watch.job.pid].counters.name
-            work = partial(watch.observer.read_stacks, watch.job.pid, name)
+            work = partial(watch.observer.read_stacks, watch.job.pid, name, for_verdict=False)
             self._lane.submit(work, partial(self._rotated, watch, watch.job.steps))
 
     def _rotated(self, watch: Watch, steps: int, found: _Stacks | None) -> None:

@@ -78,19 +78,20 @@ class Observer:
         locks = self._inspector.lock_files(self._job.pid, lead.loop) if lead and polls else ()
         return Scene(scene.at_s, processes, locks)
 
-    def read_stacks(self, pid: int, name: str) -> _Stacks:
-        """Without a pause."""
+    def read_stacks(self, pid: int, name: str, for_verdict: bool = True) -> _Stacks:
+        """Without a pause. Stacks that are only for show are not kept, so no verdict can rest on them."""
         if (cached := self._cached(pid)) is not None:
             return cached
         clock = _activity_mark(pid)
         stacks: _Stacks = ()
         if pyspy.is_python(pid, name):
             try:
-                stacks = self.with_rank(pid, pyspy.read_stacks(pid))
+                stacks = self.with_rank(pid, pyspy.read_stacks(pid, for_verdict=for_verdict))
             except StackError as error:
                 self._on_error(pid, error)
                 return ()
-        self._stacks[pid] = clock, stacks
+        if for_verdict or not stacks:
+            self._stacks[pid] = clock, stacks
         return stacks
 
     def with_rank(self, pid: int, stacks: _Stacks) -> _Stacks:

@@ -29,14 +29,16 @@ def is_python(pid: int, name: str) -> bool:
     return program.startswith("python") or "/libpython" in procfs.read_all(f"/proc/{pid}/maps")
 
 
-def read_stacks(pid: int, native: bool = False, timeout_s: float = 3.0) -> tuple[ThreadStack, ...]:
+def read_stacks(
+    pid: int, native: bool = False, timeout_s: float = 3.0, for_verdict: bool = True
+) -> tuple[ThreadStack, ...]:
     """Without ``native`` the process is not paused. With it, it is: use that once an incident, never on a timer."""
     mode = "--native" if native else "--nonblocking"
     output = tools.run("py-spy", ["dump", "--json", mode, "--pid", str(pid)], timeout_s)
     try:
         tids = procfs.thread_ids(pid)
         # A pool's threads share one stack, whose source need only be read once.
-        annotate = cache(lambda frames: python_stack(pid, None, "", frames))
+        annotate = cache(lambda frames: python_stack(pid, None, "", frames, for_verdict=for_verdict))
         return tuple(_stack(pid, thread, tids, annotate) for thread in reversed(json.loads(output)))
     except (ValueError, KeyError, TypeError, AttributeError):
         raise StackError("py-spy's answer could not be read") from None

@@ -17,8 +17,13 @@ MAX_FRAMES = 200
 _LIBRARY = re.compile(r".*/(?:(?:site|dist)-packages|lib(?:64)?/(?:python|pypy)[\d.]+t?)/(.+)")
 
 
-def python_stack(pid: int, tid: int | None, name: str, raw: Iterable[Frame], running: bool = False) -> ThreadStack:
-    """``raw`` frames have full paths; the result's are short, and the user's own carry their source line."""
+def python_stack(
+    pid: int, tid: int | None, name: str, raw: Iterable[Frame], running: bool = False, for_verdict: bool = True
+) -> ThreadStack:
+    """``raw`` frames have full paths; the result's are short, and the user's own carry their source line.
+
+    Only ``for_verdict`` is the code around them read, since parsing a large file costs more than py-spy does.
+    """
     cwd = procfs.link(f"/proc/{pid}/cwd") or procfs.link("/proc/self/cwd") or os.environ.get("PWD", ".")
     frames: list[Frame] = []
     # A loop counts only if no installed package lies between it and the wait: else that package is the one retrying.
@@ -38,7 +43,7 @@ def python_stack(pid: int, tid: int | None, name: str, raw: Iterable[Frame], run
         source = lines[frame.line - 1].strip()[:200] if 0 < frame.line <= len(lines) else ""
         shown = library[1] if library else frame.file.removeprefix(f"{cwd}/")
         frames.append(Frame(frame.function, shown, frame.line, own=own, source=source))
-        if own:
+        if own and for_verdict:
             code = surroundings.around(text, frame.line)
             alarm_s = max(alarm_s, surroundings.longest_alarm_s(text))
             if not past_fork:

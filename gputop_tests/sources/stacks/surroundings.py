@@ -7,6 +7,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from gputop_tests.sources.stacks.outline import Outline, outline_of
+
 _WAKERS = re.compile(
     r"set|set_result|set_exception|put|put_nowait|release|notify.*|signal|task_done|.*_threadsafe"
     r"|kill|killpg|terminate|send_signal|send|sendall|send_bytes|sem_post|pthread_.*_(unlock|signal|broadcast)"
@@ -47,22 +49,19 @@ def releases_what_it_awaits(text: str, source: str) -> bool:
 
 @lru_cache(maxsize=32)
 def around(text: str, line: int) -> Surroundings:
-    try:
-        module = ast.parse(text) if text else None
-    except (SyntaxError, ValueError, RecursionError):
-        module = None
-    if module is None:
+    outline = outline_of(text)
+    node: ast.AST | None = outline.statement_at(line) if outline else None
+    if outline is None or node is None:
         # Code that cannot be read might do either.
         return Surroundings(wakes=True, retries=True)
     function: ast.AST | None = None
     loop: _Loop | None = None
-    node: ast.AST | None = module
     while node := node and next((child for child in ast.iter_child_nodes(node) if _holds(child, line)), None):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             function, loop = node, None
         elif isinstance(node, ast.While) or (isinstance(node, ast.For) and line >= node.body[0].lineno):
             loop = node
-    wakes = any(_WAKERS.fullmatch(name) for name in (*_calls(function), *_calls_through(loop, module)))
+    wakes = any(_WAKERS.fullmatch(name) for name in (*_calls(function), *_calls_through(loop, outline)))
     if loop is None:
         return Surroundings(wakes, retries=_in_comprehension(function, line), goes_on=_goes_on(function, line))
     # One call is the wait itself.
@@ -72,17 +71,18 @@ def around(text: str, line: int) -> Surroundings:
         retries=isinstance(loop, ast.For) or does_more or _counts_turns(loop),
         goes_on=_goes_on(function, line, loop),
         endless=not _can_end(loop),
-        loop_header=text.split("\n")[loop.lineno - 1].strip().removesuffix(":")[:100],
+        loop_header=outline.lines[loop.lineno - 1].strip().removesuffix(":")[:100],
     )
 
 
-def _calls_through(loop: _Loop | None, module: ast.Module) -> set[str]:
+def _calls_through(loop: _Loop | None, outline: Outline) -> set[str]:
     """What the loop calls by way of the file's other functions, which are known by name alone."""
-    names = set(_calls(loop))
-    unvisited = [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef)] if names else []
-    while called := [function for function in unvisited if function.name in names]:
-        unvisited = [function for function in unvisited if function.name not in names]
-        names.update(name for function in called for name in _calls(function))
+    names: set[str] = set()
+    called = set(_calls(loop))
+    while called:
+        names |= called
+        functions = [function for name in called for function in outline.functions_named(name)]
+        called = {name for function in functions for name in _calls(function)} - names
     return names
 
 
