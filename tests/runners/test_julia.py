@@ -14,6 +14,8 @@ HANGS = """
     using Distributed
     addprocs(3; exeflags=`--compile=min -O0`)
     rmprocs(2)
+    # Its report of a worker's death would land at random among the lines below.
+    redirect_stderr(devnull)
     println("device/fence (4) |   started at 10:00")
     try
         remotecall_fetch(include, 4, abspath("fence.jl"))

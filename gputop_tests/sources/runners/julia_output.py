@@ -8,6 +8,8 @@ from dataclasses import dataclass
 MAX_NAME = 300
 
 _ROW = re.compile(r" \((\d{1,6})\) *[|\u2502] *(?:(started|failed|crashed) at |(\d{1,9}\.\d{1,9}) *[|\u2502])")
+# The master writes this and its newline apart, just as it goes on to print other things.
+_AFTER_A_DEATH = re.compile(r"^Worker \d+ terminated\.")
 _RELAYED = re.compile(r"\s*From worker (\d{1,6}):\s?")
 
 
@@ -22,6 +24,7 @@ class Row:
 
 
 def row(line: str) -> Row | None:
+    line = _AFTER_A_DEATH.sub("", line)
     if not (found := _ROW.search(line)) or not (name := line[: found.start()].strip()[-MAX_NAME:]):
         return None
     worker, word, seconds = found.groups()
@@ -31,5 +34,6 @@ def row(line: str) -> Row | None:
 
 def relayed(line: str) -> tuple[int, str] | None:
     """The worker and what it printed, for a line that Distributed passed on."""
+    line = _AFTER_A_DEATH.sub("", line)
     found = _RELAYED.match(line)
     return (int(found[1]), line[found.end() :]) if found else None
