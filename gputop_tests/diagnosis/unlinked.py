@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from gputop_tests.diagnosis.case import Case
-from gputop_tests.diagnosis.waits import Chain, WaitGraph, in_pool
+from gputop_tests.diagnosis.waits import Chain, WaitGraph, belongs_to_runner, in_pool, only_beats
 from gputop_tests.model.processes import Call, Thing, Thread
 from gputop_tests.model.stacks import ThreadStack
 
 
 def possible_waker(case: Case, graph: WaitGraph, chain: Chain) -> Thread | None:
     expectant = {thread.pid for thread in chain.awaited if (stack := graph.stack(thread)) and stack.has_waker}
+    if _has_unplaced_helper(case):
+        ticking = (thread for thread in graph.reach(chain.background).values() if _keeps_waking(case, thread))
+        if waker := next(ticking, None):
+            return waker
     for thread in (*chain.awaited[1:], *chain.background):
         if not _keeps_waking(case, thread):
             continue
@@ -18,6 +22,12 @@ def possible_waker(case: Case, graph: WaitGraph, chain: Chain) -> Thread | None:
         if thread.pid != case.pid and thread.pid in case.family and _child_may_act(case, graph, chain, thread):
             return thread
     return None
+
+
+def _has_unplaced_helper(case: Case) -> bool:
+    """The probe's stacks, which stand in when py-spy fails, do not say which thread is which."""
+    unplaced = (stack for stack in case.scene.processes[case.pid].stacks if stack.tid is None)
+    return any(not belongs_to_runner(stack) and not only_beats(stack) for stack in unplaced)
 
 
 def _keeps_waking(case: Case, thread: Thread) -> bool:

@@ -177,10 +177,10 @@ def _polls(case: Case, graph: WaitGraph, thread: Thread) -> bool:
         return True
     if not trail.looping or graph.gil_holder(thread):
         return False
+    may_retry = stack is None or stack.retries or case.scene.processes[thread.pid].stacks_dated
     if thread.wait.call is Call.RUNNING:
-        return stack is None or stack.retries
-    sleeps = thread.wait.call in (Call.SLEEP, Call.EVENT_LOOP)
-    return bool(thread.wait.timed) and (sleeps or stack is None or stack.retries)
+        return may_retry
+    return bool(thread.wait.timed) and (may_retry or thread.wait.call in (Call.SLEEP, Call.EVENT_LOOP))
 
 
 def _just_moved(case: Case, thread: Thread) -> bool:

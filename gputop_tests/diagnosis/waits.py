@@ -145,7 +145,9 @@ class WaitGraph:
         stacks = [(each, stack) for each in others if (stack := self.stack(each))]
         # Any thread of a server may be the one that answers.
         if waiter.pid not in self._case.family or self._delegates(waiter):
-            return [each for each, stack in stacks if not _only_beats(each, stack)] or [each for each, _ in stacks]
+            return [each for each, stack in stacks if not (each.wait.timed and only_beats(stack))] or [
+                each for each, _ in stacks
+            ]
         return [each for each, stack in stacks if _works_for_others(each, stack)]
 
     def _may_be_the_real_waiter(self, thread: Thread) -> bool:
@@ -220,9 +222,9 @@ def _works_for_others(thread: Thread, stack: ThreadStack) -> bool:
     return stack.may_wake or reaps_for_asyncio or runs_task
 
 
-def _only_beats(thread: Thread, stack: ThreadStack) -> bool:
-    """It sleeps in a loop of the user's that does nothing but log, or in a library's monitor thread."""
-    if stack.may_wake or stack.retries or in_pool(stack) or not thread.wait.timed:
+def only_beats(stack: ThreadStack) -> bool:
+    """It is in code of the user's that does nothing but wait and log, or in a library's monitor thread."""
+    if stack.may_wake or stack.retries or in_pool(stack):
         return False
     return stack.own_frame is not None or _only_in(stack, ("tqdm/",))
 

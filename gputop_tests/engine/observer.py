@@ -69,7 +69,10 @@ class Observer:
                 found = self.ask_probe(again=False)
             disturbed = actions.disturbed_at.get(pid, -1.0) >= self._scene_at
             failed = stacks and not found and (self._shallow or self._stacks.get(pid, (None, None))[1] != ())
-            processes[pid] = replace(process, stacks=found or (), stacks_failed=failed, disturbed=disturbed)
+            dated = bool(found) and found is self._asked[1]
+            processes[pid] = replace(
+                process, stacks=found or (), stacks_failed=failed, stacks_dated=dated, disturbed=disturbed
+            )
         self._stacks = {pid: entry for pid, entry in self._stacks.items() if pid in processes}
         self._scene_at = first.at_s
         worker = processes.get(self._job.pid)

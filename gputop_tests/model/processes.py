@@ -119,6 +119,8 @@ class Process:
     stacks: tuple[ThreadStack, ...] = ()
     # It is Python, and they could not be read.
     stacks_failed: bool = False
+    # They are the probe's, which is asked once in a phase, so a thread that has run since may be elsewhere.
+    stacks_dated: bool = False
     # Sent and received over all its TCP connections.
     tcp_bytes: int = 0
     # It was paused or signalled by the monitor since it was last seen, so its threads' wake-ups mean nothing.

@@ -161,6 +161,20 @@ def test_when_many_hang_at_once_each_is_named_and_gets_native_stacks(project):
     assert explained() == {f"gw{number}" for number in range(12)}
 
 
+def test_slow_work_is_left_alone_when_py_spy_fails(project):
+    shutil.copy(SUITES / "healthy.py", project.folder / "test_it.py")
+    shutil.copy(SUITES / "outside.py", project.folder)
+    # The monitor prefers the copy beside its own script.
+    project.write("py-spy", "#!/bin/sh\ntouch asked\nexit 1\n").chmod(0o755)
+    script = project.write("monitor.py", "import sys\nfrom gputop_tests.cli import main\nsys.exit(main())")
+    tests = [*PYTEST, "-n3", "-k", "different_lines or asyncio_thread_runs or scheduler_signals"]
+    options = ["--out=out", "--sysfs=sysfs", "--hang-after=2", "--on-hang=kill"]
+    assert project.finish(project.start([sys.executable, script, "run", *options, "--", *tests])) == 0
+    assert (project.folder / "asked").exists()
+    assert len(project.events("test_end")) == 3
+    assert project.events("hang", "kill") == []
+
+
 def test_a_wait_that_an_alarm_will_end_is_left_alone(project):
     shutil.copy(SUITES / "alarms.py", project.folder / "test_it.py")
     shutil.copy(SUITES / "outside.py", project.folder)
