@@ -133,6 +133,9 @@ class Incidents:
         if finding.level not in (Level.HANG, Level.SUSPECT) or not self._still_stuck(watch, time.monotonic()):
             return
         is_hang = finding.level is Level.HANG
+        if not is_hang and isinstance(watch.verdict, ev.Hang) and _lacks_stacks(watch):
+            # Seeing less is no news. The hang stays open, and is not acted on until a look confirms it.
+            return
         if watch.verdict is None or isinstance(watch.verdict, ev.Hang) != is_hang:
             self._raise(watch, finding)
         elif is_hang and watch.report and watch.awaits_kill(self._run.settings):
@@ -250,3 +253,8 @@ def _shared_fields(watch: Watch, test: str | None, phase: str, evidence: Evidenc
         "place": finding.place or next(own_frames, None),
         "stacks": evidence.groups,
     }
+
+
+def _lacks_stacks(watch: Watch) -> bool:
+    processes = watch.history.scene.processes.values() if watch.history.scene else ()
+    return any(process.stacks_failed or process.stacks_dated for process in processes)

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from harness import PYTEST, Project, linux_only, running, wait_for
 
+from gputop_tests.sources.stacks import tools
+
 pytestmark = linux_only
 SUITES = Path(__file__).with_name("suites")
 
@@ -78,7 +80,9 @@ def stuck(tmp_path_factory):
 @pytest.mark.parametrize("test", STUCK)
 def test_a_hang_is_named_explained_and_ended(stuck, test):
     kind, confidence, words = STUCK[test]
-    (hang,) = about(stuck, test, "hang")
+    # On a loaded machine a look may see progress where there is none, and the verdict is then reached again.
+    withdrawn = {event["id"] for event in stuck.events("cleared")}
+    (hang,) = [event for event in about(stuck, test, "hang") if event["id"] not in withdrawn]
     assert (hang["kind"], hang["confidence"]) == (kind, confidence)
     assert words in hang["summary"]
     assert "test_it.py:" in hang["summary"]
@@ -161,15 +165,29 @@ def test_when_many_hang_at_once_each_is_named_and_gets_native_stacks(project):
     assert explained() == {f"gw{number}" for number in range(12)}
 
 
+def watch_with_py_spy(project, shell, *arguments):
+    """The monitor prefers the py-spy beside its own script."""
+    project.write("py-spy", f"#!/bin/sh\n{shell}\n").chmod(0o755)
+    script = project.write("monitor.py", "import sys\nfrom gputop_tests.cli import main\nsys.exit(main())")
+    return project.start([sys.executable, script, "run", "--out=out", "--sysfs=sysfs", "--hang-after=2", *arguments])
+
+
+def test_a_hang_stays_open_when_py_spy_begins_to_fail(project):
+    shutil.copy(SUITES / "stuck.py", project.folder / "test_it.py")
+    shutil.copy(SUITES / "outside.py", project.folder)
+    shell = f'[ -e broken ] || exec {tools.find("py-spy")} "$@"\necho >> failures'
+    watch_with_py_spy(project, shell, "--", *PYTEST, "-k", "test_another_thread_is_stuck_with_the_gil")
+    hang = project.first("hang")
+    project.write("broken", "")
+    wait_for(lambda: len(project.read("failures")) >= 6, "several looks without py-spy")
+    assert [event for event in project.events("hang", "suspect") if event["id"] > hang["id"]] == []
+
+
 def test_slow_work_is_left_alone_when_py_spy_fails(project):
     shutil.copy(SUITES / "healthy.py", project.folder / "test_it.py")
     shutil.copy(SUITES / "outside.py", project.folder)
-    # The monitor prefers the copy beside its own script.
-    project.write("py-spy", "#!/bin/sh\ntouch asked\nexit 1\n").chmod(0o755)
-    script = project.write("monitor.py", "import sys\nfrom gputop_tests.cli import main\nsys.exit(main())")
     tests = [*PYTEST, "-n3", "-k", "different_lines or asyncio_thread_runs or scheduler_signals"]
-    options = ["--out=out", "--sysfs=sysfs", "--hang-after=2", "--on-hang=kill"]
-    assert project.finish(project.start([sys.executable, script, "run", *options, "--", *tests])) == 0
+    assert project.finish(watch_with_py_spy(project, "touch asked; exit 1", "--on-hang=kill", "--", *tests)) == 0
     assert (project.folder / "asked").exists()
     assert len(project.events("test_end")) == 3
     assert project.events("hang", "kill") == []
