@@ -51,6 +51,18 @@ def running(word, processes):
     return found
 
 
+def with_patch(project, patch, *arguments):
+    """The real monitor, after a few lines that break a part of it."""
+    project.write("patched.py", f"{patch}\nimport sys\nfrom gputop_tests.cli import main\nsys.exit(main())")
+    return project.start([sys.executable, "patched.py", "run", "--out=out", "--sysfs=sysfs", *arguments])
+
+
+def with_py_spy(project, shell, *arguments):
+    """The real monitor, with a shell script for its py-spy. It prefers the copy beside its own script."""
+    project.write("py-spy", f"#!/bin/sh\n{shell}\n").chmod(0o755)
+    return with_patch(project, "import os, sys\nsys.argv[0] = os.path.abspath(sys.argv[0])", *arguments)
+
+
 def shared_path(name):
     path = REPOSITORY.parent / "shared" / name
     if not path.exists():

@@ -145,9 +145,8 @@ class WaitGraph:
         stacks = [(each, stack) for each in others if (stack := self.stack(each))]
         # Any thread of a server may be the one that answers.
         if waiter.pid not in self._case.family or self._delegates(waiter):
-            return [each for each, stack in stacks if not (each.wait.timed and only_beats(stack))] or [
-                each for each, _ in stacks
-            ]
+            working = [each for each, stack in stacks if not (each.wait.timed and only_beats(stack))]
+            return working or [each for each, _ in stacks]
         return [each for each, stack in stacks if _works_for_others(each, stack)]
 
     def _may_be_the_real_waiter(self, thread: Thread) -> bool:

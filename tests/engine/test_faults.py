@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 from gpu_trees import AmdTree
-from harness import MONITOR, PYTEST, linux_only, needs_namespaces, running, wait_for
+from harness import MONITOR, PYTEST, linux_only, needs_namespaces, running, wait_for, with_patch, with_py_spy
 
 from gputop_tests.engine import actions
 from gputop_tests.sources.process_table import ProcessTable
@@ -40,12 +40,6 @@ def until_ready(project):
 
 def warnings(project):
     return [line for line in project.read("log.err").split("\n") if "warning" in line and "No GPU" not in line]
-
-
-def with_patch(project, patch, *arguments):
-    """The real monitor, after a few lines that break a part of it."""
-    project.write("patched.py", f"{patch}\nimport sys\nfrom gputop_tests.cli import main\nsys.exit(main())")
-    return project.start([sys.executable, "patched.py", "run", "--out=out", "--sysfs=sysfs", *arguments])
 
 
 def test_the_run_outlives_a_monitor_killed_with_sigkill(project):
@@ -145,10 +139,7 @@ def test_a_bug_in_any_part_does_not_end_the_tests(project, part):
 @pytest.mark.parametrize("behaviour", ["exec sleep 600", "kill -SEGV $$", "echo '[{]'"])
 def test_a_broken_py_spy_costs_only_its_stacks(project, behaviour):
     project.write("test_it.py", STUCK)
-    # The monitor prefers the copy beside its own script.
-    project.write("py-spy", f"#!/bin/sh\n{behaviour}\n").chmod(0o755)
-    patch = "import os, sys\nsys.argv[0] = os.path.abspath(sys.argv[0])"
-    assert project.finish(with_patch(project, patch, "--on-hang=kill", "--hang-after=1", "--", *JUNIT)) == 1
+    assert project.finish(with_py_spy(project, behaviour, "--on-hang=kill", "--hang-after=1", "--", *JUNIT)) == 1
     assert project.junit() == [("test_next", "passed"), ("test_stuck", "failure")]
     assert "threading.Event().wait()" in project.read("junit.xml")
     wait_for(lambda: not project.survivors(), project.survivors)

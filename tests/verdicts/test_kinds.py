@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import PYTEST, Project, linux_only, running, wait_for
+from harness import PYTEST, Project, linux_only, running, wait_for, with_py_spy
 
 from gputop_tests.sources.stacks import tools
 
@@ -165,18 +165,11 @@ def test_when_many_hang_at_once_each_is_named_and_gets_native_stacks(project):
     assert explained() == {f"gw{number}" for number in range(12)}
 
 
-def watch_with_py_spy(project, shell, *arguments):
-    """The monitor prefers the py-spy beside its own script."""
-    project.write("py-spy", f"#!/bin/sh\n{shell}\n").chmod(0o755)
-    script = project.write("monitor.py", "import sys\nfrom gputop_tests.cli import main\nsys.exit(main())")
-    return project.start([sys.executable, script, "run", "--out=out", "--sysfs=sysfs", "--hang-after=2", *arguments])
-
-
 def test_a_hang_stays_open_when_py_spy_begins_to_fail(project):
     shutil.copy(SUITES / "stuck.py", project.folder / "test_it.py")
     shutil.copy(SUITES / "outside.py", project.folder)
     shell = f'[ -e broken ] || exec {tools.find("py-spy")} "$@"\necho >> failures'
-    watch_with_py_spy(project, shell, "--", *PYTEST, "-k", "test_another_thread_is_stuck_with_the_gil")
+    with_py_spy(project, shell, "--hang-after=2", "--", *PYTEST, "-k", "test_another_thread_is_stuck_with_the_gil")
     hang = project.first("hang")
     project.write("broken", "")
     wait_for(lambda: len(project.read("failures")) >= 6, "several looks without py-spy")
@@ -187,7 +180,8 @@ def test_slow_work_is_left_alone_when_py_spy_fails(project):
     shutil.copy(SUITES / "healthy.py", project.folder / "test_it.py")
     shutil.copy(SUITES / "outside.py", project.folder)
     tests = [*PYTEST, "-n3", "-k", "different_lines or asyncio_thread_runs or scheduler_signals"]
-    assert project.finish(watch_with_py_spy(project, "touch asked; exit 1", "--on-hang=kill", "--", *tests)) == 0
+    monitor = with_py_spy(project, "touch asked; exit 1", "--hang-after=2", "--on-hang=kill", "--", *tests)
+    assert project.finish(monitor) == 0
     assert (project.folder / "asked").exists()
     assert len(project.events("test_end")) == 3
     assert project.events("hang", "kill") == []
