@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gputop_tests.model import events as ev
-from gputop_tests.model.history import WorkerHistory
+from gputop_tests.model.run_story import WorkerHistory
 from gputop_tests.model.state import RunState, Worker
 from gputop_tests.model.text import duration, plural
 from gputop_tests.widgets.canvas import Document

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from gputop_tests.model.history import History
+from gputop_tests.model.run_story import RunStory
 from gputop_tests.model.state import RunState, Worker
 
 
@@ -25,7 +25,7 @@ class Playback:
 @dataclass
 class Scene:
     label: str
-    history: History = field(default_factory=History)
+    history: RunStory = field(default_factory=RunStory)
     can_act: bool = False
     # How long the link has been down.
     stale_s: float | None = None

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 
-from gputop_tests.cli import exit_codes
 from gputop_tests.cli.options import Parser
 from gputop_tests.doctor import examine
 from gputop_tests.doctor.findings import as_json, as_text
+from gputop_tests.model import exit_codes
 
 _EXAMPLES = """\
 gputop-tests doctor
@@ -16,7 +15,7 @@ gputop-tests doctor --require-gpus 8 --json
 gputop-tests run --preflight -- pytest -n4"""
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: list[str]) -> int:
     about = "Check the GPUs, limits and permissions before a run. Exits with 1 if a check fails."
     parser = Parser("doctor", about, _EXAMPLES, ("sysfs", "require-gpus"))
     parser.add_argument("--json", action="store_true", help="print the GPUs and the checks as JSON")

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Sequence
 
 from gputop_tests.cli.options import Parser
-from gputop_tests.explain.reading import LogFile
-from gputop_tests.explain.scan import Findings, scan
+from gputop_tests.explain.scan import scan_file
 from gputop_tests.explain.wording import as_json, as_text
-from gputop_tests.model.errors import UserError
 
 _EXAMPLES = """\
 gputop-tests explain job.log
@@ -18,24 +15,13 @@ gputop-tests explain --json job.log.gz
 gh run view 1234 --log | gputop-tests explain -"""
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: list[str]) -> int:
     parser = Parser("explain", "Say where a saved CI log stalled or died.", _EXAMPLES)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("log", nargs="?", metavar="LOG", help="a text or gzip file; - or nothing for standard input")
     flags = parser.parse_args(arguments)
     if flags.log is None and (sys.stdin is None or sys.stdin.isatty()):
         parser.error("name a log file, or pipe one in")
-    findings = _read(None if flags.log in (None, "-") else flags.log)
+    findings = scan_file(None if flags.log in (None, "-") else flags.log)
     print(json.dumps(as_json(findings), indent=2) if flags.json else as_text(findings), flush=True)
     return 0
-
-
-def _read(path: str | None) -> Findings:
-    name = "Standard input" if path is None else path
-    try:
-        with open(0 if path is None else path, "rb", closefd=path is not None) as stream:
-            return scan(LogFile(stream, name))
-    except IsADirectoryError:
-        raise UserError(f"{name} is a folder. Name one log in it; for a recording, use gputop-tests report.") from None
-    except OSError as error:
-        raise UserError(f"{name} cannot be read: {error.strerror or error}.") from None

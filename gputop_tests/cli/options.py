@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from gputop_tests.model.durations import seconds
 from gputop_tests.model.errors import UserError
+from gputop_tests.model.project import project_folder
 from gputop_tests.model.settings import Settings
 
 
@@ -141,16 +142,6 @@ def check_watching(settings: Settings) -> None:
         from gputop_tests.reporters.webhooks import webhook_sinks
 
         webhook_sinks(settings.webhook, lambda _kind, _summary: None)
-
-
-def project_folder() -> Path:
-    """The nearest folder with a pyproject.toml or a .git, or else the current one."""
-    try:
-        here = Path.cwd()
-    except OSError:
-        raise UserError("The current folder no longer exists. Change to one that does.") from None
-    marked = (f for f in (here, *here.parents) if any(os.path.exists(f / n) for n in ("pyproject.toml", ".git")))
-    return next(marked, here)
 
 
 def _parse(option: Option, value: object, origin: str) -> Any:

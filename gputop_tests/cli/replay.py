@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from gputop_tests import tui
 from gputop_tests.cli.options import Parser
-from gputop_tests.cli.signals import on_signals
+from gputop_tests.engine.signals import on_signals
 from gputop_tests.model.errors import UserError
 from gputop_tests.recording import home
 from gputop_tests.recording.reader import Recording
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: list[str]) -> int:
     parser = Parser(
         "replay",
         "Open a finished, killed or still growing recording in the TUI. Press i to go to each incident.",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from gputop_tests.diagnosis.spin import Spin
-from gputop_tests.diagnosis.trails import History
+from gputop_tests.diagnosis.trails import Trails
 from gputop_tests.model.gpus import GpuUse
 from gputop_tests.model.processes import Scene, Thread
 from gputop_tests.model.stacks import Frame
@@ -28,7 +28,7 @@ class Case:
     quiet_s: float
     hang_after_s: float
     timer_horizon_s: float
-    history: History
+    history: Trails
     cpu_pct: float = 0.0
     gpus: tuple[GpuUse, ...] = ()
     # A reading from the quiet time that showed a GPU neither idle nor working.

@@ -100,7 +100,7 @@ def _others(use: GpuUse) -> str:
 
 
 @dataclass
-class _History:
+class _Habits:
     # (tests finished, bytes held) at the latest test boundaries, since the last fall.
     held: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=_LEAK_WINDOW + 1))
     leak_reported: bool = False
@@ -111,12 +111,12 @@ class GpuWarnings:
     """Warnings about how a worker treats its GPUs, each given once."""
 
     def __init__(self) -> None:
-        self._workers: dict[str, _History] = {}
+        self._workers: dict[str, _Habits] = {}
 
     def check(self, worker: str, tests_finished: int, uses: Sequence[GpuUse]) -> list[Notice]:
         if not uses and worker not in self._workers:
             return []
-        history = self._workers.get(worker) or self._workers.setdefault(worker, _History())
+        history = self._workers.get(worker) or self._workers.setdefault(worker, _Habits())
         notices = []
         for use in uses:
             if use.excluded_by and use.gpu.index not in history.strayed_to:
@@ -135,7 +135,7 @@ class GpuWarnings:
         self._workers.pop(worker, None)
 
     @staticmethod
-    def _growth(history: _History, tests_finished: int, uses: Sequence[GpuUse]) -> str | None:
+    def _growth(history: _Habits, tests_finished: int, uses: Sequence[GpuUse]) -> str | None:
         points = history.held
         if history.leak_reported or (points and points[-1][0] == tests_finished):
             return None

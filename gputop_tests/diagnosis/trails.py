@@ -37,7 +37,7 @@ class Trail:
 
 
 @dataclass(frozen=True, slots=True)
-class History:
+class Trails:
     scene: Scene | None = None
     trails: Mapping[int, Trail] = field(default_factory=dict)
     departed_roles: frozenset[Hashable] = frozenset()
@@ -46,7 +46,7 @@ class History:
     downloading: frozenset[int] = frozenset()
 
 
-def extend(history: History, scene: Scene) -> History:
+def extend(history: Trails, scene: Scene) -> Trails:
     before = history.scene
     elapsed_s = scene.at_s - before.at_s if before else 0.0
     present = {thread.tid for process in scene.processes.values() for thread in process.threads}
@@ -69,7 +69,7 @@ def extend(history: History, scene: Scene) -> History:
             else:
                 trails[thread.tid] = _continue(trail, thread, stack, scene.at_s, process.disturbed, tcp_bytes > 0)
     roles = departed if len(departed) < _MAX_PLACES else history.departed_roles
-    return History(scene, trails, roles, frozenset(starved), frozenset(downloading))
+    return Trails(scene, trails, roles, frozenset(starved), frozenset(downloading))
 
 
 def is_brief(thread: Thread, now_s: float) -> bool:

@@ -13,7 +13,7 @@ from gputop_tests.engine.journal import Journal
 _T = TypeVar("_T")
 
 
-class Lane:
+class Pool:
     """Runs a few jobs at a time. One that outlasts ``patience_s`` stops counting: it may be stuck in the kernel."""
 
     def __init__(self, name: str, journal: Journal, width: int, patience_s: float, give_up_s: float) -> None:

@@ -15,7 +15,8 @@ from gputop_tests.engine import actions
 from gputop_tests.engine import evidence as evidences
 from gputop_tests.engine.roster import Roster
 from gputop_tests.engine.run import Run
-from gputop_tests.engine.watch import Watch
+from gputop_tests.engine.worker import Watch
+from gputop_tests.logformats.crashes import fatal_report, signal_in
 from gputop_tests.model import events as ev
 from gputop_tests.sources.runners.base import Runner
 from gputop_tests.sources.stacks.faulthandler import parse_stacks
@@ -139,7 +140,7 @@ class Endings:
         if watch.death or code is not None:
             number = watch.death[0] if watch.death else -code if code and code < 0 else None
         else:
-            number = crashes.signal_in(fatal)
+            number = signal_in(fatal)
         # Seen only from outside, a worker that is gone may simply have finished.
         if run.journal.state.cancel or (number is None and (job.finished or not watch.running or not job.stack_file)):
             if not run.journal.state.cancel:
@@ -152,9 +153,9 @@ class Endings:
 
     def _fatal_report(self, watch: Watch, alone: bool) -> str:
         """faulthandler writes past pytest's capture, into the run's own output, and does not say for whom."""
-        if own := crashes.fatal_report(watch.last_output):
+        if own := fatal_report(watch.last_output):
             return own
-        report, test = crashes.fatal_report(self._run.last_output), watch.job.test
+        report, test = fatal_report(self._run.last_output), watch.job.test
         names_test = test is not None and os.path.basename(test.partition("::")[0]) in report
         if report == self._last_fatal or watch.job.finished or not (names_test or (alone and test is None)):
             return ""
@@ -172,7 +173,7 @@ class Endings:
         current = [stack for stack in parse_stacks(job.pid, fatal) if stack.running]
         groups = stacks.group(current, {job.pid: watch.name}, {}, None)
         evidence = evidences.Evidence(Finding(Level.HANG, "crash", summary=summary, facts=facts), groups)
-        evidence.changes = run.hindsight.changes(job.test, state) if job.test else ()
+        evidence.changes = run.past_runs.changes(job.test, state) if job.test else ()
         text = evidences.render(run, watch, "crash", evidence)
         path = run.journal.recorder.save(run.journal.recorder.evidence_name(watch.name, "crash"), text)
         crash = ev.Crash(worker=watch.name, pid=job.pid, test=job.test, signal=number, summary=summary, phase=job.phase)

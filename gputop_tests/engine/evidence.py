@@ -17,7 +17,7 @@ from gputop_tests.diagnosis import stacks
 from gputop_tests.diagnosis.case import Finding
 from gputop_tests.engine import actions
 from gputop_tests.engine.run import Run
-from gputop_tests.engine.watch import Watch
+from gputop_tests.engine.worker import Watch
 from gputop_tests.model.processes import Call, Process, Scene
 from gputop_tests.model.render import stack_text
 from gputop_tests.model.stacks import StackGroup, ThreadStack

@@ -12,13 +12,13 @@ from gputop_tests.diagnosis import trails
 from gputop_tests.diagnosis.case import Finding, Level
 from gputop_tests.diagnosis.verdict import diagnose
 from gputop_tests.engine import evidence as evidences
-from gputop_tests.engine.background import Lane
+from gputop_tests.engine.background import Pool
 from gputop_tests.engine.endings import Endings
 from gputop_tests.engine.evidence import Care, Evidence
 from gputop_tests.engine.judge import Judge
 from gputop_tests.engine.roster import Roster
 from gputop_tests.engine.run import Run
-from gputop_tests.engine.watch import Watch
+from gputop_tests.engine.worker import Watch
 from gputop_tests.model import events as ev
 from gputop_tests.model.processes import Scene
 
@@ -39,13 +39,13 @@ class Incidents:
         self._hook = hook
         self._is_brief_look = timer_horizon_s is not None
         self.judge = Judge(run, roster, self._on_finding, timer_horizon_s)
-        self._lane = Lane("evidence", run.journal, width=3, patience_s=5.0, give_up_s=_DUMP_PATIENCE_S)
-        self._hooks = Lane("the hook", run.journal, width=2, patience_s=35.0, give_up_s=40.0)
+        self._pool = Pool("evidence", run.journal, width=3, patience_s=5.0, give_up_s=_DUMP_PATIENCE_S)
+        self._hooks = Pool("the hook", run.journal, width=2, patience_s=35.0, give_up_s=40.0)
         self._ids = itertools.count(1)
         self.pending_dumps = 0
 
     def tick(self, now: float) -> None:
-        self._lane.pump()
+        self._pool.pump()
         self._hooks.pump()
         self.judge.tick(now)
 
@@ -88,7 +88,7 @@ class Incidents:
                 finding = diagnose(replace(case, history=trails.extend(case.history, scene)))
                 best[0] = evidences.quick(watch, scene, watch.finding if watch.verdict and watch.finding else finding)
                 best[0] = evidences.thorough(run, watch, scene, best[0].finding, handles, care)
-            best[0].changes = run.hindsight.changes(test, run.journal.state) if test else ()
+            best[0].changes = run.past_runs.changes(test, run.journal.state) if test else ()
 
         def done(_: None = None) -> None:
             nonlocal finished
@@ -104,7 +104,7 @@ class Incidents:
             if then:
                 then(event, text)
 
-        self._lane.submit(work, done, urgent=True)
+        self._pool.submit(work, done, urgent=True)
         run.journal.call_later(patience_s, done)
 
     def kill(self, watch: Watch, reason: str, title: str) -> None:
@@ -170,7 +170,7 @@ class Incidents:
 
         def work() -> Evidence:
             evidence = evidences.thorough(run, watch, scene, finding, handles, care)
-            evidence.changes = run.hindsight.changes(test, run.journal.state) if test else ()
+            evidence.changes = run.past_runs.changes(test, run.journal.state) if test else ()
             return evidence
 
         def gathered(evidence: Evidence | None) -> None:
@@ -196,10 +196,10 @@ class Incidents:
                     self.judge.inspect(watch)
 
         # When many hang at once, naming them all comes before any native stack.
-        if swamped := self.judge.is_swamped or self._lane.is_swamped:
-            run.journal.call_later(_SWAMPED_DELAY_S, lambda: self._lane.submit(work, gathered))
+        if swamped := self.judge.is_swamped or self._pool.is_swamped:
+            run.journal.call_later(_SWAMPED_DELAY_S, lambda: self._pool.submit(work, gathered))
         else:
-            self._lane.submit(work, gathered)
+            self._pool.submit(work, gathered)
         patience_s = 0 if swamped else _VERDICT_PATIENCE_S
         run.journal.call_later(patience_s, lambda: announce(evidences.quick(watch, scene, finding)))
 

@@ -11,10 +11,10 @@ from gputop_tests.diagnosis import stacks, trails
 from gputop_tests.diagnosis.case import TIMER_HORIZON, Case, Finding, Level
 from gputop_tests.diagnosis.spin import Spin
 from gputop_tests.diagnosis.verdict import diagnose
-from gputop_tests.engine.background import Lane
+from gputop_tests.engine.background import Pool
 from gputop_tests.engine.roster import Roster
 from gputop_tests.engine.run import LONGEST_POLL_S, Run
-from gputop_tests.engine.watch import Watch
+from gputop_tests.engine.worker import Watch
 from gputop_tests.model import events as ev
 from gputop_tests.model.processes import Scene
 from gputop_tests.model.stacks import ThreadStack
@@ -41,7 +41,7 @@ class Judge:
         self._roster = roster
         self._on_finding = on_finding
         self._timer_horizon_s = timer_horizon_s
-        self._lane = Lane(
+        self._pool = Pool(
             "inspection",
             run.journal,
             width=min(4, os.cpu_count() or 1) + 1,
@@ -54,13 +54,13 @@ class Judge:
 
     @property
     def is_swamped(self) -> bool:
-        return self._lane.is_swamped
+        return self._pool.is_swamped
 
     def hang_after_s(self, watch: Watch) -> float:
         return watch.hang_after_s(self._run.settings.hang_after)
 
     def tick(self, now: float) -> None:
-        self._lane.pump()
+        self._pool.pump()
         for watch in self._run.watches.values():
             if not watch.judged or watch.collecting or watch.gone_at is not None:
                 continue
@@ -92,9 +92,9 @@ class Judge:
             elif steps == watch.job.steps == watch.steps and not watch.ending and not watch.collecting:
                 self._consider(watch, *result)
 
-        self._lane.submit(work, done)
+        self._pool.submit(work, done)
 
-    def case(self, watch: Watch, history: trails.History, now: float) -> Case:
+    def case(self, watch: Watch, history: trails.Trails, now: float) -> Case:
         run, job, hang_after_s = self._run, watch.job, self.hang_after_s(watch)
         others = [each for each in run.watches.values() if each is not watch and each.gone_at is None]
         # A coordinator defers to nobody: it is judged only when the others are idle or wait for it.
@@ -190,7 +190,7 @@ class Judge:
                     self._run.journal.call_later(_SPIN_SAMPLE_GAP_S, partial(self._sample_spin, watch))
 
         work = partial(observer.activity, pid, tracked[pid].counters.name, bool(watch.gpus))
-        self._lane.submit(work, done)
+        self._pool.submit(work, done)
 
     def _rotate(self, now: float) -> None:
         """Every worker's stack in turn, for the TUI, the recording and a job that is cancelled without warning."""
@@ -214,7 +214,7 @@ class Judge:
             watch.sampling, watch.stacks_at = True, now
             name = run.table.tracked[watch.job.pid].counters.name
             work = partial(watch.observer.read_stacks, watch.job.pid, name, for_verdict=False)
-            self._lane.submit(work, partial(self._rotated, watch, watch.job.steps))
+            self._pool.submit(work, partial(self._rotated, watch, watch.job.steps))
 
     def _rotated(self, watch: Watch, steps: int, found: _Stacks | None) -> None:
         watch.sampling = False

@@ -17,11 +17,11 @@ from gputop_tests.diagnosis import policy
 from gputop_tests.engine.endings import Endings
 from gputop_tests.engine.incidents import Hook, Incidents
 from gputop_tests.engine.journal import Journal
-from gputop_tests.engine.run import LONGEST_POLL_S, Hindsight, Run
+from gputop_tests.engine.run import LONGEST_POLL_S, PastRuns, Run
 from gputop_tests.engine.sampler import Sampler
 from gputop_tests.engine.shutdown import JunitWriter, Shutdown
 from gputop_tests.engine.target import Target
-from gputop_tests.engine.watch import LAST_OUTPUT_CHARACTERS, Watch
+from gputop_tests.engine.worker import LAST_OUTPUT_CHARACTERS, Watch
 from gputop_tests.model import events as ev
 from gputop_tests.model.ports import Command
 from gputop_tests.model.settings import Settings
@@ -55,7 +55,7 @@ class Monitor:
         journal: Journal,
         runners: list[Runner],
         *,
-        hindsight: Hindsight | None = None,
+        past_runs: PastRuns | None = None,
         hook: Hook | None = None,
         write_junit: JunitWriter | None = None,
         timer_horizon_s: float | None = None,
@@ -66,7 +66,7 @@ class Monitor:
         self._unviewed_poll_s = min(LONGEST_POLL_S, max(0.25, self._unviewed_interval_s / 4))
         self._runners = runners
         table = ProcessTable(target.pid, target.keeper)
-        self._run = run = Run(target, settings, journal, table, hindsight or Hindsight())
+        self._run = run = Run(target, settings, journal, table, past_runs or PastRuns())
         self._endings = Endings(run, runners)
         self._roster = self._endings.roster
         self._incidents = Incidents(run, self._roster, self._endings, hook, timer_horizon_s)

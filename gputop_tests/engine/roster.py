@@ -11,7 +11,7 @@ import psutil
 
 from gputop_tests.engine.observer import Observer
 from gputop_tests.engine.run import Run
-from gputop_tests.engine.watch import Watch
+from gputop_tests.engine.worker import Watch
 from gputop_tests.model import events as ev
 from gputop_tests.sources.capture import Capture
 from gputop_tests.sources.runners import base
@@ -131,7 +131,7 @@ class Roster:
             return None
         if isinstance(update, base.TestBegan):
             self.finish_test(watch, "unknown")
-            usual_s = self._run.hindsight.usual_s(update.test)
+            usual_s = self._run.past_runs.usual_s(update.test)
             watch.running = ev.TestStart(time=update.time, worker=watch.name, test=update.test, usual_s=usual_s)
             watch.begin_test(time.monotonic(), update.time)
             self._run.journal.emit(watch.running)

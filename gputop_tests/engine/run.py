@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from gputop_tests.engine.journal import Journal
 from gputop_tests.engine.target import Target
-from gputop_tests.engine.watch import Watch
+from gputop_tests.engine.worker import Watch
 from gputop_tests.model.gpus import Gpu
 from gputop_tests.model.settings import Settings
 from gputop_tests.model.state import RunState
@@ -18,7 +18,7 @@ from gputop_tests.sources.waits.holders import Holders
 LONGEST_POLL_S = 0.5
 
 
-class Hindsight:
+class PastRuns:
     """What earlier runs can tell. This one knows of none."""
 
     def usual_s(self, test: str) -> float | None:
@@ -35,7 +35,7 @@ class Run:
     settings: Settings
     journal: Journal
     table: ProcessTable
-    hindsight: Hindsight
+    past_runs: PastRuns
     holders: Holders = field(default_factory=Holders)
     # By pid.
     watches: dict[int, Watch] = field(default_factory=dict)

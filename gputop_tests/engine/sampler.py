@@ -8,7 +8,7 @@ from gputop_tests.diagnosis.crashes import RAISE_FILE_LIMIT
 from gputop_tests.diagnosis.gpu import GpuActivity, GpuWarnings, activity
 from gputop_tests.engine.roster import Roster
 from gputop_tests.engine.run import Run
-from gputop_tests.engine.watch import Watch
+from gputop_tests.engine.worker import Watch
 from gputop_tests.model import events as ev
 from gputop_tests.model.text import size
 from gputop_tests.sources import limits

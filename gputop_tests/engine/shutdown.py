@@ -14,7 +14,7 @@ from pathlib import Path
 from gputop_tests.engine.endings import Endings
 from gputop_tests.engine.incidents import Incidents
 from gputop_tests.engine.run import Run
-from gputop_tests.engine.watch import Watch
+from gputop_tests.engine.worker import Watch
 from gputop_tests.model import events as ev
 from gputop_tests.model.text import duration
 from gputop_tests.recording import layout

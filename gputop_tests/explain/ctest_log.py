@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gputop_tests.explain.ledger import CRASHED, MAX_TEXT, TIMED_OUT, Ledger, Started, put
-from gputop_tests.sources.runners import ctest_output, gtest_output
+from gputop_tests.logformats import ctest, gtest
 
 
 class CtestLog:
@@ -22,17 +22,17 @@ class CtestLog:
         return any(cue in block for cue in ("Start", "Test", "MemCheck", " ] ", "==] ", "% tests passed"))
 
     def take(self, text: str) -> None:
-        if "Start" in text and (start := ctest_output.started(text)):
+        if "Start" in text and (start := ctest.started(text)):
             # A number that starts twice belongs to a new run.
             if start.number in self._running:
                 self.close()
             self._ledger.overflowed |= put(self._running, start.number, self._ledger.start(start.name))
             self._replayed = None
             self._ledger.progress("ctest")
-        elif " #" in text and (result := ctest_output.result(text)):
+        elif " #" in text and (result := ctest.result(text)):
             self._take_result(result)
-        elif " ] " in text and (mark := gtest_output.mark(text)):
-            self._take_case(mark, ctest_output.speaker(text))
+        elif " ] " in text and (mark := gtest.mark(text)):
+            self._take_case(mark, ctest.speaker(text))
         elif "==] " in text:
             self._last_case = ""
         elif "% tests passed" in text:
@@ -56,7 +56,7 @@ class CtestLog:
         self._running, self._cases, self._replayed = {}, {}, None
         self._count = self._last_case = ""
 
-    def _take_result(self, result: ctest_output.Result) -> None:
+    def _take_result(self, result: ctest.Result) -> None:
         test = self._running.pop(result.number, None) or self._ledger.start(result.name)
         self._last_case = ""
         self._replayed = test if result.outcome == "failed" else None
@@ -69,7 +69,7 @@ class CtestLog:
             self._count = f"{result.done} of {result.total}" if result.done != result.total else ""
         self._ledger.progress("ctest")
 
-    def _take_case(self, mark: gtest_output.Mark, speaker: int | None) -> None:
+    def _take_case(self, mark: gtest.Mark, speaker: int | None) -> None:
         name = mark.case[:MAX_TEXT]
         owner = self._replayed if speaker is None else self._running.get(speaker)
         # A bare binary, or under ctest -V a test that began before the log does.

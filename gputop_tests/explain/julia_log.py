@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from gputop_tests.explain.ledger import CRASHED, MAX_TEXT, TIMED_OUT, Ledger, Started, put, quoted
+from gputop_tests.logformats import julia
 from gputop_tests.model.text import plural
-from gputop_tests.sources.runners import julia_output
 
 # A log pasted into a web page may have lost its line breaks.
 _LONGEST_ROW = 400
@@ -49,7 +49,7 @@ class JuliaLog:
         cued = _CUES.search(text) is not None
         if cued:
             self._take_remarks(text)
-        if row := julia_output.row(text):
+        if row := julia.row(text):
             self._take_row(row)
         if not cued:
             return
@@ -82,7 +82,7 @@ class JuliaLog:
             put(self._timed_out, test.name, test)
             self._ledger.never_finished(test)
             self._ledger.progress("Julia")
-        worker, said = julia_output.relayed(text) or (1, text)
+        worker, said = julia.relayed(text) or (1, text)
         signalled, self._signalled = self._signalled, bool(_SIGNAL.search(said))
         if signalled and (expression := _EXPRESSION.search(said)):
             put(self._places, worker, expression[1])
@@ -91,7 +91,7 @@ class JuliaLog:
             put(self._last_words, worker, f"printed {quoted(said, 120)} on line {self._ledger.line}")
             self._active = True
 
-    def _take_row(self, row: julia_output.Row) -> None:
+    def _take_row(self, row: julia.Row) -> None:
         self._active = True
         self._ledger.progress("Julia")
         name = next((known for known in self._timed_out if row.test.endswith(known)), row.test[:MAX_TEXT])

@@ -11,10 +11,11 @@ from gputop_tests.explain.causes import JOB_ENDED, Cause, Causes, signs_in
 from gputop_tests.explain.ctest_log import CtestLog
 from gputop_tests.explain.julia_log import JuliaLog
 from gputop_tests.explain.ledger import MAX_TEXT, Ledger, Reader
-from gputop_tests.explain.prefixes import Line, Prefixes
 from gputop_tests.explain.pytest_log import PytestLog
 from gputop_tests.explain.reading import LogFile
 from gputop_tests.explain.unittest_log import UnittestLog
+from gputop_tests.logformats.ci_prefixes import Line, Prefixes
+from gputop_tests.model.errors import UserError
 
 MIN_SILENCE_S = 10.0
 SILENCES = 3
@@ -124,3 +125,14 @@ def _stripped(log: LogFile) -> Iterator[list[Line]]:
     prefixes = Prefixes()
     yield from map(prefixes.strip, log.blocks())
     yield prefixes.rest()
+
+
+def scan_file(path: str | None) -> Findings:
+    name = "Standard input" if path is None else path
+    try:
+        with open(0 if path is None else path, "rb", closefd=path is not None) as stream:
+            return scan(LogFile(stream, name))
+    except IsADirectoryError:
+        raise UserError(f"{name} is a folder. Name one log in it; for a recording, use gputop-tests report.") from None
+    except OSError as error:
+        raise UserError(f"{name} cannot be read: {error.strerror or error}.") from None

@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from .access import prctl
 from .channel import Channel
-from .witness import Witness
+from .group_signal import GroupSignalDetector
 
 _PR_SET_PDEATHSIG = 1
 _FORWARDED = [getattr(signal, f"SIG{name}") for name in ("HUP", "INT", "QUIT", "TERM", "ABRT", "USR1", "USR2", "ALRM")]
@@ -79,7 +79,7 @@ def _wait(channel: Channel, child: int, mask: set[int]) -> int:
     """The child's exit code, negative for a signal."""
 
     def forward(number: int, _frame: object) -> None:
-        if not witness.saw_it_too():
+        if not detector.saw_it_too():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(child, number)
 
@@ -88,12 +88,12 @@ def _wait(channel: Channel, child: int, mask: set[int]) -> int:
             raise TimeoutError
 
     handlers = {number: signal.getsignal(number) for number in (*_FORWARDED, signal.SIGURG)}
-    # The witness must start with these signals unblocked; any that come meanwhile are handled once it is there.
+    # The detector must start with these signals unblocked; any that come meanwhile are handled once it is there.
     early: list[int] = []
     for number in _FORWARDED:
         signal.signal(number, lambda number, _frame: early.append(number))
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    witness = Witness()
+    detector = GroupSignalDetector()
     try:
         for number in _FORWARDED:
             signal.signal(number, forward)
@@ -105,7 +105,7 @@ def _wait(channel: Channel, child: int, mask: set[int]) -> int:
     except TimeoutError:
         return 1
     finally:
-        witness.close()
+        detector.close()
         for number, handler in handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
     return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)

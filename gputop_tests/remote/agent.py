@@ -62,12 +62,12 @@ class Agent:
         # The near side left on purpose, and so has everything.
         self.said_bye = False
 
-    def orders(self) -> wire.Watch | None:
+    def orders(self) -> wire.Orders | None:
         self._outgoing += wire.pack("beat")
         while self.is_open:
             for message in self._exchange():
                 if message.kind == "watch":
-                    return message.read(wire.Watch)
+                    return message.read(wire.Orders)
         return None
 
     def refuse(self, why: str) -> None:

@@ -79,7 +79,7 @@ def log_in(connection: Connection, sudo: Sudo | None, may_prompt: bool) -> None:
     connection.forget_stderr()
 
 
-def start_agent(connection: Connection, watch: wire.Watch, warn: Callable[[str], None]) -> wire.Hello:
+def start_agent(connection: Connection, watch: wire.Orders, warn: Callable[[str], None]) -> wire.Hello:
     connection.send(_sized(Path(loader.__file__).read_bytes()))
     platform = _answer(connection, "platform", Platform)
     if not platform.is_supported:

@@ -23,7 +23,7 @@ _GOODBYE_S = 3.0
 
 
 class Host:
-    def __init__(self, route: Route, watch: wire.Watch, sudo: bool, outlets: Outlets, terminal: Terminal) -> None:
+    def __init__(self, route: Route, watch: wire.Orders, sudo: bool, outlets: Outlets, terminal: Terminal) -> None:
         self.label = route.label
         self.runs = HostRuns(route.label, outlets, self._send)
         # How many runs the first connection found.
@@ -118,7 +118,7 @@ class Host:
             self.expected = hello.runs
         self.runs.connected()
 
-    def _orders(self) -> wire.Watch:
+    def _orders(self) -> wire.Orders:
         runs, watch = self.runs, self._watch
         if not runs.found:
             return watch

@@ -6,7 +6,6 @@ Its source is sent over the connection, so it imports only the standard library.
 from __future__ import annotations
 
 import contextlib
-import importlib
 import io
 import json
 import os
@@ -42,7 +41,9 @@ def main() -> None:
     # The engine looks for py-spy beside the program.
     tools = next((each for each in folders if os.path.exists(os.path.join(each, "py-spy"))), folders[0])
     sys.argv[:] = [os.path.join(tools, "gputop-tests")]
-    importlib.import_module("gputop_tests.cli.agent").main(cache)
+    from gputop_tests.remote import far_side
+
+    far_side.main(cache)
 
 
 def describe_platform() -> dict[str, object]:

@@ -45,7 +45,7 @@ class Message:
 
 
 @dataclass(frozen=True, slots=True)
-class Watch:
+class Orders:
     """The settings that the far side needs. Webhook URLs and the hook's command never leave the near side."""
 
     pid: int | None

@@ -20,10 +20,10 @@ import psutil
 
 from gputop_tests.engine import actions
 from gputop_tests.engine.environment import EnvironmentRecorder
-from gputop_tests.engine.injection import ProbeFolder
 from gputop_tests.engine.journal import Journal
-from gputop_tests.engine.launch import Launched, LaunchError
 from gputop_tests.engine.monitor import Monitor
+from gputop_tests.launch.command import Launched, LaunchError
+from gputop_tests.launch.injection import ProbeFolder
 from gputop_tests.model import codec
 from gputop_tests.model import events as ev
 from gputop_tests.model.settings import Settings

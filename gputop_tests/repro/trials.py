@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gputop_tests.engine.launch import initial_environment
+from gputop_tests.launch.command import initial_environment
 from gputop_tests.model import codec
 from gputop_tests.model.errors import UserError
 from gputop_tests.recording import home

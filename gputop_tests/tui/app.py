@@ -19,10 +19,10 @@ from gputop_tests.tui.alerts import alert_sequence
 from gputop_tests.tui.base_screen import BaseScreen
 from gputop_tests.tui.dialogs import QuitDialog
 from gputop_tests.tui.filters import AsciiOnly, Colourless, lacks_unicode
+from gputop_tests.tui.follower import Follower
 from gputop_tests.tui.replay import RecordingFeed, Replay
 from gputop_tests.tui.run_screen import RunScreen
 from gputop_tests.tui.runs_screen import RunsScreen
-from gputop_tests.tui.watch import Watch
 from gputop_tests.widgets.palette import DARK, LIGHT
 
 _POLL_S = 0.2
@@ -39,7 +39,7 @@ class MonitorApp(App[None]):
         self.owns_run = owns_run
         self.must_close: Callable[[], bool] = lambda: False
         self.crash: Exception | None = None
-        self.watches: list[Watch] = []
+        self.watches: list[Follower] = []
         self._feeds = feeds
         self._waiting = waiting
         self._listed_at = self._drawn_at = float("-inf")
@@ -109,7 +109,7 @@ class MonitorApp(App[None]):
             self._hurrying = True
             self.set_timer(0.002, self._hurry)
 
-    def open(self, watch: Watch) -> None:
+    def open(self, watch: Follower) -> None:
         while len(self.screen_stack) > 1:
             self.pop_screen()
         self.push_screen(RunScreen(watch, lambda: self.watches, self.owns_run))
@@ -128,7 +128,7 @@ class MonitorApp(App[None]):
         self._hurrying = False
         self.tick()
 
-    def _quit_with(self, answer: str | None, live: list[Watch]) -> None:
+    def _quit_with(self, answer: str | None, live: list[Follower]) -> None:
         if answer == "stop":
             for watch in live:
                 watch.feed.send(Command("interrupt"))
@@ -140,7 +140,8 @@ class MonitorApp(App[None]):
         feeds = self._feeds()
         self._undrawn |= [id(feed) for feed in feeds] != list(known)
         self.watches = [
-            known.get(id(feed)) or (Replay(feed) if isinstance(feed, RecordingFeed) else Watch(feed)) for feed in feeds
+            known.get(id(feed)) or (Replay(feed) if isinstance(feed, RecordingFeed) else Follower(feed))
+            for feed in feeds
         ]
 
     def _ring(self, notable: list[ev.Event]) -> None:

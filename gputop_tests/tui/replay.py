@@ -9,13 +9,13 @@ from operator import attrgetter
 from pathlib import Path
 
 from gputop_tests.model import events as ev
-from gputop_tests.model.history import History
 from gputop_tests.model.ports import Command
+from gputop_tests.model.run_story import RunStory
 from gputop_tests.model.text import plural
 from gputop_tests.model.timeline import Timeline
 from gputop_tests.recording.reader import Recording
 from gputop_tests.recording.skim import Skim
-from gputop_tests.tui.watch import SLICE_S, News, Watch
+from gputop_tests.tui.follower import SLICE_S, Follower, News
 from gputop_tests.widgets.scene import Playback
 
 SPEEDS = (1.0, 4.0, 15.0, 60.0, 240.0)
@@ -41,7 +41,7 @@ class RecordingFeed:
         """It holds no file open."""
 
 
-class Replay(Watch):
+class Replay(Follower):
     """It opens at the end, and stays there while the recording grows, until someone seeks.
 
     A skim with the incidents is shown first, and the whole recording loads behind it.
@@ -63,7 +63,7 @@ class Replay(Watch):
         self._pumped_at = time.monotonic()
         self._read_at = float("-inf")
         self.playback = self.scene.playback = Playback(loading=True)
-        self.scene.history = History(self._timeline)
+        self.scene.history = RunStory(self._timeline)
         self._add(self._skim.events)
 
     @property
@@ -148,7 +148,7 @@ class Replay(Watch):
 
     def _apply(self, count: int) -> None:
         if count < self._applied:
-            self.scene.history, self._applied = History(self._timeline), 0
+            self.scene.history, self._applied = RunStory(self._timeline), 0
         self.scene.history.catch_up(self._events[self._applied : count])
         if self.playback.loading and count > self._applied:
             self.scene.state.outcomes += self._skim.left_out(self._applied, count)
@@ -166,7 +166,7 @@ class Replay(Watch):
         self._events, self._timeline = sorted(self._whole, key=_TIME), self._whole_timeline
         self._has_end = any(isinstance(event, ev.RunEnd) for event in self._events[-1000:])
         self._times = list(map(_TIME, self._events))
-        self.scene.history, self._applied = History(self._timeline), 0
+        self.scene.history, self._applied = RunStory(self._timeline), 0
         self.playback.loading = False
         self._add([])
         if not self.playback.at_end:

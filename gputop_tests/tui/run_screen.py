@@ -14,6 +14,7 @@ from gputop_tests.model.ports import Command
 from gputop_tests.model.text import one_line
 from gputop_tests.tui.base_screen import BaseScreen
 from gputop_tests.tui.dialogs import KillDialog
+from gputop_tests.tui.follower import Follower
 from gputop_tests.tui.keys import key
 from gputop_tests.tui.pages.diagnosis import DiagnosisPage
 from gputop_tests.tui.pages.entries import EventsPage, FailuresPage
@@ -24,7 +25,6 @@ from gputop_tests.tui.pages.timeline import TimelinePage
 from gputop_tests.tui.prompt import Prompt
 from gputop_tests.tui.replay import Replay
 from gputop_tests.tui.selection import Selection
-from gputop_tests.tui.watch import Watch
 from gputop_tests.widgets.health import FAILED, health_of
 from gputop_tests.widgets.key_bar import KeyBar
 from gputop_tests.widgets.scrubber import Scrubber
@@ -70,7 +70,7 @@ class RunScreen(BaseScreen):
         ),
     ]
 
-    def __init__(self, run: Watch, watches: Callable[[], Sequence[Watch]], owns_run: bool) -> None:
+    def __init__(self, run: Follower, watches: Callable[[], Sequence[Follower]], owns_run: bool) -> None:
         super().__init__()
         self.run, self.scene = run, run.scene
         self._watches = watches

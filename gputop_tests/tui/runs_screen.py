@@ -9,9 +9,9 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from gputop_tests.tui.base_screen import BaseScreen
+from gputop_tests.tui.follower import Follower
 from gputop_tests.tui.keys import key, moving
 from gputop_tests.tui.run_screen import RunScreen
-from gputop_tests.tui.watch import Watch
 from gputop_tests.widgets.key_bar import KeyBar
 from gputop_tests.widgets.runs import Brand, RunList, Waiting
 
@@ -19,7 +19,7 @@ from gputop_tests.widgets.runs import Brand, RunList, Waiting
 class RunsScreen(BaseScreen):
     BINDINGS: ClassVar[list[BindingType]] = [key("enter", "open", "open", "Open the run", "enter"), *moving("select")]
 
-    def __init__(self, watches: Callable[[], Sequence[Watch]], waiting: str) -> None:
+    def __init__(self, watches: Callable[[], Sequence[Follower]], waiting: str) -> None:
         super().__init__()
         self._watches = watches
         self._waiting = Waiting(waiting)

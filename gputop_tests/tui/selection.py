@@ -7,7 +7,7 @@ import time
 from gputop_tests.model.ports import Command
 from gputop_tests.model.state import Worker
 from gputop_tests.model.text import natural
-from gputop_tests.tui.watch import Watch
+from gputop_tests.tui.follower import Follower
 from gputop_tests.widgets.health import open_verdicts
 from gputop_tests.widgets.words import status_of
 
@@ -16,7 +16,7 @@ _HOLD_S = 10.0
 
 
 class Selection:
-    def __init__(self, run: Watch) -> None:
+    def __init__(self, run: Follower) -> None:
         self._run, self._scene = run, run.scene
         self._chosen_at = float("-inf")
         self._worst: str | None = None

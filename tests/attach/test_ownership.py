@@ -24,9 +24,9 @@ from harness import MONITOR, PYTEST, wait_for
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from gputop_tests.cli.attach.local_runs import LocalRuns
-from gputop_tests.engine import control, ownership
-from gputop_tests.engine.control_client import OwnerLine
+from gputop_tests.attach import control, ownership
+from gputop_tests.attach.control_client import OwnerLine
+from gputop_tests.attach.local_runs import LocalRuns
 from gputop_tests.engine.journal import Journal
 from gputop_tests.engine.target import Target
 from gputop_tests.model import events as ev

@@ -101,7 +101,7 @@ def at(process, now_s):
 
 
 def judge(world, gpus=(), quiet_s=HANG_AFTER_S, blur=lambda process: process):
-    history = trails.History()
+    history = trails.Trails()
     for now_s in range(6, 61, 6):
         history = trails.extend(history, Scene(now_s, {each.pid: blur(at(each, now_s)) for each in world}))
     family = frozenset([WORKER, CHILD])
@@ -158,7 +158,7 @@ def test_a_heartbeat_is_not_work():
 
 @pytest.mark.parametrize("first_stack_at_s", [30, 36, 60])
 def test_a_wait_that_expired_before_any_stack_was_read_is_not_taken_for_a_loop(first_stack_at_s):
-    history = trails.History()
+    history = trails.Trails()
     for now_s in range(6, 61, 6):
         turn = now_s > 28
         thread = Thread(WORKER, WORKER, "", Wait(Call.FUTEX, (1, 1), True, 90.0 if turn else 28.0), runs=1 + turn)

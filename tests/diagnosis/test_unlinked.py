@@ -12,7 +12,7 @@ WORKER, CHILD = 100, 200
 
 
 def level(world_at):
-    history = trails.History()
+    history = trails.Trails()
     for now_s in range(6, 61, 6):
         history = trails.extend(history, Scene(now_s, {each.pid: each for each in world_at(now_s)}))
     return diagnose(Case("gw0", WORKER, WORKER, "t", "call", frozenset([WORKER, CHILD]), 60, 20, 200, history)).level

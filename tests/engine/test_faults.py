@@ -105,8 +105,8 @@ def test_a_bug_in_the_tui_leaves_the_run_going_headless(project):
     project.write("test_it.py", GATED)
     project.write("go", "")
     patch = (
-        "from gputop_tests import tui\nfrom gputop_tests.cli import run\n"
-        "run.wants_tui = lambda settings: True\ntui.show = lambda *_, **__: 1 / 0"
+        "from gputop_tests import tui\nfrom gputop_tests.launch import start\n"
+        "start.wants_tui = lambda settings: True\ntui.show = lambda *_, **__: 1 / 0"
     )
     assert project.finish(with_patch(project, patch, "--", *JUNIT)) == 0
     assert "2 passed" in project.read("log.out")

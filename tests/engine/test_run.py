@@ -14,8 +14,8 @@ import psutil
 import pytest
 from harness import MONITOR, PYTEST, linux_only, wait_for
 
-from gputop_tests.engine.relay import merged
 from gputop_tests.engine.target import Printout
+from gputop_tests.launch.relay import merged
 
 RUN = [*MONITOR, "run", "--out=out", "--"]
 OUTCOMES = """

@@ -12,7 +12,7 @@ from harness import linux_only
 
 from gputop_tests.diagnosis.gpu import GpuActivity, activity, describe
 from gputop_tests.model.gpus import Gpu
-from gputop_tests.sources.gpus import roster
+from gputop_tests.sources.gpus import clients as client_list
 from gputop_tests.sources.gpus.amd_fdinfo import RenderClients
 from gputop_tests.sources.gpus.amd_kfd import KfdProcesses
 from gputop_tests.sources.gpus.amd_topology import read_topology
@@ -166,7 +166,7 @@ def test_kfds_list_does_not_clear_a_process_that_uses_vulkan(bench, tree):
 
 
 def test_in_a_container_a_host_pid_may_happen_to_name_an_unrelated_process(bench, tree, monkeypatch):
-    monkeypatch.setattr(roster, "in_pid_namespace", lambda: True)
+    monkeypatch.setattr(client_list, "in_pid_namespace", lambda: True)
     worker, namesake = bench.process(*ROCM), bench.process()
     tree.use(namesake)
     tree.set_load(80)

@@ -120,6 +120,6 @@ def test_another_platforms_builds_are_fetched_here_and_kept(tmp_path, monkeypatc
         name: data for part in parts.for_platform(mainframe, warnings.append) for name, data in contents(part).items()
     }
     assert sent["psutil/_psutil_linux.abi3.so"] == sent["py-spy"] == b"for s390x"
-    assert {"pynvml.py", "gputop_tests/cli/agent.py"} <= sent.keys()
+    assert {"pynvml.py", "gputop_tests/remote/far_side.py"} <= sent.keys()
     assert warnings == []
     assert len(list((tmp_path / ".cache/gputop-tests").glob("*/*.whl"))) == 2

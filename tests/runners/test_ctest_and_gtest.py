@@ -62,7 +62,7 @@ def test_results_that_are_still_in_the_pipe_when_ctest_exits_are_recorded(projec
         """
         import sys
         from gputop_tests.cli import main
-        from gputop_tests.engine import relay
+        from gputop_tests.launch import relay
         relay._SMALL_BYTES, relay._GATHER_S, relay._CATCH_UP_S = 1 << 20, 1.5, 60
         sys.exit(main())
         """,

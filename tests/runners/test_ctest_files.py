@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gputop_tests.sources.runners import ctest_files, ctest_output, gtest_output, julia_output
+from gputop_tests.logformats import ctest, gtest, julia
+from gputop_tests.sources.runners import ctest_files
 from gputop_tests.sources.runners.ctest_files import TestList, commands
 from gputop_tests.sources.runners.outside import MAX_LINE, Lines
 
@@ -81,10 +82,10 @@ def test_output_gives_back_names_wherever_it_is_cut(name, number, cut):
     )
     lines = Lines("Start", "Test", "SKIPPED", "|")
     start, result, mark, row = lines.take(text[:cut]) + lines.take(text[cut:])
-    assert ctest_output.started(start) == ctest_output.Start(number, name)
-    assert ctest_output.result(result) == ctest_output.Result(number, name, "failed", "Exception: SegFault", 1.5, 3, 12)
-    assert gtest_output.mark(mark) == gtest_output.Mark(f"A/B.C/{number}", "skipped", 0.25)
-    assert julia_output.row(row) == julia_output.Row(name, number, "unknown", False, 2.25)
+    assert ctest.started(start) == ctest.Start(number, name)
+    assert ctest.result(result) == ctest.Result(number, name, "failed", "Exception: SegFault", 1.5, 3, 12)
+    assert gtest.mark(mark) == gtest.Mark(f"A/B.C/{number}", "skipped", 0.25)
+    assert julia.row(row) == julia.Row(name, number, "unknown", False, 2.25)
 
 
 def test_only_the_start_of_an_endless_line_is_kept():

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gputop_tests.diagnosis import crashes
-from gputop_tests.engine.injection import ProbeFolder
+from gputop_tests.launch.injection import ProbeFolder
 from gputop_tests.model import codec, text
 from gputop_tests.model import events as ev
 from gputop_tests.model.durations import seconds

@@ -8,7 +8,7 @@ from tui_stories import OWN_FRAMES, T0, hang
 from gputop_tests.model import events as ev
 from gputop_tests.model import timeline
 from gputop_tests.model.gpus import Gpu
-from gputop_tests.model.history import History
+from gputop_tests.model.run_story import RunStory
 from gputop_tests.model.scrollback import MAX_LINE_CHARS, Scrollback, as_last_drawn
 from gputop_tests.model.text import plain
 from gputop_tests.tui.alerts import alert_sequence
@@ -83,7 +83,7 @@ def test_scrollback_is_bounded_by_lines_bytes_and_line_length():
 
 def test_a_long_timeline_is_merged_but_keeps_counts_failures_and_the_latest_tests(monkeypatch):
     monkeypatch.setattr(timeline, "MAX_SPANS", 500)
-    history = History()
+    history = RunStory()
     for number in range(5000):
         ran(history, "gw0", f"t{number}", number, 1, "failed" if number == 70 else "passed")
         history.apply(ev.Sample(time=T0 + number, gpus=(Gpu(0, "", 100 * (number < 2500)), Gpu(1, ""))))
@@ -97,7 +97,7 @@ def test_a_long_timeline_is_merged_but_keeps_counts_failures_and_the_latest_test
 
 
 def test_a_worker_for_each_test_does_not_grow_the_history():
-    history = History()
+    history = RunStory()
     for number in range(1000):
         history.apply(ev.WorkerStart(time=T0 + number, worker=f"job{number}", pid=number))
         ran(history, f"job{number}", "t", number, 1, "failed" if number == 3 else "passed")
@@ -108,7 +108,7 @@ def test_a_worker_for_each_test_does_not_grow_the_history():
 
 
 def test_time_left_counts_only_able_workers_and_knows_a_long_test():
-    history = History()
+    history = RunStory()
     history.apply(ev.Collected(time=T0, tests=26))
     assert history.time_left_s() is None
     for start in (0, 10):
@@ -125,7 +125,7 @@ def test_time_left_counts_only_able_workers_and_knows_a_long_test():
 
 
 def test_the_profile_weighs_time_not_samples():
-    history = History()
+    history = RunStory()
     history.apply(ev.TestStart(time=T0, worker="gw0", test="t"))
     history.apply(ev.Stack(time=T0 + 9, worker="gw0", test="t", frames=OWN_FRAMES))
     for tenth in range(1, 11):

@@ -16,7 +16,7 @@ from gputop_tests.model.text import plural, shorten
 from gputop_tests.recording import layout
 from gputop_tests.recording.reader import Recording
 from gputop_tests.reporters import wording
-from gputop_tests.reporters.report.series import Curve, Lane, Span
+from gputop_tests.reporters.report.series import Curve, Span, SpanRow
 
 # A reading stands for the time since the one before it, but not across a gap in the recording.
 MAX_SAMPLE_GAP_S = 30.0
@@ -84,7 +84,7 @@ class Digest:
         self.dumps: deque[ev.Dump] = deque(maxlen=200)
         self.failures: list[Attempt] = []
         self.unfinished: list[Attempt] = []
-        self.lanes: defaultdict[str, Lane] = defaultdict(Lane)
+        self.lanes: defaultdict[str, SpanRow] = defaultdict(SpanRow)
         self.gpus: dict[int, GpuRecord] = {}
         self.began_at: float | None = None
         self._slowest: list[tuple[float, int, Attempt]] = []

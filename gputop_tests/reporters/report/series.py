@@ -52,7 +52,7 @@ class Span:
 
 
 @dataclass
-class Lane:
+class SpanRow:
     spans: list[Span] = field(default_factory=list)
     _limit: int = MAX_SPANS
 

@@ -10,9 +10,9 @@ from operator import attrgetter
 
 from gputop_tests.model.gpus import IDLE_BELOW_PCT, Gpu, GpuUse
 from gputop_tests.model.text import one_line
+from gputop_tests.sources.gpus.clients import ClientList, card_of, is_alive
 from gputop_tests.sources.gpus.device_files import DeviceFiles, Files, identify
 from gputop_tests.sources.gpus.readings import AMD, APPLE, NVIDIA, Client, Device, Interest, Watched
-from gputop_tests.sources.gpus.roster import Roster, card_of, is_alive
 from gputop_tests.sources.gpus.visibility import Selection, select
 
 MAX_NEIGHBOURS = 8
@@ -36,7 +36,7 @@ class _Reach:
 
 class Attribution:
     def __init__(self, sysfs: str, interval_s: float) -> None:
-        self.roster = Roster()
+        self.roster = ClientList()
         self._sysfs = sysfs
         self._files = DeviceFiles(interval_s)
         self._devices: dict[str, Device] = {}

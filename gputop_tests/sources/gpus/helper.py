@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
 import threading
 import time
@@ -27,7 +26,7 @@ class _Helper:
     def start(self, backend: str, sysfs: str) -> None:
         tasks: Tasks = {}
         try:
-            inventory, tasks = importlib.import_module(f"{__package__}.{backend}").discover(sysfs)
+            inventory, tasks = _discover(backend, sysfs)
         except Exception as error:
             inventory = Inventory(problem=Problem("gpu-unreadable", f"The {backend} GPU reader failed: {error!r}."))
         if tasks:
@@ -76,6 +75,19 @@ class _Helper:
                 self._out.flush()
             except OSError:
                 os._exit(0)
+
+
+def _discover(backend: str, sysfs: str) -> tuple[Inventory, Tasks]:
+    match backend:
+        case "amd":
+            from gputop_tests.sources.gpus.amd import discover
+        case "amd_library":
+            from gputop_tests.sources.gpus.amd_library import discover
+        case "apple":
+            from gputop_tests.sources.gpus.apple import discover
+        case _:
+            from gputop_tests.sources.gpus.nvidia import discover
+    return discover(sysfs)
 
 
 def main(backend: str, sysfs: str, interval: str) -> NoReturn:

@@ -13,8 +13,9 @@ from functools import partial
 
 import psutil
 
+from gputop_tests.logformats import ctest, gtest
 from gputop_tests.model.events import Collected
-from gputop_tests.sources.runners import ctest_output, gtest_memory, gtest_output
+from gputop_tests.sources.runners import gtest_memory
 from gputop_tests.sources.runners.background import Background
 from gputop_tests.sources.runners.base import Died, Job, Printed, ProcessTree, Runner, TestBegan, TestFinished, Update
 from gputop_tests.sources.runners.ctest_files import TestList
@@ -136,16 +137,16 @@ class CtestRunner(Runner):
 
 
 def _hear(run: _Ctest, line: str) -> Iterator[Update]:
-    if (number := ctest_output.speaker(line)) is not None:
+    if (number := ctest.speaker(line)) is not None:
         if test := run.named(run.started.get(number)):
-            if mark := gtest_output.mark(line):
+            if mark := gtest.mark(line):
                 test.heard_case = mark.case if mark.outcome is None else None
             yield Printed(test.current.job, line.partition(": ")[2] + "\n")
-    elif start := ctest_output.started(line):
+    elif start := ctest.started(line):
         if len(run.started) < _MAX_STARTED:
             run.started[start.number] = start.name
         run.job.steps += 1
-    elif result := ctest_output.result(line):
+    elif result := ctest.result(line):
         if result.total and not run.counted:
             run.counted = True
             yield Collected(tests=result.total)
@@ -154,7 +155,7 @@ def _hear(run: _Ctest, line: str) -> Iterator[Update]:
         yield from _record(run, result)
 
 
-def _record(run: _Ctest, result: ctest_output.Result) -> Iterator[Update]:
+def _record(run: _Ctest, result: ctest.Result) -> Iterator[Update]:
     if result.name in run.recorded:
         run.recorded.remove(result.name)
     elif test := run.named(result.name):

@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from gputop_tests.sources.runners import gtest_memory, gtest_output
+from gputop_tests.logformats import gtest
+from gputop_tests.sources.runners import gtest_memory
 from gputop_tests.sources.runners.background import Background
 from gputop_tests.sources.runners.base import Job, ProcessTree, Runner, Update
 from gputop_tests.sources.runners.outside import Current, Lines, program, unclaimed
@@ -32,13 +33,13 @@ class GtestRunner(Runner):
         self._binaries: dict[int, _Binary] = {}
         self._lines = Lines("[ RUN", "OK ]", "[  FAILED", "[  SKIPPED", "[====")
         # What a binary printed before it was found.
-        self._marks: deque[gtest_output.Mark] = deque(maxlen=_MAX_EARLY_MARKS)
+        self._marks: deque[gtest.Mark] = deque(maxlen=_MAX_EARLY_MARKS)
         self._looked_s = 0.0
 
     def poll(self, tree: ProcessTree, claimed: Mapping[int, Job], output: str) -> Iterator[Update]:
         yield from self._discover(tree, claimed)
         for line in self._lines.take(output):
-            if mark := gtest_output.mark(line):
+            if mark := gtest.mark(line):
                 self._marks.append(mark)
             elif "==========]" in line:
                 yield from self._hear()

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from gputop_tests.logformats import julia
 from gputop_tests.model.processes import Call
 from gputop_tests.sources import procfs
 from gputop_tests.sources.counters import cpu_clock_s
-from gputop_tests.sources.runners import julia_memory, julia_output
+from gputop_tests.sources.runners import julia_memory
 from gputop_tests.sources.runners.background import Background
 from gputop_tests.sources.runners.base import Job, Printed, ProcessTree, Runner, Update
 from gputop_tests.sources.runners.outside import Current, Lines, program, unclaimed
@@ -112,8 +113,8 @@ class JuliaRunner(Runner):
         by_number = {worker.number: worker for worker in master.workers.values()}
         lines, master.early_lines = master.early_lines + lines, []
         for line in lines:
-            relayed = julia_output.relayed(line)
-            row = None if relayed or not master.table_is_live else julia_output.row(line)
+            relayed = julia.relayed(line)
+            row = None if relayed or not master.table_is_live else julia.row(line)
             worker = by_number.get(relayed[0] if relayed else row.worker if row else 0)
             if worker is None:
                 if master.joining and len(master.early_lines) < _MAX_EARLY_LINES:

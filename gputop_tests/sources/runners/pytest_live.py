@@ -132,16 +132,16 @@ class LivePytest(Runner):
         due = [each for each in self._processes.values() if each.due_at <= now and not each.reading.locked()]
         if not due or now - self._swept_at < _SWEEP_GAP_S:
             return
-        self._swept_at, glanced = now, threading.Event()
+        self._swept_at, swept = now, threading.Event()
 
         def read() -> None:
             for process in due:
                 if process.reading.acquire(blocking=False):
-                    process.reader.glance()
+                    process.reader.read_variables()
                     process.reading.release()
                     if not process.reader.is_pytest:
                         process.due_at = now + min(_SCRIPT_GAP_S, now - process.seen_at)
-            glanced.set()
+            swept.set()
             for process in due:
                 if process.matters and process.reader.wants_study() and process.reading.acquire(blocking=False):
                     try:
@@ -152,7 +152,7 @@ class LivePytest(Runner):
         # The run may have used up the limit on threads.
         with contextlib.suppress(RuntimeError):
             threading.Thread(target=read, name="pytest", daemon=True).start()
-            glanced.wait(_FRESH_S)
+            swept.wait(_FRESH_S)
 
     def _is_ready(self, process: _Process, tree: ProcessTree, now: float) -> bool:
         reader = process.reader

@@ -89,7 +89,7 @@ def _test_in(frames: Sequence[Frame], names: list[str], last_test: str | None) -
 
 
 class Reader:
-    """Keeps one process's ``position`` up to date. ``glance`` and ``study`` can block."""
+    """Keeps one process's ``position`` up to date. ``read_variables`` and ``study`` can block."""
 
     def __init__(self, pid: int, is_pytest: bool, is_worker: bool) -> None:
         self._pid = pid
@@ -99,7 +99,7 @@ class Reader:
         self._last_test: str | None = None
         # PYTEST_CURRENT_TEST, and whether it has outlived its test, as it does after an error in teardown.
         self._variable, self._is_stale = "", False
-        # The process's CPU clock at the last glance. While it stands still, nothing in it has changed.
+        # The process's CPU clock at the last read. While it stands still, nothing in it has changed.
         self._cpu_s: float | None = None
         # How long the thread that runs the tests has wanted a CPU: when last measured, and when last studied.
         self._measured: tuple[float, float | None] = (time.monotonic(), self._demand_s())
@@ -117,7 +117,7 @@ class Reader:
 
     @property
     def position(self) -> Position | None:
-        """None until the first glance. Whatever was last seen, a worker whose thread is at work is not idle."""
+        """None until the first read. Whatever was last seen, a worker whose thread is at work is not idle."""
         found = self._found
         return replace(found, idle=False) if found and found.idle and not self.is_quiet else found
 
@@ -125,7 +125,7 @@ class Reader:
     def refused(self) -> bool:
         return self._environment.refused or bool(self._stack_error and self._stack_error.refused)
 
-    def glance(self) -> None:
+    def read_variables(self) -> None:
         """Cheap enough for several times a second."""
         before_s, self._cpu_s = self._cpu_s, cpu_clock_s(self._pid)
         if self._cpu_s is None or self._cpu_s != before_s:

@@ -13,9 +13,9 @@ import termios
 import threading
 from collections.abc import Callable
 
-from gputop_tests.engine import keeper
-from gputop_tests.engine.relay import CHUNK_BYTES, Relay, Tail, merged
 from gputop_tests.engine.target import Printout, Target
+from gputop_tests.launch import keeper
+from gputop_tests.launch.relay import CHUNK_BYTES, Relay, Tail, merged
 from gputop_tests.model.settings import without_secrets
 
 _OUTPUT_FLAGS = 1

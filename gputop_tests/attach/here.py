@@ -7,15 +7,15 @@ import time
 from collections.abc import Sequence
 
 from gputop_tests import reporters
-from gputop_tests.cli import exit_codes
-from gputop_tests.cli.attach.local_runs import LocalRuns
-from gputop_tests.cli.signals import on_signals
-from gputop_tests.cli.streams import say, to_stderr, warn
-from gputop_tests.engine import ownership
+from gputop_tests.attach import ownership
+from gputop_tests.attach.local_runs import LocalRuns
+from gputop_tests.engine.signals import on_signals
+from gputop_tests.model import exit_codes
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.settings import Settings
 from gputop_tests.model.text import one_line, plural
 from gputop_tests.reporters.console import Console, closing_summary
+from gputop_tests.reporters.streams import say, to_stderr, warn
 from gputop_tests.sources import discovery
 
 _HOW_TO_START = "Start one in another terminal, or under the monitor:\n\n  gputop-tests run -- pytest -n4"

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from gputop_tests.cli.options import WATCHING, Parser, check_watching, process_id
-from gputop_tests.cli.streams import wants_tui
 from gputop_tests.model.errors import UserError
+from gputop_tests.reporters.streams import wants_tui
 
 
 def main(arguments: list[str]) -> int:
@@ -39,11 +39,11 @@ def main(arguments: list[str]) -> int:
     check_watching(settings)
     settings = settings._replace(headless=not wants_tui(settings))
     if settings.ssh or flags.prefixes:
-        from gputop_tests.cli.attach import fleet
+        from gputop_tests.remote import fleet
 
         return fleet.main(settings, pid, flags.prefixes, flags.sudo, flags.all)
     if flags.sudo:
         raise UserError("--sudo goes with --ssh or --exec. On this machine, run gputop-tests itself with sudo.")
-    from gputop_tests.cli.attach import here
+    from gputop_tests.attach import here
 
     return (here.headless if settings.headless else here.in_tui)(settings, pid, flags.all)

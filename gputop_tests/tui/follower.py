@@ -7,8 +7,8 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from gputop_tests.model import events as ev
-from gputop_tests.model.history import History
 from gputop_tests.model.ports import Feed
+from gputop_tests.model.run_story import RunStory
 from gputop_tests.widgets.scene import Scene
 
 # A backlog, such as the first hours of a run, is taken in by slices, so that keys are answered meanwhile.
@@ -25,7 +25,7 @@ class News:
     notable: list[ev.Event] = field(default_factory=list)
 
 
-class Watch:
+class Follower:
     def __init__(self, feed: Feed) -> None:
         self.feed = feed
         self.scene = Scene(feed.label)
@@ -57,7 +57,7 @@ class Watch:
         news.changed = True
         if isinstance(event, ev.RunStart) and scene.state.start is not None:
             # A feed that reconnects tells the run again from its start.
-            scene.history, self._caught_up = History(), False
+            scene.history, self._caught_up = RunStory(), False
         scene.history.apply(event)
         if isinstance(event, _ROUTINE):
             return

@@ -40,7 +40,7 @@ class WorkerHistory:
     last_test_ended_at: float | None = None
 
 
-class History:
+class RunStory:
     """Feeds each event to ``state`` too. A replay passes, and itself fills, the whole recording's ``timeline``."""
 
     def __init__(self, timeline: Timeline | None = None) -> None:

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 
 import psutil
 
-from gputop_tests.engine import ownership
-from gputop_tests.engine.attached import Attached
-from gputop_tests.engine.control_client import OwnerLine
+from gputop_tests.attach import ownership
+from gputop_tests.attach.control_client import OwnerLine
+from gputop_tests.attach.target import Attached
 from gputop_tests.engine.journal import Journal
 from gputop_tests.engine.monitor import Monitor
 from gputop_tests.model import events as ev
@@ -37,7 +37,7 @@ _Read = Callable[[float], Sequence[ev.Event] | None]
 
 
 @dataclass(frozen=True)
-class Sight:
+class WorkerSnapshot:
     """One worker. The field names are those of ``dump --json``."""
 
     worker: str
@@ -57,19 +57,19 @@ class Sight:
 
 
 @dataclass(frozen=True)
-class Glance:
+class Snapshot:
     watched_s: float
     by_owner: bool
-    sights: list[Sight]
+    sights: list[WorkerSnapshot]
     gpus: tuple[Gpu, ...]
     warnings: list[str]
 
 
-def take_glance(run: Found, settings: Settings) -> Glance:
+def take_snapshot(run: Found, settings: Settings) -> Snapshot:
     if owner := ownership.find_owner(run.pid):
         line = owner.connection and OwnerLine(owner.connection, attended=False)
-        if line and not settings.readonly and (glance := _ask_owner(run, line)):
-            return glance
+        if line and not settings.readonly and (snapshot := _ask_owner(run, line)):
+            return snapshot
         if line:
             line.close()
         # A pause that the owner knows nothing of would look like progress to it.
@@ -77,7 +77,7 @@ def take_glance(run: Found, settings: Settings) -> Glance:
     return _look(run, settings)
 
 
-def _ask_owner(run: Found, line: OwnerLine) -> Glance | None:
+def _ask_owner(run: Found, line: OwnerLine) -> Snapshot | None:
     state, joined = RunState(), time.time()
     # Without a recording's samples, each worker's status comes with the next one.
     _follow(
@@ -93,7 +93,7 @@ def _ask_owner(run: Found, line: OwnerLine) -> Glance | None:
     return _conclude(line.read, line.send, state, workers, by_owner=True)
 
 
-def _look(run: Found, settings: Settings) -> Glance:
+def _look(run: Found, settings: Settings) -> Snapshot:
     journal, inbox, target = Journal(None), _Inbox(), Attached(run)
     journal.sinks.append(inbox)
     runners = [target.logs, *outside_runners()]
@@ -123,7 +123,7 @@ def _look(run: Found, settings: Settings) -> Glance:
 
 def _conclude(
     read: _Read, send: Callable[[Command], None], state: RunState, workers: list[Worker], by_owner: bool
-) -> Glance:
+) -> Snapshot:
     watched_s = state.now - state.start.time if state.start else 0.0
     # The dump's own pause must not change what is said of the time before it.
     before = [(worker, replace(worker)) for worker in workers]
@@ -140,15 +140,15 @@ def _conclude(
     sights = [_sight(was, now.dump if now.dump is not was.dump else None, by_owner) for now, was in before]
     sights.sort(key=lambda each: _WORST_FIRST.index(each.status) if each.status in _WORST_FIRST else 0)
     warnings = list(dict.fromkeys(notice.summary for notice in state.notices if notice.kind != "no-gpu"))
-    return Glance(watched_s, by_owner, sights, state.gpus, warnings)
+    return Snapshot(watched_s, by_owner, sights, state.gpus, warnings)
 
 
-def _sight(worker: Worker, dump: ev.Dump | None, by_owner: bool) -> Sight:
+def _sight(worker: Worker, dump: ev.Dump | None, by_owner: bool) -> WorkerSnapshot:
     name = worker.start.worker
     row = worker.sample or ev.WorkerSample(name, "working", "call")
     verdict = worker.incident.event if worker.incident else None
     summary = f"{name} has no test to run." if row.status == "idle" else f"{name} could not be read."
-    sight = Sight(name, worker.start.pid, row.status, row.test, row.phase, row.quiet_s, summary)
+    sight = WorkerSnapshot(name, worker.start.pid, row.status, row.test, row.phase, row.quiet_s, summary)
     if told := dump or (verdict if isinstance(verdict, ev.Verdict) else None):
         sight = replace(sight, summary=told.summary, facts=told.facts, chain=told.chain, place=told.place)
         sight = replace(sight, test=told.test, phase=told.phase, stacks=told.stacks)

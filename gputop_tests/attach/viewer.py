@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from gputop_tests import reporters
-from gputop_tests.engine.control_client import OwnerLine
+from gputop_tests.attach.control_client import OwnerLine
+from gputop_tests.attach.ownership import Owner
 from gputop_tests.engine.journal import Journal
-from gputop_tests.engine.ownership import Owner
 from gputop_tests.model import events as ev
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.ports import Command, Sink

@@ -11,11 +11,11 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-from gputop_tests.cli.attach.attached_run import AttachedRun, Consoles
-from gputop_tests.cli.options import project_folder
-from gputop_tests.engine import ownership
+from gputop_tests.attach import ownership
+from gputop_tests.attach.attached_run import AttachedRun, Consoles
 from gputop_tests.engine.incidents import Hook
 from gputop_tests.model.errors import UserError
+from gputop_tests.model.project import project_folder
 from gputop_tests.model.settings import Settings
 from gputop_tests.recording import layout
 from gputop_tests.sources import discovery

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from gputop_tests.cli.attach.local_runs import LocalRuns
+from gputop_tests.attach.local_runs import LocalRuns
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.settings import Settings
 from gputop_tests.remote import wire
@@ -28,10 +28,10 @@ def main(cache: str) -> None:
     # Dying in the middle of a dump could leave a process paused.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, leave)
-    if watch := agent.orders():
+    if orders := agent.orders():
         folder = Path(tempfile.mkdtemp(prefix="recording-", dir=cache))
         try:
-            _watch(agent, watch, folder)
+            _watch(agent, orders, folder)
         except UserError as error:
             agent.refuse(str(error))
         finally:
@@ -40,27 +40,27 @@ def main(cache: str) -> None:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def _watch(agent: Agent, watch: wire.Watch, folder: Path) -> None:
-    pid = (watch.identity or "").partition("@")[0]
-    is_same_run = watch.identity is None or (pid.isdecimal() and identity(int(pid)) == watch.identity)
-    if watch.pid is not None and not is_same_run:
-        raise UserError(f"The run with pid {watch.pid} has ended.")
+def _watch(agent: Agent, orders: wire.Orders, folder: Path) -> None:
+    pid = (orders.identity or "").partition("@")[0]
+    is_same_run = orders.identity is None or (pid.isdecimal() and identity(int(pid)) == orders.identity)
+    if orders.pid is not None and not is_same_run:
+        raise UserError(f"The run with pid {orders.pid} has ended.")
     settings = Settings(
-        headless=watch.headless,
-        hang_after=watch.hang_after,
-        on_hang=watch.on_hang,
-        test_timeout=watch.test_timeout,
-        deadline=watch.deadline,
-        slow_factor=watch.slow_factor,
+        headless=orders.headless,
+        hang_after=orders.hang_after,
+        on_hang=orders.on_hang,
+        test_timeout=orders.test_timeout,
+        deadline=orders.deadline,
+        slow_factor=orders.slow_factor,
         out=folder,
-        sysfs=Path(watch.sysfs),
-        readonly=watch.readonly,
-        log=tuple(map(Path, watch.log)),
+        sysfs=Path(orders.sysfs),
+        readonly=orders.readonly,
+        log=tuple(map(Path, orders.log)),
     )
     # A reconnection must not turn the options that end tests on another run.
-    if not is_same_run and not watch.watch_all:
+    if not is_same_run and not orders.watch_all:
         settings = settings.without_budgets()
-    runs = LocalRuns(settings, watch.pid, hook=agent.hook if watch.hook else None, watch_all=watch.watch_all)
+    runs = LocalRuns(settings, orders.pid, hook=agent.hook if orders.hook else None, watch_all=orders.watch_all)
 
     def beat() -> wire.Beat:
         with contextlib.suppress(OSError):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from gputop_tests.engine.environment import EnvironmentRecorder
 from gputop_tests.engine.journal import Journal
-from gputop_tests.engine.run import Hindsight
+from gputop_tests.engine.run import PastRuns
 from gputop_tests.model import events as ev
 from gputop_tests.model.state import RunState
 from gputop_tests.recording import changes, home
@@ -23,7 +23,7 @@ MAX_CHANGES = 8
 _OPEN_PATIENCE_S, _LOOK_PATIENCE_S, _CLOSE_PATIENCE_S = 0.2, 0.3, 4.0
 
 
-class ProjectHindsight(Hindsight):
+class ProjectPastRuns(PastRuns):
     """Also a sink. ``folder`` is the project's .gputop/; with ``named_by_user``, the recording is never pruned."""
 
     def __init__(self, folder: Path, journal: Journal, named_by_user: bool) -> None:

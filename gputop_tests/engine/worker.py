@@ -13,7 +13,7 @@ from gputop_tests.diagnosis.gpu import GpuActivity, activity
 from gputop_tests.diagnosis.progress import Meter
 from gputop_tests.diagnosis.repeats import RepeatingOutput
 from gputop_tests.diagnosis.spin import SpinTracker
-from gputop_tests.diagnosis.trails import History
+from gputop_tests.diagnosis.trails import Trails
 from gputop_tests.engine.actions import disturbed_at
 from gputop_tests.engine.observer import Observer
 from gputop_tests.model import events as ev
@@ -69,7 +69,7 @@ class Watch:
     limits_at: float = -math.inf
     gpus_at: float = -math.inf
 
-    history: History = field(default_factory=History)
+    history: Trails = field(default_factory=Trails)
     finding: Finding | None = None
     # What it waits for beyond its family, with their descendants.
     dependencies: frozenset[int] = frozenset()
@@ -133,7 +133,7 @@ class Watch:
         self.progress_at, self.steps, self.cancelled = now, self.job.steps, False
         self.spin.reset(now)
         if self.history.scene or self.finding or self.gpu_doubt:
-            self.history, self.finding, self.gpu_doubt = History(), None, None
+            self.history, self.finding, self.gpu_doubt = Trails(), None, None
             self.dependencies = self.bystanders = frozenset()
 
     def weigh(
@@ -151,7 +151,7 @@ class Watch:
         if visible or self.meter.computed_at == now:
             self.progress_at, self.cancelled = now, False
             if self.history.scene and not self.is_spinning(now, hang_after_s):
-                self.history = History()
+                self.history = Trails()
             if self.finding and self.finding.level is Level.HEALTHY:
                 self.finding = None
         if disturbed:
@@ -165,7 +165,7 @@ class Watch:
         """Time that must not count against it: the machine slept, or the run was suspended."""
         self.progress_at = min(now, self.progress_at + seconds)
         self.test_began_at = min(now, self.test_began_at + seconds)
-        self.history = History()
+        self.history = Trails()
         self.spin.reset(now)
 
     def is_spinning(self, now: float, hang_after_s: float) -> bool:

@@ -29,7 +29,7 @@ class User:
     candidates: frozenset[int] = frozenset()
 
 
-class Roster:
+class ClientList:
     def __init__(self) -> None:
         self.by_pid: dict[int, list[Client]] = {}
         # By device key: the clients whose pid may be the host's.

@@ -13,7 +13,7 @@ import subprocess
 import time
 
 
-class Witness:
+class GroupSignalDetector:
     def __init__(self) -> None:
         self._cat: subprocess.Popen[bytes] | None = None
         self._start()

@@ -15,8 +15,8 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from gputop_tests.engine import ownership
-from gputop_tests.engine.control_history import story_so_far
+from gputop_tests.attach import ownership
+from gputop_tests.attach.control_history import story_so_far
 from gputop_tests.engine.journal import Journal
 from gputop_tests.engine.target import Target
 from gputop_tests.model import codec

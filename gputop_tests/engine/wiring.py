@@ -7,14 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from gputop_tests import reporters
-from gputop_tests.cli.options import project_folder
-from gputop_tests.engine import control
-from gputop_tests.engine.hindsight import ProjectHindsight
 from gputop_tests.engine.incidents import Hook
 from gputop_tests.engine.journal import Journal
 from gputop_tests.engine.monitor import Monitor
+from gputop_tests.engine.past_runs import ProjectPastRuns
 from gputop_tests.engine.target import Target
 from gputop_tests.model.events import Event
+from gputop_tests.model.project import project_folder
 from gputop_tests.model.settings import Settings
 from gputop_tests.recording import layout
 from gputop_tests.recording.writer import default_folder
@@ -35,14 +34,10 @@ def new_monitor(
         from gputop_tests.reporters.hook import run_hook
 
         hook = partial(run_hook, settings.hang_hook, warn=journal.warn)
-    hindsight = ProjectHindsight(project_folder() / layout.HOME, journal, named_by_user=settings.out is not None)
-    journal.sinks.append(hindsight)
+    past_runs = ProjectPastRuns(project_folder() / layout.HOME, journal, named_by_user=settings.out is not None)
+    journal.sinks.append(past_runs)
     runners = [*first_runners, *outside_runners()]
-    monitor = Monitor(target, settings, journal, runners, hindsight=hindsight, hook=hook, write_junit=_write_junit)
-    # attach makes its claim before it has an engine.
-    if target.mode == "run":
-        control.serve(target, journal, monitor.send)
-    return monitor
+    return Monitor(target, settings, journal, runners, past_runs=past_runs, hook=hook, write_junit=_write_junit)
 
 
 def _write_junit(path: Path, events: Iterable[Event], reason: str) -> None:

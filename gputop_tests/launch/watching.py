@@ -8,15 +8,17 @@ import signal
 import sys
 import threading
 
-from gputop_tests.cli import exit_codes, watching
-from gputop_tests.cli.signals import CANCELLING, PASSED_ON, on_signals
-from gputop_tests.engine.injection import ProbeFolder
+from gputop_tests.attach import control
+from gputop_tests.engine import wiring
 from gputop_tests.engine.journal import Journal
-from gputop_tests.engine.launch import Launched
 from gputop_tests.engine.local_feed import LocalFeed
 from gputop_tests.engine.monitor import Monitor, Outcome
-from gputop_tests.engine.relay import CHUNK_BYTES
+from gputop_tests.engine.signals import CANCELLING, PASSED_ON, on_signals
+from gputop_tests.launch.command import Launched
+from gputop_tests.launch.injection import ProbeFolder
+from gputop_tests.launch.relay import CHUNK_BYTES
 from gputop_tests.model import events as ev
+from gputop_tests.model import exit_codes
 from gputop_tests.model.settings import Settings
 from gputop_tests.model.state import RunState
 from gputop_tests.model.text import colours_only, size
@@ -30,12 +32,13 @@ def watch(
     target: Launched, settings: Settings, probe: ProbeFolder | None, with_tui: bool, early: list[int], problem: str
 ) -> int:
     """``early`` holds the signals that came before now, and ``problem`` a warning from then."""
-    journal = watching.new_journal(settings)
+    journal = wiring.new_journal(settings)
     if not with_tui:
         journal.sinks.append(Console(settings, mid_line=target.mid_line))
     journal.sinks.append(_OutputWarning(target, journal))
     runners = [ProbedPytest(probe.path, probe.listener)] if probe else []
-    monitor = watching.new_monitor(target, settings, journal, runners)
+    monitor = wiring.new_monitor(target, settings, journal, runners)
+    control.serve(target, journal, monitor.send)
     target.on_exit = monitor.wake
     if problem:
         journal.warn("probe", problem)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import re
 import shutil
@@ -13,13 +12,12 @@ from functools import partial
 from pathlib import Path
 
 from gputop_tests import reporters
-from gputop_tests.cli import exit_codes
-from gputop_tests.cli.options import project_folder
-from gputop_tests.cli.signals import on_signals
-from gputop_tests.cli.streams import say, to_stderr, warn
+from gputop_tests.engine.signals import on_signals
 from gputop_tests.model import events as ev
+from gputop_tests.model import exit_codes
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.ports import Feed
+from gputop_tests.model.project import project_folder
 from gputop_tests.model.settings import Settings
 from gputop_tests.recording.writer import default_folder
 from gputop_tests.remote import wire
@@ -30,6 +28,7 @@ from gputop_tests.remote.runs import Outlets
 from gputop_tests.remote.terminal import Terminal
 from gputop_tests.reporters.console import Console, closing_summary
 from gputop_tests.reporters.hook import run_hook
+from gputop_tests.reporters.streams import say, to_stderr, warn
 
 # How long the first screen of a fleet waits for its slower hosts, one of which may need a prompt.
 _FLEET_PATIENCE_S = 2.0
@@ -88,7 +87,8 @@ class _Fleet:
         hosts = self._hosts
         say(f"connecting to {', '.join(host.label for host in hosts)}")
         # Textual loads while the hosts connect.
-        importlib.import_module("gputop_tests.tui.app")
+        from gputop_tests.tui import app  # noqa: F401
+
         enough_at = time.monotonic() + _FLEET_PATIENCE_S
 
         def is_ready() -> bool:
@@ -184,8 +184,8 @@ class _Fleet:
         return folder
 
 
-def _orders(settings: Settings, pid: int | None, watch_all: bool) -> wire.Watch:
-    return wire.Watch(
+def _orders(settings: Settings, pid: int | None, watch_all: bool) -> wire.Orders:
+    return wire.Orders(
         pid=pid,
         identity=None,
         watch_all=watch_all,

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import psutil
 
-from gputop_tests.cli import watching
-from gputop_tests.cli.attach.viewer import Viewer
-from gputop_tests.engine import control, ownership
-from gputop_tests.engine.attached import Attached
-from gputop_tests.engine.control_client import OwnerLine
+from gputop_tests.attach import control, ownership
+from gputop_tests.attach.control_client import OwnerLine
+from gputop_tests.attach.target import Attached
+from gputop_tests.attach.viewer import Viewer
+from gputop_tests.engine import wiring
 from gputop_tests.engine.incidents import Hook
 from gputop_tests.engine.journal import Journal
 from gputop_tests.engine.local_feed import LocalFeed
@@ -164,7 +164,7 @@ class AttachedRun:
         journal = Journal(self.folder)
         (journal.sinks if settings.headless else journal.viewers).extend(self._sinks())
         target = Attached(self.run, settings.log, {str(self.folder.absolute())})
-        monitor = watching.new_monitor(target, settings, journal, [target.logs], self._hook)
+        monitor = wiring.new_monitor(target, settings, journal, [target.logs], self._hook)
         if listener:
             control.serve(target, journal, monitor.send, listener)
         self._engine, self.state = monitor, journal.state

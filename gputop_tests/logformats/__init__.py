@@ -1,0 +1,1 @@
+"""Runners' lines, stack dumps and crash signatures, for live output and saved logs alike."""
