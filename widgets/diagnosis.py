@@ -19,6 +19,7 @@ from gputop_tests.widgets.words import (
     status_of,
     test_of,
     time_in_test_s,
+    time_left,
     verdict_of,
 )
 
@@ -87,6 +88,8 @@ def explanation(scene: Scene, width: int) -> list[Line]:
     dump, verdict = _dump_of(worker), _last_verdict(worker, state)
     finding = verdict or dump
     lines = finding_lines(finding, state, width) if finding else _no_verdict(scene, worker, width)
+    if left := time_left(worker):
+        lines[0] = [*lines[0], (f" · {left}", "bold warn")]
     past = scene.history.workers[worker.start.worker]
     if past.profile_test == (finding.test if finding else test_of(worker)):
         lines += profile_lines(past, state, width)

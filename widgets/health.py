@@ -8,7 +8,7 @@ from gputop_tests.model import events as ev
 from gputop_tests.model.state import Incident, RunState
 from gputop_tests.model.text import duration, plural
 from gputop_tests.widgets.scene import Scene
-from gputop_tests.widgets.words import label_of, status_of, test_of, time_in_test_s, verdict_of
+from gputop_tests.widgets.words import label_of, status_of, test_of, time_in_test_s, time_left, verdict_of
 
 HUNG, FAULT, SUSPECT, STALE, PAUSED, FAILED, FINE, OVER = range(8)
 
@@ -55,6 +55,7 @@ def _trouble(state: RunState) -> Health | None:
     if verdicts and (isinstance(verdicts[0], ev.Hang) or not faulty):
         worst, look = verdicts[0], label_of(verdicts[0])
         more = f"and {len(verdicts) - 1} more" if len(verdicts) > 1 else ""
+        more = ", ".join(filter(None, [time_left(state.workers[worst.worker]), more]))
         rank = HUNG if isinstance(worst, ev.Hang) else SUSPECT
         test = worst.test or f"in {worst.phase}"
         return Health(rank, look.word, look.style, more, worst.summary, worst.worker, test)

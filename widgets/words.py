@@ -161,3 +161,11 @@ def place_of(frame: Frame, state: RunState) -> str:
 
 def evidence_path(name: str, state: RunState) -> str:
     return short_path(f"{state.start.out}/{name}" if state.start and state.start.out else name, state)
+
+
+def time_left(worker: Worker) -> str:
+    """Like "a hang in 8m", for a verdict that the end of the patience will change."""
+    sample = worker.sample
+    if not worker.incident or sample is None or sample.next_step is None or sample.next_step_in_s is None:
+        return ""
+    return f"{'ends' if sample.next_step == 'kill' else 'a hang'} in {brief(sample.next_step_in_s)}"

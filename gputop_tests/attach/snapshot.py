@@ -28,7 +28,7 @@ from gputop_tests.sources.runners import outside_runners
 
 _QUIET_S, _LOOK_S, _UNDECIDED_LOOK_S = 1.5, 2.2, 3.5
 # On so short a look, any timer but a very distant one has to be given its chance.
-_TIMER_HORIZON_S = 600.0
+_PATIENCE_S = 600.0
 _LONGEST_LOOK_S, _OWNER_PATIENCE_S, _DUMP_PATIENCE_S = 8.0, 5.0, 25.0
 _WORST_FIRST = ("hang", "suspect", "waiting", "suspended", "debugger", "ending", "working", "idle")
 
@@ -98,7 +98,7 @@ def _look(run: Found, settings: Settings) -> Snapshot:
     journal.sinks.append(inbox)
     runners = [target.logs, *outside_runners()]
     monitor = Monitor(
-        target, settings._replace(hang_after=_QUIET_S), journal, runners, timer_horizon_s=_TIMER_HORIZON_S
+        target, settings._replace(hang_after=_QUIET_S, patience=_PATIENCE_S), journal, runners, is_brief=True
     )
     engine = threading.Thread(target=monitor.run, name="engine", daemon=True)
     engine.start()

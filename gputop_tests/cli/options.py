@@ -14,6 +14,7 @@ from gputop_tests.model.durations import seconds
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.project import project_folder
 from gputop_tests.model.settings import Settings
+from gputop_tests.model.text import duration
 
 
 def count(text: str) -> int:
@@ -47,6 +48,12 @@ def _action(text: str) -> str:
     return text
 
 
+def _pattern(text: str) -> str:
+    if not text.strip():
+        raise ValueError("the pattern is empty.")
+    return text.strip()
+
+
 def _path(text: str) -> Path:
     if not text:
         raise ValueError("the path is empty.")
@@ -64,6 +71,15 @@ OPTIONS = {
     "headless": Option(_switch, "", "no TUI: output passes through, alerts go to stderr (default without a terminal)"),
     "hang-after": Option(seconds, "T", "time without progress before a verdict (default 60s)"),
     "on-hang": Option(_action, "dump|kill", "what a hang verdict does; evidence is saved first (default dump)"),
+    "patience": Option(
+        seconds,
+        "T",
+        "how long a suspect may go without progress (default: 10 times --hang-after)",
+    ),
+    "on-suspect": Option(_action, "dump|kill", "what becomes of a suspect when the patience is up (default dump)"),
+    "housekeeping": Option(
+        _pattern, "PATTERN", "a thread name or library that never ends a test's wait; repeatable", repeatable=True
+    ),
     "test-timeout": Option(seconds, "T", "end any test that runs longer than this, whatever the verdict"),
     "deadline": Option(seconds, "T", "end the whole run after this long"),
     "slow-factor": Option(_factor, "N", "end a test that takes N times its usual duration"),
@@ -128,12 +144,18 @@ def check_watching(settings: Settings) -> None:
     """Find what is wrong with the settings before anything has been started."""
     enders = {
         "--on-hang kill": settings.on_hang == "kill",
+        "--on-suspect kill": settings.on_suspect == "kill",
         "--test-timeout": settings.test_timeout,
         "--deadline": settings.deadline,
         "--slow-factor": settings.slow_factor,
     }
     if settings.readonly and (ender := next((name for name, value in enders.items() if value), None)):
         raise UserError(f"--readonly never signals a process, so it cannot go with {ender}. Leave one of them out.")
+    if settings.patience and settings.patience < settings.hang_after:
+        raise UserError(
+            f"--patience ({duration(settings.patience)}) is shorter than --hang-after "
+            f"({duration(settings.hang_after)}). Raise the one or lower the other."
+        )
     if settings.hang_hook:
         from gputop_tests.reporters.hook import check_hook
 

@@ -6,18 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
-from gputop_tests.diagnosis.spin import Spin
-from gputop_tests.diagnosis.trails import Trails
+from gputop_tests.diagnosis.kinds import Kind
+from gputop_tests.diagnosis.trails import Trail, Trails
 from gputop_tests.model.gpus import GpuUse
 from gputop_tests.model.processes import Scene, Thread
 from gputop_tests.model.stacks import Frame
 
-# A timed wait is left to expire if it will within this many times --hang-after.
-TIMER_HORIZON = 10
-
 
 @dataclass(frozen=True)
 class Case:
+    """All that a verdict depends on. It is saved with the verdict, so that it can be judged again."""
+
     worker: str
     pid: int
     # The thread that runs the test.
@@ -27,37 +26,46 @@ class Case:
     family: frozenset[int]
     quiet_s: float
     hang_after_s: float
-    timer_horizon_s: float
-    history: Trails
+    patience_s: float
+    scene: Scene = field(default_factory=lambda: Scene(0.0))
+    trails: Trails = field(default_factory=Trails)
     cpu_pct: float = 0.0
     gpus: tuple[GpuUse, ...] = ()
-    # A reading from the quiet time that showed a GPU neither idle nor working.
-    doubtful_gpu: GpuUse | None = None
-    spin: Spin | None = None
+    # The last reading in which one of its GPUs was not idle, and how long ago that was.
+    restless_gpu: GpuUse | None = None
+    gpus_idle_s: float = 0.0
     repeated_line: str | None = None
+    # The user's additions to the catalogue.
+    housekeeping: tuple[str, ...] = ()
     # The run's other workers that have something to do, and so get verdicts of their own.
     colleagues: Mapping[int, str] = field(default_factory=dict)
     # The processes with which the runner's own threads talk: the controller for a worker, and the reverse.
     harness: frozenset[int] = frozenset()
     # The monitor's processes, which read the run's output.
     monitor: frozenset[int] = frozenset()
-    # When the runner's own timer for this test fires.
+    # When the runner's own timer for this test fires, and whether SIGALRM is the runner's too.
     watchdog_at_s: float | None = None
+    runner_has_alarm: bool = False
     # Something that a background thread waits for has been working.
     bystander_works: bool = False
 
-    @property
-    def scene(self) -> Scene:
-        return self.history.scene or Scene(0.0)
+    def trail(self, thread: Thread) -> Trail:
+        return self.trails.threads[thread.tid]
 
-    def still_for_s(self, thread: Thread) -> float:
-        return self.scene.at_s - self.history.trails[thread.tid].still_since_s
+
+class Grade(Enum):
+    # This counts as progress: the quiet time starts again.
+    PROGRESS = "progress"
+    # Nothing can be said yet. A verdict that is open stays open, but is not acted on.
+    TOO_EARLY = "too early"
+    PROVEN = "proven"
+    MAY_BE_WORKING = "may be working"
+    STIRRING = "stirring"
+    FROZEN = "frozen"
 
 
 class Level(Enum):
-    # This counts as progress: the quiet time starts again.
     HEALTHY = "healthy"
-    # Nothing can be said yet. A verdict that is open stays open, but is not acted on.
     WAITING = "waiting"
     SUSPECT = "suspect"
     HANG = "hang"
@@ -65,9 +73,9 @@ class Level(Enum):
 
 @dataclass(frozen=True)
 class Finding:
+    grade: Grade
     level: Level
-    kind: str
-    certain: bool = False
+    kind: Kind
     summary: str = ""
     headline: str = ""
     # What the test is blocked in, in a word or two.
@@ -79,3 +87,7 @@ class Finding:
     # Processes beyond the family whose work is the family's progress, and those whose work only might be.
     dependencies: frozenset[int] = frozenset()
     bystanders: frozenset[int] = frozenset()
+
+    @property
+    def certain(self) -> bool:
+        return self.grade is Grade.PROVEN

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
+from gputop_tests.diagnosis.catalogue import COLLECTIVES
 from gputop_tests.model.stacks import ThreadStack
-
-_LIBRARIES = ("torch/distributed/distributed_c10d.py", "deepspeed/comm/comm.py", "horovod/torch/mpi_ops.py")
 
 
 def call_of(stack: ThreadStack) -> str | None:
-    return next((frame.function for frame in reversed(stack.frames) if frame.file in _LIBRARIES), None)
+    return next((frame.function for frame in reversed(stack.frames) if frame.file in COLLECTIVES), None)
 
 
 def differ(stacks: Iterable[ThreadStack]) -> str | None:

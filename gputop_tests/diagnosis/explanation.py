@@ -2,102 +2,148 @@
 
 from __future__ import annotations
 
-import re
+import shlex
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import islice
 
 from gputop_tests.diagnosis import causes, collectives
-from gputop_tests.diagnosis.case import Case, Finding, Level
-from gputop_tests.diagnosis.gpu import describe
+from gputop_tests.diagnosis.case import Finding, Grade, Level
+from gputop_tests.diagnosis.catalogue import Role
+from gputop_tests.diagnosis.effort import Effort
+from gputop_tests.diagnosis.gpu import GpuActivity, activity, describe
+from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.diagnosis.phrases import Phrases
 from gputop_tests.diagnosis.progress import MAX_WINDOW_S
-from gputop_tests.diagnosis.waits import Chain, WaitGraph
-from gputop_tests.model.processes import Call, Thread
+from gputop_tests.diagnosis.roles import CHORES, pattern_for
+from gputop_tests.diagnosis.rules import Ruling
+from gputop_tests.diagnosis.situation import Situation
+from gputop_tests.diagnosis.waits import Chain
+from gputop_tests.model.processes import Call, Thing, Thread
 from gputop_tests.model.text import duration, one_line, plural
 
-_LOCK_WORDS = re.compile(r"(?<!b)(?<!c)lock|baton", re.IGNORECASE)
 _STATES = {
-    "debugger": "is stopped in a debugger",
-    "suspended": "is suspended",
-    "output-blocked": "is held up because nothing is reading the run's output",
+    Kind.DEBUGGER: "is stopped in a debugger",
+    Kind.SUSPENDED: "is suspended",
+    Kind.OUTPUT_BLOCKED: "is held up because nothing is reading the run's output",
 }
-_LABELS = {
-    "spin": "spinning",
-    "poll-loop": "polling",
-    "retry-loop": "retrying",
-    "deadlock": "deadlock",
-    "full-pipe": "full pipe",
-    "collective-mismatch": "ranks in different collectives",
-    "remote-wait": "wait on another machine",
-}
+_POLLING = (Kind.POLL_LOOP, Kind.RETRY_LOOP)
+_STALE_LOCK = "If a killed build left that lock file behind, delete it."
 
 
-def explain(case: Case, graph: WaitGraph, chain: Chain, finding: Finding, about: Thread) -> Finding:
-    """``about`` is the thread that the ruling turns on."""
-    say, lead, kind = Phrases(case, graph), chain.awaited[0], finding.kind
+def explain(seen: Situation, finding: Finding, ruling: Ruling) -> Finding:
+    """For a suspect that has lasted into a hang, ``ruling`` is still what made it a suspect."""
+    case, graph, chain, lead = seen.case, seen.graph, seen.chain, seen.lead
+    say, kind, about = Phrases(case, graph), finding.kind, ruling.about
     clauses = [say.step(step) for step in chain.steps]
-    end_state = say.state(chain.end, polling=kind in ("poll-loop", "retry-loop") and about is chain.end)
+    end_state = (
+        say.spin(chain.end) if seen.spins(chain.end) else say.state(chain.end, kind in _POLLING and about is chain.end)
+    )
     if not chain.is_cycle:
         clauses.append(end_state)
     if kind in _STATES:
         clauses = [_STATES[kind]]
-    elif case.spin and about is lead:
-        clauses = [say.spin(lead)]
-    elif kind == "collective-mismatch":
+    elif kind is Kind.COLLECTIVE_MISMATCH:
         clauses = [f"waits for ranks that are in different calls: {collectives.differ(causes.family_stacks(case))}"]
-    sentences = [f"{say.subject(lead)} {', which '.join(clauses)}.", *_asides(case, graph, chain, finding, about, say)]
+    asides = [*_asides(seen, finding, about, say), *_obstacle(seen, finding, ruling, say)]
+    sentences = [
+        f"{say.subject(lead)} {', which '.join(clauses)}.",
+        *(f"{each[0].upper()}{each[1:]}." for each in asides),
+    ]
 
-    readings = [case.doubtful_gpu] if case.doubtful_gpu and kind.startswith("gpu-") else list(case.gpus)
+    readings = list(case.gpus)
+    if kind.value.startswith("gpu-") and kind is not Kind.GPU_DRIVER:
+        restless = [use for use in readings if activity(use) is not GpuActivity.IDLE]
+        readings = restless or list(filter(None, [case.restless_gpu]))
     gpus = [describe(use) for use in readings[:2]] + [f"and {len(readings) - 2} more GPUs"] * (len(readings) > 2)
     quiet = duration(case.quiet_s)
     if finding.level in (Level.HANG, Level.SUSPECT):
-        seen = "No progress" if finding.level is Level.HANG else "No visible progress"
-        sentences.append(f"{', '.join([f'{seen} for {quiet}', *gpus])}.")
-    stale_lock = kind in ("poll-loop", "retry-loop") and _mentions_lock(graph, about)
+        progress = "No progress" if finding.level is Level.HANG else "No visible progress"
+        sentences.append(f"{', '.join([f'{progress} for {quiet}', *gpus])}.")
+    if finding.level is Level.SUSPECT and finding.grade is Grade.STIRRING:
+        sentences.append(f"It becomes a hang after {duration(case.patience_s)} without progress.")
     places = [stack.own_frame for thread in (lead, about) if (stack := graph.stack(thread)) and stack.own_frame]
     return replace(
         finding,
-        certain=finding.certain and finding.level is Level.HANG,
         summary=one_line(" ".join(sentences), 1500),
-        headline=", ".join([f"{'spinning' if case.spin else _LABELS.get(kind, say.label(chain))} for {quiet}", *gpus]),
+        headline=", ".join([f"{kind.label or say.label(chain)} for {quiet}", *gpus]),
         wait=say.label(chain).removesuffix(" wait"),
-        facts=(*_facts(case, chain, finding, say), *(f"{describe(use)}." for use in case.gpus)),
-        chain=(*_links(chain, say, end_state), *(f"beside {each}" for each in gpus if "gpu" in kind)),
-        remedy=causes.remedy("stale-lock" if stale_lock else kind, chain),
+        facts=(*_facts(seen, finding, say), *(f"{describe(use)}." for use in case.gpus)),
+        chain=(*_links(chain, say, end_state), *(f"beside {each}" for each in gpus if "gpu" in kind.value)),
+        remedy=_remedy(seen, finding, ruling),
         place=places[0] if places else None,
     )
 
 
-def _asides(case: Case, graph: WaitGraph, chain: Chain, finding: Finding, about: Thread, say: Phrases) -> list[str]:
-    asides, kind = [], finding.kind
+def _asides(seen: Situation, finding: Finding, about: Thread, say: Phrases) -> list[str]:
+    case, chain, kind = seen.case, seen.chain, finding.kind
     told = {chain.end.tid, *(step.waiter.tid for step in chain.steps)}
-    if case.spin and about is not chain.awaited[0]:
-        asides.append(f"{say.who(about)} {say.spin(about)}")
-    elif about.tid not in told:
-        asides.append(f"{say.who(about)} {say.state(about, polling=kind in ('poll-loop', 'retry-loop'))}")
-    if kind == "lock-order":
-        takers = causes.lock_takers(case, graph, chain)
+
+    def of(threads: Iterable[Thread], most: int = 1) -> list[str]:
+        def state(each: Thread) -> str:
+            return say.spin(each) if seen.spins(each) else say.state(each, kind in _POLLING and each is about)
+
+        return [f"{say.who(each)} {state(each)}" for each in islice((t for t in threads if t.tid not in told), most)]
+
+    asides = of([about]) if finding.grade is not Grade.STIRRING else []
+    asides += of(each for each in seen.family if each.wait.call is Call.DEVICE)
+    if kind is Kind.LOCK_ORDER:
+        takers = causes.lock_takers(seen)
         others = [f"{say.who(each)} is blocked on a lock too" for each in takers if each.tid not in told]
         asides += others[:3] or [f"{len(takers)} of these threads are blocked taking a lock"]
-    elif kind == "exit-thread":
-        asides.append("the interpreter is waiting for its threads to end")
-        asides += [f"{say.who(each)} {say.state(each)}" for each in chain.awaited[1:4] if each.tid not in told]
-    elif kind == "idle-pool":
+    elif kind is Kind.EXIT_THREAD:
+        asides += ["the interpreter is waiting for its threads to end", *of(chain.awaited, most=3)]
+    elif kind is Kind.IDLE_POOL:
         asides.append("none of the pool's workers is running a task")
-    elif kind == "retry-loop":
+    elif kind is Kind.RETRY_LOOP:
         asides.append(f'its output only repeats: "{one_line(case.repeated_line or "", 300)}"')
-    elif kind == "alarm":
-        asides.append(f"{say.who(about, brief=True)} may have set an alarm that will end the wait")
-    elif kind == "busy-peer":
+    elif kind is Kind.BUSY_PEER:
         asides.append("a process that another of its threads waits for is working")
     elif ranks := collectives.differ(causes.family_stacks(case)):
-        asides += [f"the ranks differ: {ranks}"] * (kind != "collective-mismatch")
-    elif finding.level is Level.HANG and not finding.certain:
+        asides += [f"the ranks differ: {ranks}"] * (kind is not Kind.COLLECTIVE_MISMATCH)
+    elif finding.level in (Level.HANG, Level.SUSPECT) and not finding.certain:
         # A pool's task or another rank, to which no wait could be followed.
-        descendants = case.family - {case.pid}
-        children = (each for each in (*chain.awaited, *chain.background) if each.pid in descendants)
-        stuck = [each for each in children if each.tid not in told and graph.in_own_code(each)]
-        asides += [f"{say.who(each)} {say.state(each)}" for each in stuck[:1]]
-    return [f"{aside[0].upper()}{aside[1:]}." for aside in asides]
+        children = (each for each in seen.threads if each.pid in case.family and each.pid != case.pid)
+        asides += of(each for each in children if seen.graph.in_own_code(each) and each.wait.call is not Call.DEVICE)
+    if kind in _POLLING and about is seen.lead:
+        asides += [f"{each.name} is held open by pid {each.pids[0]}" for each in case.scene.lock_files[:2]]
+    return list(dict.fromkeys(asides))
+
+
+def _obstacle(seen: Situation, finding: Finding, ruling: Ruling, say: Phrases) -> list[str]:
+    """What keeps it from being called a hang at once."""
+    about = ruling.about
+    if finding.grade is not Grade.STIRRING:
+        return []
+    if ruling.kind is Kind.WAKING_THREAD:
+        clause = say.stirring(about)
+    elif ruling.kind is Kind.ALARM:
+        signals = " or ".join(seen.case.scene.processes[about.pid].handled_signals) or "a signal"
+        clause = f"may be expecting {signals}"
+    elif ruling.kind is Kind.RENEWED_WAIT:
+        clause = "is in a short wait that its library keeps renewing"
+    elif ruling.kind is Kind.UNSEEN_WAIT:
+        clause = "is in a wait whose timeout cannot be read"
+    else:
+        clause = say.state(about)
+    outlook = "might yet end the wait" if finding.level is Level.SUSPECT else "has not ended the wait in all this time"
+    return [f"{say.who(about)} {clause}, which {outlook}"]
+
+
+def _remedy(seen: Situation, finding: Finding, ruling: Ruling) -> str | None:
+    about, kind = ruling.about, finding.kind
+    if finding.level is Level.SUSPECT and causes.lost_in_a_fork(seen):
+        return Kind.FORK_LOCK.remedy
+    if kind in (Kind.WAKING_THREAD, Kind.OPEN_DOOR) and about is not seen.lead and about.pid in seen.case.family:
+        pattern = pattern_for(about, seen.graph.stack(about), seen.case.scene.processes[about.pid].name)
+        return pattern and (
+            f"If that thread never ends a test's wait, --housekeeping {shlex.quote(pattern)} "
+            f"makes this a hang after {duration(seen.case.hang_after_s)}."
+        )
+    if kind in _POLLING and seen.graph.role(about) is Role.POLLS_A_LOCK:
+        return Kind.FILE_LOCK.remedy if seen.case.scene.lock_files else _STALE_LOCK
+    things = {step.awaited.thing for step in seen.chain.steps if step.awaited}
+    return None if kind is Kind.DEADLOCK and things.isdisjoint((Thing.MUTEX, Thing.FILE_LOCK)) else kind.remedy
 
 
 def _links(chain: Chain, say: Phrases, end_state: str) -> tuple[str, ...]:
@@ -107,11 +153,11 @@ def _links(chain: Chain, say: Phrases, end_state: str) -> tuple[str, ...]:
     return (*links, f"{say.who(chain.end)} {end_state}")
 
 
-def _facts(case: Case, chain: Chain, finding: Finding, say: Phrases) -> list[str]:
-    lead = chain.awaited[0]
+def _facts(seen: Situation, finding: Finding, say: Phrases) -> list[str]:
+    case, lead = seen.case, seen.lead
     family = [process for pid, process in case.scene.processes.items() if pid in case.family]
     size = f"{plural(len(family), 'process')}, {plural(sum(len(each.threads) for each in family), 'thread')}"
-    if case.spin:
+    if seen.account.overall is Effort.CHORE and case.cpu_pct >= 5:
         facts = [f"No test or phase boundary, data moved or memory growth for {duration(case.quiet_s)} ({size})."]
     elif finding.level is Level.HEALTHY or case.quiet_s < min(case.hang_after_s, MAX_WINDOW_S):
         facts = [f"It uses {case.cpu_pct:.0f}% of a core ({size})."]
@@ -121,22 +167,14 @@ def _facts(case: Case, chain: Chain, finding: Finding, say: Phrases) -> list[str
         facts.append(
             f"Its thread sleeps{' uninterruptibly' * lead.uninterruptible} in the kernel's {lead.wait.kernel}."
         )
-    ticking = [each for each in chain.background if case.history.trails[each.tid].looping]
-    if ticking and not case.spin:
-        facts.append(f"Waking up without working: {', '.join(say.who(each) for each in ticking[:5])}.")
-    if finding.level is Level.HANG and not finding.certain:
-        facts.append(f"No thread has a timer that is new and due within {duration(case.timer_horizon_s)}.")
+    moving = [each for each in seen.family if case.trail(each).looping and each is not lead]
+    for label, known in (("Waking up without working", False), ("Known housekeeping", True)):
+        if names := [say.who(each) for each in moving if (seen.graph.role(each) in CHORES) is known][:6]:
+            facts.append(f"{label}: {', '.join(names)}.")
+    if finding.grade is Grade.FROZEN:
+        facts.append(f"No other thread has a timer that is due within {duration(case.patience_s)}.")
     if lead.wait.timed is None and lead.wait.call is not Call.RUNNING:
         facts.append("The system call's arguments cannot be read, so its timeout and its other end are unknown.")
     if not case.gpus:
         facts.append("It is not seen to use a GPU.")
     return facts
-
-
-def _mentions_lock(graph: WaitGraph, thread: Thread) -> bool:
-    stack = graph.stack(thread)
-    if stack is None:
-        return False
-    return bool(
-        _LOCK_WORDS.search(" ".join([stack.loop, *(frame.file for frame in stack.frames[:2] if not frame.own)]))
-    )

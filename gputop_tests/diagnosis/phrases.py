@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from gputop_tests.diagnosis.case import Case
+from gputop_tests.diagnosis.effort import device_wait
 from gputop_tests.diagnosis.waits import Chain, Step, WaitGraph
-from gputop_tests.model.processes import Awaited, Call, Thing, Thread
+from gputop_tests.model.processes import INTERPRETER, Awaited, Call, Thing, Thread
 from gputop_tests.model.text import duration, location, plural, shorten
 
 _STATES = {
@@ -22,7 +23,7 @@ _UNANSWERED = {
     Thing.LISTENER: "waits for a connection to {name}",
     Thing.TERMINAL: "waits on the terminal {name}",
     Thing.FILE_LOCK: "waits for the lock on {name}, whose holder cannot be seen",
-    Thing.ALARM: "waits for a signal, perhaps an alarm that it has set",
+    Thing.FILE_WATCH: "watches for a file to change",
 }
 _LABELS = {
     Thing.MUTEX: "mutex",
@@ -70,6 +71,8 @@ class Phrases:
             name = f"pid {thread.pid} ({process.name}) outside this worker"
         if thread.tid != thread.pid or thread.pid == case.pid:
             own = f"thread '{stack.name if stack and stack.name else thread.name}'"
+            if not stack and thread.name == process.name and thread.library not in ("", INTERPRETER):
+                own = f"thread {thread.tid} in {thread.library}"
             name = own if thread.pid == case.pid else f"{own} of {name}"
         return name if brief else name + self._at(thread)
 
@@ -111,6 +114,9 @@ class Phrases:
             return unanswered
         if wait.call is Call.UNKNOWN:
             return f"is blocked{self._inside(thread).removeprefix(',') or ' in a wait that cannot be made out'}"
+        if wait.call is Call.DEVICE and thread.motion:
+            call = device_wait(thread.motion, thread.motion.held) or "the GPU runtime"
+            return f"spins in one wait for its GPU, in {call}{self._inside(thread)}{self._with_gil(thread)}"
         if wait.call in _STATES:
             return _STATES[wait.call]
         if wait.call in _PIPE_CALLS and wait.awaited and all(each.thing in _PIPES for each in wait.awaited):
@@ -124,10 +130,16 @@ class Phrases:
         return f"is in {name}{kernel}{self._timeout(thread)}{self._inside(thread)}{self._with_gil(thread)}"
 
     def spin(self, thread: Thread) -> str:
-        spin, stack = self._case.spin, self._graph.stack(thread)
-        assert spin
-        seen = f" with the same stack in {spin.samples} samples" if stack else " while its memory and I/O stand still"
-        return f"burns {self._case.cpu_pct:.0f}% of a core{seen}, which may be a spin wait or one long computation"
+        share = self._case.trail(thread).rates.cpu
+        return f"burns {share:.0%} of a core while its memory and I/O stand still, which may be a spin or a computation"
+
+    def stirring(self, thread: Thread) -> str:
+        trail = self._case.trail(thread)
+        if trail.looping and trail.rates.sleeps >= 1.5:
+            return f"wakes {trail.rates.sleeps:.0f} times a second"
+        if trail.looping or trail.woken_at[1:]:
+            return "keeps waking"
+        return self._time_left(thread, "has a timer that is due within {}") or "has just woken"
 
     def label(self, chain: Chain) -> str:
         awaited = chain.steps[0].awaited if chain.steps else None
@@ -159,14 +171,14 @@ class Phrases:
         return ", while holding the GIL" if stack and stack.owns_gil else ""
 
     def _timeout(self, thread: Thread) -> str:
-        if thread.wait.timed and self._case.history.trails[thread.tid].looping:
+        if thread.wait.timed and self._case.trail(thread).looping:
             return " that keeps timing out and being made again"
         if thread.wait.timed is False and thread.wait.call in (Call.FUTEX, Call.POLL):
             return " with no timeout"
         return self._time_left(thread, " that times out within {}")
 
     def _time_left(self, thread: Thread, form: str) -> str:
-        expires_s = self._case.history.trails[thread.tid].expires_s
+        expires_s = self._case.trail(thread).expires_s
         return "" if expires_s is None else form.format(duration(max(0.0, expires_s - self._case.scene.at_s)))
 
 

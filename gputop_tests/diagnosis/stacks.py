@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from itertools import groupby
+from dataclasses import replace
+from itertools import groupby, takewhile
 
 from gputop_tests.diagnosis import collectives
 from gputop_tests.model.stacks import Frame, StackGroup, ThreadStack
@@ -33,6 +34,12 @@ def fold(frames: Iterable[Frame]) -> tuple[Frame, ...]:
         else:
             folded += run
     return tuple(folded)
+
+
+def under_python(native: ThreadStack, python: ThreadStack) -> ThreadStack:
+    """The Python stack, after the native frames of the call that it is making."""
+    inner = takewhile(lambda frame: not frame.file.startswith(_INTERPRETER), native.frames)
+    return replace(python, frames=(*inner, *python.frames))
 
 
 def group(

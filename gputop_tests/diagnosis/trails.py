@@ -1,29 +1,39 @@
-"""What each thread has done from one scene to the next: stayed put, ticked on a timer, or been woken."""
+"""What each thread has done from one scene to the next: stayed put, ticked on a timer, been woken, or computed."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
-from gputop_tests.model.processes import Call, Process, Scene, Thread
-from gputop_tests.model.stacks import ThreadStack
+from gputop_tests.model.processes import Call, Process, Scene, Thing, Thread, Traffic
+from gputop_tests.model.stacks import ThreadStack, is_plumbing
 
-TCP_BYTES_PER_S = 2048
-# A thread that wants a CPU this much of the time is working, however little it gets.
-STARVED_DEMAND = 0.8
-_GIL_WAIT_S = 0.02
+# A cluster's own processes chat at several KiB/s while they idle.
+_OUTSIDE_BYTES_PER_S, _INSIDE_BYTES_PER_S = 2048, 65536
+# An HTTP/2 ping inside TLS is 39 bytes.
+_KEEP_ALIVE_BYTES = 64
+_GIL_WAIT_S, _SAME_DEADLINE_S = 0.02, 0.005
 _MAX_PLACES = 256
 
 
 @dataclass(frozen=True, slots=True)
+class Rates:
+    """Each is per second."""
+
+    cpu: float = 0.0
+    kernel: float = 0.0
+    # Time on a CPU or in line for one.
+    demand: float = 0.0
+    sleeps: float = 0.0
+    faults: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
 class Trail:
-    thread: Thread
     first_seen_s: float
     still_since_s: float
     # When the present wait times out, at the latest.
-    expires_s: float | None
-    sites: frozenset[Hashable]
-    lines: frozenset[Hashable]
+    expires_s: float | None = None
     # Its present wait is one that it has made before.
     looping: bool = False
     # In how many scenes it was found to have moved.
@@ -32,44 +42,87 @@ class Trail:
     woken_at: tuple[float, ...] = ()
     # Since the last scene it has reached a place where it had not been.
     advanced: bool = False
-    # What it would be known by if it were replaced, as a timer that is set again in a new thread is.
-    role: Hashable = None
+    # Since the last scene, data has come on a TCP connection that it waits on, or on a pipe or local socket.
+    received: bool = False
+    read: bool = False
+    # At how many readings in a row its Python variables had changed. None until there have been two.
+    changes: int | None = None
+    rates: Rates = Rates()
 
 
 @dataclass(frozen=True, slots=True)
 class Trails:
-    scene: Scene | None = None
-    trails: Mapping[int, Trail] = field(default_factory=dict)
+    threads: Mapping[int, Trail] = field(default_factory=dict)
+    # The time over which the rates were taken: 0 for a first scene.
+    window_s: float = 0.0
+    # The share of a core that went to the family's threads and processes which have ended.
+    ended_cpu: float = 0.0
+    # The family moves data over TCP in quantity.
+    downloading: bool = False
+    # The processes that have received anything over TCP since the last scene.
+    receiving: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class _Places:
+    """Where one thread has been."""
+
+    sites: frozenset[Hashable] = frozenset()
+    lines: frozenset[Hashable] = frozenset()
+    # What it would be known by if it were replaced, as a timer that is set again in a new thread is.
+    role: Hashable = None
+    state: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """What it takes to work out the next scene's trails."""
+
+    # Oldest first.
+    scenes: tuple[Scene, ...] = ()
+    trails: Trails = Trails()
+    places: Mapping[int, _Places] = field(default_factory=dict)
     departed_roles: frozenset[Hashable] = frozenset()
-    # The processes in which, since the last scene, a thread was short of CPU, or data moved over TCP.
-    starved: frozenset[int] = frozenset()
-    downloading: frozenset[int] = frozenset()
+
+    @property
+    def scene(self) -> Scene:
+        return self.scenes[-1] if self.scenes else Scene(0.0)
+
+    def after_work(self) -> Memory:
+        """A wait that follows real work is a new one, wherever it is made."""
+        now_s, threads = self.scene.at_s, self.trails.threads
+        fresh = {tid: Trail(now_s, now_s, each.expires_s, changes=each.changes) for tid, each in threads.items()}
+        places = {tid: _Places(state=each.state) for tid, each in self.places.items()}
+        return Memory(self.scenes[-1:], Trails(fresh), places)
 
 
-def extend(history: Trails, scene: Scene) -> Trails:
-    before = history.scene
-    elapsed_s = scene.at_s - before.at_s if before else 0.0
-    present = {thread.tid for process in scene.processes.values() for thread in process.threads}
-    departed = history.departed_roles | {trail.role for tid, trail in history.trails.items() if tid not in present}
-    trails, starved, downloading = {}, set(), set()
+def extend(memory: Memory, scene: Scene, family: frozenset[int], window_s: float) -> Memory:
+    """Rates are taken over at least ``window_s`` where the scenes go back that far."""
+    old_enough = sum(scene.at_s - each.at_s >= window_s for each in memory.scenes)
+    scenes = (*memory.scenes[max(0, old_enough - 1) :], scene)
+    base, before = scenes[0], memory.scene
+    gone = {each.role for tid, each in memory.places.items() if tid not in scene.threads}
+    departed = memory.departed_roles | gone if len(memory.departed_roles) < _MAX_PLACES else memory.departed_roles
+    trails, places, receiving = {}, {}, set()
     for process in scene.processes.values():
-        earlier = before.processes.get(process.pid) if before else None
-        tcp_bytes = process.tcp_bytes - earlier.tcp_bytes if earlier else 0
-        if elapsed_s and tcp_bytes >= TCP_BYTES_PER_S * elapsed_s:
-            downloading.add(process.pid)
-        if elapsed_s and _starved(process, history.trails, elapsed_s):
-            starved.add(process.pid)
-        stacks = {stack.tid: stack for stack in process.stacks}
+        traffic = _traffic(before.processes.get(process.pid), process)
+        if any(each.received_bytes for each in traffic.values()):
+            receiving.add(process.pid)
         for thread in process.threads:
-            trail, stack = history.trails.get(thread.tid), stacks.get(thread.tid)
-            if trail is None:
-                trails[thread.tid] = _begin(thread, process, stack, scene.at_s, departed)
-            elif trail.thread is thread and stack is None and thread.wait.timed is False and not trail.advanced:
-                trails[thread.tid] = trail
+            tid, stack = thread.tid, scene.stacks.get(thread.tid)
+            known = memory.places.get(tid, _Places())
+            role = (process.name, thread.wait.call, tid == process.pid or thread.wait.site[1:])
+            if was := before.threads.get(tid):
+                trail = _continue(memory.trails.threads[tid], known, was, thread, stack, scene.at_s, process.disturbed)
+                trail = _with_data(trail, was, thread, traffic, scene.at_s)
             else:
-                trails[thread.tid] = _continue(trail, thread, stack, scene.at_s, process.disturbed, tcp_bytes > 0)
-    roles = departed if len(departed) < _MAX_PLACES else history.departed_roles
-    return Trails(scene, trails, roles, frozenset(starved), frozenset(downloading))
+                trail = Trail(scene.at_s, scene.at_s, thread.wait.expires_s, looping=role in departed)
+            trails[tid] = replace(trail, changes=_changes(trail, known, stack), rates=_rates(base, scene, thread))
+            places[tid] = _visit(known, role, thread, stack)
+    span_s = scene.at_s - base.at_s
+    ended_cpu = _ended_cpu_s(base, scene, family) / span_s if span_s else 0.0
+    summary = Trails(trails, span_s, ended_cpu, _downloads(base, scene, family), frozenset(receiving))
+    return Memory(scenes, summary, places, departed)
 
 
 def is_brief(thread: Thread, now_s: float) -> bool:
@@ -79,60 +132,126 @@ def is_brief(thread: Thread, now_s: float) -> bool:
     return wait.call is Call.RUNNING or queueing
 
 
-def _begin(
-    thread: Thread, process: Process, stack: ThreadStack | None, now_s: float, departed: frozenset[Hashable]
-) -> Trail:
-    role = (process.name, thread.wait.call, thread.tid == process.pid or thread.wait.site[1:])
-    sites, lines = frozenset([_site(thread)]), frozenset([_line(stack)] if stack else [])
-    return Trail(thread, now_s, now_s, thread.wait.expires_s, sites, lines, looping=role in departed, role=role)
-
-
 def _continue(
-    trail: Trail, thread: Thread, stack: ThreadStack | None, now_s: float, disturbed: bool, tcp_moved: bool
+    trail: Trail, known: _Places, was: Thread, thread: Thread, stack: ThreadStack | None, now_s: float, disturbed: bool
 ) -> Trail:
-    was, site, line = trail.thread, _site(thread), _line(stack)
-    lines = trail.lines | {line} if stack and len(trail.lines) < _MAX_PLACES else trail.lines
+    wait, same_site = thread.wait, _site(thread) == _site(was)
     overdue = trail.expires_s is not None and now_s > trail.expires_s + 1
-    ran = thread.runs != was.runs or site != _site(was) or overdue
-    new_line = bool(stack and trail.lines and line not in trail.lines)
-    moved = new_line or (ran and not (disturbed and site == _site(was) and not overdue))
+    ran = thread.runs != was.runs or not same_site or overdue
+    same_deadline = wait.exact and abs((wait.expires_s or 0) - (trail.expires_s or 0)) < _SAME_DEADLINE_S
+    only_stopped = same_site and not overdue and (disturbed or wait.resumed or same_deadline)
+    new_line = bool(stack and 0 < len(known.lines) < _MAX_PLACES and _line(stack) not in known.lines)
+    moved = new_line or (ran and not only_stopped)
     # Every Python wait is made at one native site, so the moves before a first stack may have been from line to line.
-    unproven = bool(stack and not trail.lines and not stack.loop and (moved or trail.moves))
+    unproven = bool(stack and not known.lines and (moved or trail.moves))
     if not moved:
-        return replace(trail, thread=thread, lines=lines, looping=trail.looping and not unproven, advanced=False)
+        return replace(trail, looping=trail.looping and not unproven, advanced=False)
     brief = is_brief(thread, now_s)
-    new_place = new_line or site not in trail.sites
+    new_place = new_line or (_site(thread) not in known.sites and len(known.sites) < _MAX_PLACES)
     early = was.wait.exact and trail.expires_s is not None and now_s < trail.expires_s
-    got_data = thread.read_bytes != was.read_bytes or (tcp_moved and bool(was.wait.awaited))
-    was_waiting = was.wait.call is not Call.RUNNING
-    woken = was_waiting and was.wait.call is not Call.SLEEP and (not was.wait.timed or early or got_data)
+    woken = was.wait.call not in (Call.RUNNING, Call.SLEEP) and (was.wait.timed is False or early)
     return replace(
         trail,
-        thread=thread,
         still_since_s=now_s,
         moves=trail.moves + 1,
-        expires_s=thread.wait.expires_s,
-        sites=trail.sites | {site} if len(trail.sites) < _MAX_PLACES else trail.sites,
-        lines=lines,
+        expires_s=wait.expires_s,
         looping=((brief and trail.looping) or not new_place) and not unproven,
         woken_at=(*trail.woken_at[-1:], now_s) if woken else trail.woken_at,
-        advanced=new_place and not brief,
+        advanced=new_place and not brief and bool(known.sites),
     )
 
 
-def _starved(process: Process, trails: Mapping[int, Trail], elapsed_s: float) -> bool:
-    pairs = [(trails[thread.tid].thread, thread) for thread in process.threads if thread.tid in trails]
-    runnable = [(was, now) for was, now in pairs if now.wait.call is Call.RUNNING]
+def _with_data(trail: Trail, was: Thread, thread: Thread, traffic: Mapping[int, Traffic], now_s: float) -> Trail:
+    if trail.still_since_s < now_s or not was.wait.awaited:
+        return replace(trail, received=False, read=False)
+    things = {each.thing for each in thread.wait.awaited}
+    arrivals = [traffic[each.inode] for each in thread.wait.awaited if each.inode in traffic]
+    # An event loop serves its libraries' connections too, and a keep-alive is a few bytes that are answered in kind.
+    may_be_keep_alive = thread.wait.call is Call.EVENT_LOOP
+    received = any(
+        each.received_bytes
+        > (_KEEP_ALIVE_BYTES * each.received_segments if may_be_keep_alive and each.sent_bytes else 0)
+        for each in arrivals
+    )
+    # recv leaves no trace in the counters, but nothing else ends a read that has no timeout.
+    got_an_answer = thread.wait.call is Call.READ and now_s in trail.woken_at and Thing.SOCKET in things
+    return replace(
+        trail,
+        received=received,
+        read=got_an_answer or (Thing.PIPE_DATA in things and thread.read_bytes > was.read_bytes),
+    )
+
+
+def _visit(known: _Places, role: Hashable, thread: Thread, stack: ThreadStack | None) -> _Places:
+    return _Places(
+        known.sites | {_site(thread)} if len(known.sites) < _MAX_PLACES else known.sites,
+        known.lines | {_line(stack)} if stack and len(known.lines) < _MAX_PLACES else known.lines,
+        known.role or role,
+        known.state if stack is None or stack.state is None else stack.state,
+    )
+
+
+def _changes(trail: Trail, known: _Places, stack: ThreadStack | None) -> int | None:
+    if stack is None or stack.state is None or known.state is None:
+        # A change that was seen must not be counted again.
+        return None if trail.changes else trail.changes
+    return 0 if stack.state == known.state else (trail.changes or 0) + 1
+
+
+def _rates(base: Scene, scene: Scene, thread: Thread) -> Rates:
+    span_s = scene.at_s - base.at_s
+    was = base.threads.get(thread.tid) or Thread(thread.pid, thread.tid, "", thread.wait)
+    if not span_s or was is thread:
+        return Rates()
     # Time in line is only counted once the thread gets its turn.
-    if any(was.wait.call is Call.RUNNING and was.runs == now.runs for was, now in runnable):
-        return True
-    return bool(runnable) and sum(now.demand_s - was.demand_s for was, now in pairs) >= STARVED_DEMAND * elapsed_s
+    still_in_line = was.wait.call is thread.wait.call is Call.RUNNING and was.runs == thread.runs
+    return Rates(
+        (thread.cpu_s - was.cpu_s) / span_s,
+        (thread.kernel_s - was.kernel_s) / span_s,
+        1.0 if still_in_line else (thread.demand_s - was.demand_s) / span_s,
+        (thread.sleeps - was.sleeps) / span_s,
+        (thread.faults - was.faults) / span_s,
+    )
+
+
+def _ended_cpu_s(base: Scene, scene: Scene, family: frozenset[int]) -> float:
+    def beyond_live_threads(each: Scene) -> float:
+        processes = (process for pid, process in each.processes.items() if pid in family or pid not in scene.processes)
+        live = scene.threads
+        return sum(p.cpu_s - sum(thread.cpu_s for thread in p.threads if thread.tid in live) for p in processes)
+
+    return max(0.0, beyond_live_threads(scene) - beyond_live_threads(base))
+
+
+def _traffic(before: Process | None, process: Process) -> dict[int, Traffic]:
+    """What each connection that was open both times has moved in between."""
+    earlier = {each.inode: each for each in before.connections} if before else {}
+    return {
+        each.inode: replace(
+            each,
+            received_bytes=each.received_bytes - was.received_bytes,
+            sent_bytes=each.sent_bytes - was.sent_bytes,
+            received_segments=each.received_segments - was.received_segments,
+        )
+        for each in process.connections
+        if (was := earlier.get(each.inode))
+    }
+
+
+def _downloads(base: Scene, scene: Scene, family: frozenset[int]) -> bool:
+    processes = (each for pid, each in scene.processes.items() if pid in family)
+    traffic = {inode: each for p in processes for inode, each in _traffic(base.processes.get(p.pid), p).items()}
+    seconds_worth = sum(
+        (each.received_bytes + each.sent_bytes)
+        / (_INSIDE_BYTES_PER_S if each.peer in traffic else _OUTSIDE_BYTES_PER_S)
+        for each in traffic.values()
+    )
+    return seconds_worth > scene.at_s - base.at_s
 
 
 def _site(thread: Thread) -> Hashable:
     return thread.wait.call, thread.wait.site
 
 
-def _line(stack: ThreadStack | None) -> Hashable:
-    frames = stack.frames if stack else ()
-    return tuple((frame.file, frame.line) for frame in [each for each in frames if each.own] or frames[:1])
+def _line(stack: ThreadStack) -> Hashable:
+    return tuple((frame.file, frame.line) for frame in stack.frames if not is_plumbing(frame.file))

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
 from gputop_tests.diagnosis.case import Case
+from gputop_tests.diagnosis.catalogue import Role
+from gputop_tests.diagnosis.roles import CHORES, role_of
 from gputop_tests.diagnosis.trails import is_brief
 from gputop_tests.model.processes import Awaited, Call, Thing, Thread
-from gputop_tests.model.stacks import ThreadStack
+from gputop_tests.model.stacks import ThreadStack, is_plumbing
 
 _POOLS = ("concurrent/futures/", "multiprocessing/pool.py", "joblib/")
 _JOINS = {("threading.py", "join"), ("threading.py", "_shutdown"), ("queue.py", "join")}
 _TALK = (Thing.SOCKET, Thing.REMOTE, Thing.PIPE_DATA)
-_WATCHDOG_SLACK_S = 2.0
+_MAX_STEPS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +40,7 @@ class Chain:
     is_closed: bool
     # Every thread that the test waits for, by any path, itself included.
     awaited: tuple[Thread, ...]
-    # The other threads of the family and of the processes reached, apart from the runner's own.
+    # The other threads of the family and of the processes reached, apart from housekeeping.
     background: tuple[Thread, ...]
 
 
@@ -46,9 +48,11 @@ class WaitGraph:
     def __init__(self, case: Case) -> None:
         self._case = case
         self._processes = case.scene.processes
-        self._threads = {thread.tid: thread for each in self._processes.values() for thread in each.threads}
-        self._stacks = {stack.tid: stack for each in self._processes.values() for stack in each.stacks}
-        self._steps: dict[int, list[Step]] = {}
+        self._threads, self._stacks = case.scene.threads, case.scene.stacks
+        self._roles = {tid: role_of(case, thread) for tid, thread in self._threads.items()}
+        holders = (self._threads.get(tid or 0) for tid, stack in self._stacks.items() if stack.owns_gil)
+        self._gil_holders = {each.pid: each for each in holders if each and not is_brief(each, case.scene.at_s)}
+        self._guesses: dict[tuple[int, bool, bool], list[Thread]] = {}
 
     @property
     def lead(self) -> Thread | None:
@@ -57,11 +61,14 @@ class WaitGraph:
     def stack(self, thread: Thread) -> ThreadStack | None:
         return self._stacks.get(thread.tid)
 
+    def role(self, thread: Thread) -> Role | None:
+        return self._roles[thread.tid]
+
     def follow(self, lead: Thread) -> Chain:
         awaited = self.reach([lead])
         steps: list[Step] = []
         visited, end, is_closed = {lead.tid}, lead, True
-        while options := self._steps_from(end):
+        while len(steps) < _MAX_STEPS and (options := self._steps_from(end)):
             step = max(options, key=lambda step: self._promise(step, visited))
             # A guess that leads back says nothing, and neither does a helper that only waits for more work.
             if step.awaited is None and not step.for_gil and not self._promise(step, visited)[0]:
@@ -75,23 +82,37 @@ class WaitGraph:
         pids = {thread.pid for thread in awaited.values()} | (self._case.family & self._processes.keys())
         background = self._others(pids, awaited)
         # A client library's own thread may be the one that waits for the server.
-        sockets = (each for thread in background for each in thread.wait.awaited if each.thing is Thing.SOCKET)
-        servers = {pid for each in sockets for pid in each.pids} & (self._processes.keys() - pids)
+        servers = awaited_pids(background, Thing.SOCKET) & (self._processes.keys() - pids)
         background += self._others(servers, awaited)
         return Chain(tuple(steps), end, len(steps) == len(visited), is_closed, tuple(awaited.values()), background)
 
     def _others(self, pids: set[int], awaited: dict[int, Thread]) -> tuple[Thread, ...]:
+        asked = {
+            _port(each) for thread in awaited.values() for each in thread.wait.awaited if each.thing is Thing.SOCKET
+        }
         threads = (thread for pid in sorted(pids) for thread in self._processes[pid].threads)
-        return tuple(thread for thread in threads if thread.tid not in awaited and not self._is_runners(thread))
+        return tuple(thread for thread in threads if thread.tid not in awaited and self._may_matter(thread, asked))
+
+    def _may_matter(self, thread: Thread, asked_ports: set[str]) -> bool:
+        """A server is not housekeeping while the test waits for its answer, as a rank does for its store's."""
+        listeners = (each for each in thread.wait.awaited if each.thing is Thing.LISTENER and each.name)
+        return self.role(thread) not in CHORES or any(_port(each) in asked_ports for each in listeners)
 
     def reach(self, starts: Iterable[Thread]) -> dict[int, Thread]:
         queue = list(starts)
         reached = {thread.tid: thread for thread in queue}
+        # Many threads can share one list of those that they wait for, which is then gone through once.
+        followed: set[int] = set()
         for thread in queue:
-            for step in self._steps_from(thread):
-                if step.target.tid not in reached:
-                    reached[step.target.tid] = step.target
-                    queue.append(step.target)
+            targets: list[Thread] = []
+            for _, shared, threads in self._ends(thread):
+                if id(shared) not in followed:
+                    followed.add(id(shared))
+                    targets += threads
+            for target in targets:
+                if target.tid not in reached:
+                    reached[target.tid] = target
+                    queue.append(target)
         return reached
 
     def in_own_code(self, thread: Thread) -> bool:
@@ -100,11 +121,8 @@ class WaitGraph:
 
     def gil_holder(self, thread: Thread) -> Thread | None:
         """The blocked thread that keeps this one from running Python."""
-        now_s = self._case.scene.at_s
-        if thread.wait.call is not Call.FUTEX or not is_brief(thread, now_s):
-            return None
-        holders = (self._threads.get(stack.tid or 0) for stack in self._processes[thread.pid].stacks if stack.owns_gil)
-        return next((each for each in holders if each and each is not thread and not is_brief(each, now_s)), None)
+        is_queueing = thread.wait.call is Call.FUTEX and is_brief(thread, self._case.scene.at_s)
+        return self._gil_holders.get(thread.pid) if is_queueing else None
 
     def _speaker(self, pid: int) -> Thread | None:
         """The thread that stands for a whole process."""
@@ -113,70 +131,67 @@ class WaitGraph:
             return None
         return self._threads.get(self._case.tid if pid == self._case.pid else pid, process.threads[0])
 
-    def _steps_from(self, thread: Thread) -> list[Step]:
-        if thread.tid not in self._steps:
-            self._steps[thread.tid] = self._find_steps(thread)
-        return self._steps[thread.tid]
+    def _steps_from(self, waiter: Thread) -> list[Step]:
+        for_gil = self.gil_holder(waiter) is not None
+        return [
+            Step(waiter, awaited, target, for_gil)
+            for awaited, _, targets in self._ends(waiter)
+            for target in targets
+            if (target is not waiter if awaited is None else awaited.tid is not None or target.pid != waiter.pid)
+        ]
 
-    def _find_steps(self, thread: Thread) -> list[Step]:
-        if holder := self.gil_holder(thread):
-            return [Step(thread, None, holder, for_gil=True)]
-        steps = []
-        for awaited in thread.wait.awaited:
-            others = [self._speaker(pid) for pid in awaited.pids if pid != thread.pid]
-            targets = others if awaited.tid is None else [self._threads.get(awaited.tid)]
-            steps += [Step(thread, awaited, target) for target in targets if target]
-        owned = any(each.tid is not None or each.dead for each in thread.wait.awaited)
-        if not owned and thread.wait.call is not Call.STOPPED:
-            steps += [Step(thread, None, helper) for helper in self._helpers(thread)]
-        return steps
+    def _ends(self, waiter: Thread) -> Iterator[tuple[Awaited | None, object, Iterable[Thread]]]:
+        """Each thing that it waits on, an object that stands for who is at the other end, and those threads."""
+        if holder := self.gil_holder(waiter):
+            yield None, holder, [holder]
+            return
+        for awaited in waiter.wait.awaited:
+            if awaited.tid is not None:
+                yield awaited, awaited, filter(None, [self._threads.get(awaited.tid)])
+            elif awaited.pids != (waiter.pid,):
+                yield awaited, awaited.pids, filter(None, map(self._speaker, awaited.pids))
+        owned = any(each.tid is not None or each.dead for each in waiter.wait.awaited)
+        if not owned and waiter.wait.call is not Call.STOPPED and (helpers := self._helpers(waiter)):
+            yield None, helpers, helpers
 
     def _helpers(self, waiter: Thread) -> list[Thread]:
         """Python's locks record no owner, so the threads that may be working for this one are told by their stacks."""
-        process = self._processes[waiter.pid]
-        if waiter is not self._speaker(waiter.pid) and not self._delegates(waiter) and not process.stacks_failed:
+        delegates = self._delegates(waiter)
+        if waiter is not self._speaker(waiter.pid) and not delegates:
             return []
-        others = [each for each in process.threads if each is not waiter and not self._is_runners(each)]
-        others = [each for each in others if not self.gil_holder(each)]
+        question = waiter.pid, delegates, self.stack(waiter) is not None
+        if question not in self._guesses:
+            self._guesses[question] = self._guess(*question)
+        return self._guesses[question]
+
+    def _guess(self, pid: int, delegates: bool, is_python: bool) -> list[Thread]:
+        process = self._processes[pid]
+        others = [each for each in process.threads if self.role(each) not in CHORES and not self.gil_holder(each)]
         if process.stacks_failed:
             return others
-        if self.stack(waiter) is None:
+        if not is_python:
             return [each for each in others if self._may_be_the_real_waiter(each)]
         stacks = [(each, stack) for each in others if (stack := self.stack(each))]
         # Any thread of a server may be the one that answers.
-        if waiter.pid not in self._case.family or self._delegates(waiter):
-            working = [each for each, stack in stacks if not (each.wait.timed and only_beats(stack))]
-            return working or [each for each, _ in stacks]
-        return [each for each, stack in stacks if _works_for_others(each, stack)]
+        is_any = delegates or pid not in self._case.family
+        return [each for each, stack in stacks if is_any or _works_for_others(each, stack)]
 
     def _may_be_the_real_waiter(self, thread: Thread) -> bool:
         """Go and its like park the main thread and wait in another. A ticking futex is only a runtime's timer."""
         wait = thread.wait
         sleeps = wait.call is Call.SLEEP or (wait.call is Call.EVENT_LOOP and bool(wait.timed))
         talks = any(set(each.pids) - {thread.pid} or (each.hidden and each.thing in _TALK) for each in wait.awaited)
-        return sleeps or talks or bool(self._case.history.trails[thread.tid].woken_at)
+        return sleeps or talks or bool(self._case.trail(thread).woken_at)
 
     def _delegates(self, thread: Thread) -> bool:
         stack = self.stack(thread)
-        inner = list(takewhile(lambda frame: not frame.own, stack.frames if stack else ()))
+        frames = stack.frames if stack else ()
+        inner = list(takewhile(lambda frame: is_plumbing(frame.file) or frame.file.startswith(_POOLS), frames))
         names = {(frame.file, frame.function.rpartition(".")[2]) for frame in inner}
         to_itself = any(each.pids == (thread.pid,) and each.name for each in thread.wait.awaited)
         is_pool_thread = bool(inner) and inner[-1].function.endswith("_bootstrap")
         waits_on_pool = any(frame.file.startswith(_POOLS) for frame in inner) and not is_pool_thread
         return waits_on_pool or to_itself or not names.isdisjoint(_JOINS)
-
-    def _is_runners(self, thread: Thread) -> bool:
-        """A thread that carries the runner's messages or enforces its timeout cannot end a test's wait."""
-        case, stack, wait = self._case, self.stack(thread), thread.wait
-        if thread.pid != case.pid or thread.tid == case.tid:
-            return False
-        if any(pid in case.harness for awaited in wait.awaited for pid in awaited.pids):
-            return True
-        if stack:
-            return belongs_to_runner(stack)
-        if case.watchdog_at_s is None or wait.expires_s is None:
-            return False
-        return abs(wait.expires_s - case.watchdog_at_s) < _WATCHDOG_SLACK_S
 
     def _promise(self, step: Step, visited: set[int]) -> tuple[bool, ...]:
         """Of several threads, the one blocked for good in the user's own code is the likeliest cause."""
@@ -206,31 +221,23 @@ class WaitGraph:
         # Any thread of the other process could act, unless it is a library's idle pool.
         others = [each for each in self._processes[step.target.pid].threads if each is not step.target]
         unread = self.stack(step.target) is None
-        return not any(unread or self.stack(each) for each in others if not self._is_runners(each))
+        return not any(unread or self.stack(each) for each in others if self.role(each) not in CHORES)
 
 
-def belongs_to_runner(stack: ThreadStack) -> bool:
-    """For any thread but the test's own."""
-    return stack.name.startswith("pytest_timeout") or _only_in(stack, ("execnet/", "pytest_rerunfailures"))
+def awaited_pids(threads: Iterable[Thread], thing: Thing | None = None) -> set[int]:
+    ends = (each for thread in threads for each in thread.wait.awaited if thing in (None, each.thing))
+    return set[int]().union(*{id(each.pids): each.pids for each in ends}.values())
+
+
+def _port(awaited: Awaited) -> str:
+    return awaited.name.rpartition(":")[2]
 
 
 def _works_for_others(thread: Thread, stack: ThreadStack) -> bool:
     # Before Python 3.12, asyncio waits for each child in a thread.
-    reaps_for_asyncio = thread.wait.call is Call.CHILD and _only_in(stack, ("asyncio/",))
-    runs_task = stack.is_inside("concurrent/futures/thread.py", "run") or (in_pool(stack) and bool(stack.own_frame))
-    return stack.may_wake or reaps_for_asyncio or runs_task
-
-
-def only_beats(stack: ThreadStack) -> bool:
-    """It is in code of the user's that does nothing but wait and log, or in a library's monitor thread."""
-    if stack.may_wake or stack.retries or in_pool(stack):
-        return False
-    return stack.own_frame is not None or _only_in(stack, ("tqdm/",))
-
-
-def in_pool(stack: ThreadStack) -> bool:
-    return any(frame.file.startswith(_POOLS) for frame in stack.frames)
-
-
-def _only_in(stack: ThreadStack, libraries: tuple[str, ...]) -> bool:
-    return stack.own_frame is None and any(frame.file.startswith(libraries) for frame in stack.frames)
+    reaps_for_asyncio = thread.wait.call is Call.CHILD and any(
+        each.file.startswith("asyncio/") for each in stack.frames
+    )
+    in_pool = any(each.file.startswith(_POOLS) for each in stack.frames)
+    runs_task = in_pool and stack.caller is not None and not stack.caller.file.startswith(_POOLS)
+    return reaps_for_asyncio or runs_task or stack.is_inside("multiprocessing/queues.py", "_feed")

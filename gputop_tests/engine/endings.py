@@ -10,15 +10,15 @@ from dataclasses import replace
 import psutil
 
 from gputop_tests.diagnosis import crashes, stacks
-from gputop_tests.diagnosis.case import Finding, Level
+from gputop_tests.diagnosis.case import Finding, Grade, Level
+from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.engine import actions
 from gputop_tests.engine import evidence as evidences
 from gputop_tests.engine.roster import Roster
 from gputop_tests.engine.run import Run
-from gputop_tests.engine.worker import Watch
+from gputop_tests.engine.watch import Watch
 from gputop_tests.logformats.crashes import fatal_report, signal_in
 from gputop_tests.model import events as ev
-from gputop_tests.sources.runners.base import Runner
 from gputop_tests.sources.stacks.faulthandler import parse_stacks
 
 _Processes = list[psutil.Process]
@@ -27,9 +27,10 @@ _AFTERMATH_S = 1.0
 
 
 class Endings:
-    def __init__(self, run: Run, runners: list[Runner]) -> None:
+    def __init__(self, run: Run, roster: Roster, before_kill: Callable[[Watch], None]) -> None:
         self._run = run
-        self.roster = Roster(run, runners, self._on_death)
+        self._roster = roster
+        self._before_kill = before_kill
         self._under_way: list[tuple[Watch | None, Iterator[_Processes], _Processes]] = []
         self._ended_at: dict[int, float] = {}
         self._last_fatal = ""
@@ -51,7 +52,8 @@ class Endings:
             summary = f"Cannot end {watch.name} (pid {job.pid}): it belongs to another user. Run as that user or root."
             run.journal.warn_once("kill-refused", summary, job.pid, watch.name)
             return
-        self.roster.update_families()
+        self._roster.update_families()
+        self._before_kill(watch)
         # With no test named, the runner does not carry on after it.
         watch.runner.before_kill(replace(job, test=None) if watch.cancelled else job, report)
         self.announce(watch, reason, cause, report, title)
@@ -67,7 +69,7 @@ class Endings:
         kill = ev.Kill(worker=watch.name, test=watch.job.test, pids=tuple(sorted(watch.family)), reason=reason)
         kill.summary, kill.evidence, kill.place = summary, cause.evidence, cause.place
         self._run.journal.emit(kill)
-        self.roster.finish_test(watch, "failed", report)
+        self._roster.finish_test(watch, "failed", report)
 
     def end_run(self) -> None:
         """The root goes first, so that a script starts nothing more and xdist replaces nobody."""
@@ -85,7 +87,7 @@ class Endings:
         """Whether it waits for a worker that has just been ended."""
         dying = {pid for pid, other in self._run.watches.items() if other.ending}
         just_dead = {pid for pid, at in self._ended_at.items() if time.monotonic() - at < _AFTERMATH_S}
-        return not watch.dependencies.isdisjoint(dying | just_dead)
+        return not watch.inspection.dependencies.isdisjoint(dying | just_dead)
 
     def step(self) -> None:
         for entry in list(self._under_way):
@@ -126,15 +128,15 @@ class Endings:
         self.gave_up |= self._run.target.pid in pids
         if watch and watch.job.pid in pids:
             watch.runner.abandon(watch.job)
-            self.roster.remove(watch)
+            self._roster.remove(watch)
 
-    def _on_death(self, watch: Watch) -> None:
+    def on_death(self, watch: Watch) -> None:
         run, job = self._run, watch.job
         if watch.ending or self.closing:
             return
-        self.roster.read_output(watch, time.monotonic())
+        self._roster.read_output(watch, time.monotonic())
         alone = job.stand_in or (len(run.watches) == 1 and not job.coordinator and not job.idle)
-        output = watch.last_output if watch.capture else watch.last_output or run.last_output
+        output = watch.tests.last_output if watch.tests.capture else watch.tests.last_output or run.last_output
         fatal = self._fatal_report(watch, alone)
         code = run.target.exit_code if job.pid == run.target.pid else None
         if watch.death or code is not None:
@@ -142,18 +144,24 @@ class Endings:
         else:
             number = signal_in(fatal)
         # Seen only from outside, a worker that is gone may simply have finished.
-        if run.journal.state.cancel or (number is None and (job.finished or not watch.running or not job.stack_file)):
+        if run.journal.state.cancel or (
+            number is None and (job.finished or not watch.tests.running or not job.stack_file)
+        ):
             if not run.journal.state.cancel:
-                self.roster.finish_test(watch, "unknown")
+                self._roster.finish_test(watch, "unknown")
             return
         self._crashed(watch, number, output, fatal)
-        if watch.death is None and watch.family - {job.pid} and run.settings.on_hang == "kill":
+        if (
+            watch.death is None
+            and watch.family - {job.pid}
+            and "kill" in (run.settings.on_hang, run.settings.on_suspect)
+        ):
             # Its parent has not noticed, because a forked child still holds their pipe.
             self._start(watch, self._family(job.pid, with_workers=False), None)
 
     def _fatal_report(self, watch: Watch, alone: bool) -> str:
         """faulthandler writes past pytest's capture, into the run's own output, and does not say for whom."""
-        if own := fatal_report(watch.last_output):
+        if own := fatal_report(watch.tests.last_output):
             return own
         report, test = fatal_report(self._run.last_output), watch.job.test
         names_test = test is not None and os.path.basename(test.partition("::")[0]) in report
@@ -166,13 +174,15 @@ class Endings:
         run, job, state = self._run, watch.job, self._run.journal.state
         kernel = [each for each in state.kernel if each.pid == job.pid]
         subject = f"{watch.name}, in {job.test}," if job.test else watch.name
-        warnings = [*watch.warnings, *run.warnings]
-        failures = "\n".join(each.detail for each in watch.earlier_tests if each.detail)
-        summary = crashes.summary(subject, number, output, watch.file_limit, warnings, kernel, failures)
+        warnings = [*watch.readings.warnings, *run.warnings]
+        failures = "\n".join(each.detail for each in watch.tests.earlier if each.detail)
+        summary = crashes.summary(subject, number, output, watch.readings.file_limit, warnings, kernel, failures)
         facts = tuple(each.summary for each in state.notices if each.kind in warnings)
         current = [stack for stack in parse_stacks(job.pid, fatal) if stack.running]
         groups = stacks.group(current, {job.pid: watch.name}, {}, None)
-        evidence = evidences.Evidence(Finding(Level.HANG, "crash", summary=summary, facts=facts), groups)
+        evidence = evidences.Evidence(
+            Finding(Grade.PROVEN, Level.HANG, Kind.CRASH, summary=summary, facts=facts), groups
+        )
         evidence.changes = run.past_runs.changes(job.test, state) if job.test else ()
         text = evidences.render(run, watch, "crash", evidence)
         path = run.journal.recorder.save(run.journal.recorder.evidence_name(watch.name, "crash"), text)
@@ -181,4 +191,4 @@ class Endings:
         crash.place = current[0].own_frame if current else None
         run.journal.emit(crash)
         watch.runner.after_crash(job, text)
-        self.roster.finish_test(watch, "failed", text)
+        self._roster.finish_test(watch, "failed", text)

@@ -7,17 +7,18 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 import psutil
 
-from gputop_tests.diagnosis import stacks
-from gputop_tests.diagnosis.case import Finding
+from gputop_tests.diagnosis import policy, stacks
+from gputop_tests.diagnosis.case import Case, Finding
 from gputop_tests.engine import actions
+from gputop_tests.engine.observer import Observer
 from gputop_tests.engine.run import Run
-from gputop_tests.engine.worker import Watch
+from gputop_tests.engine.watch import Watch
 from gputop_tests.model.processes import Call, Process, Scene
 from gputop_tests.model.render import stack_text
 from gputop_tests.model.stacks import StackGroup, ThreadStack
@@ -29,8 +30,6 @@ from gputop_tests.sources.stacks.tools import StackError
 
 NATIVE_BUDGET_S, TOOL_TIMEOUT_S = 15.0, 8.0
 OUTPUT_LINES = 30
-# A tool would block on these, or fight another for them.
-_UNPAUSABLE = (Call.STOPPED, Call.SUSPENDED, Call.DEBUGGER)
 
 
 class Care(Enum):
@@ -54,34 +53,37 @@ class Evidence:
     changes: tuple[str, ...] = ()
     hook_output: str = ""
 
+    def add_facts(self, facts: Iterable[str]) -> None:
+        self.finding = replace(self.finding, facts=(*facts, *self.finding.facts))
+
 
 def quick(watch: Watch, scene: Scene, finding: Finding) -> Evidence:
     """From what has been read already."""
     found = {pid: process.stacks for pid, process in scene.processes.items() if pid in watch.family}
     evidence = Evidence(finding)
-    if not found.get(watch.job.pid) and watch.stacks and watch.stacks_test is watch.running:
-        found[watch.job.pid] = watch.stacks
-        evidence.notes.append(f"The stack is from {duration(time.monotonic() - watch.stacks_at)} earlier.")
+    if not found.get(watch.job.pid) and watch.inspection.stacks and watch.inspection.stacks_test is watch.tests.running:
+        found[watch.job.pid] = watch.inspection.stacks
+        evidence.notes.append(f"The stack is from {duration(time.monotonic() - watch.inspection.stacks_at)} earlier.")
     evidence.groups = _group(watch, scene, found)
     return evidence
 
 
 def thorough(
-    run: Run, watch: Watch, scene: Scene, finding: Finding, handles: Mapping[int, psutil.Process], care: Care
+    watch: Watch, observer: Observer, case: Case, finding: Finding, handles: Mapping[int, psutil.Process], care: Care
 ) -> Evidence:
     """With native frames, which takes a pause."""
-    evidence, found = Evidence(finding), {}
+    evidence, found, scene = Evidence(finding), {}, case.scene
     give_up_at = time.monotonic() + NATIVE_BUDGET_S
     for pid in sorted(handles.keys() & scene.processes.keys(), key=lambda pid: pid != watch.job.pid):
         process = scene.processes[pid]
         found[pid] = process.stacks
-        if reason := _why_not_pause(run, process, care, give_up_at):
+        if reason := _why_not_pause(watch, case, process, care, give_up_at):
             evidence.notes.append(f"No native frames for pid {pid}: {reason}.")
         else:
             with actions.pausing(handles[pid]):
-                found[pid] = watch.observer.with_rank(pid, _native_stacks(process, evidence.notes))
+                found[pid] = observer.with_rank(pid, _native_stacks(process, evidence.notes))
     if not found.get(watch.job.pid):
-        found[watch.job.pid] = watch.observer.ask_probe(again=True)
+        found[watch.job.pid] = observer.ask_probe(again=True)
     if not any(found.values()):
         earlier = quick(watch, scene, finding)
         evidence.notes += earlier.notes
@@ -96,15 +98,15 @@ def thorough(
 
 
 def render(run: Run, watch: Watch, title: str, evidence: Evidence) -> str:
-    job, finding, running = watch.job, evidence.finding, watch.running
+    job, finding, running = watch.job, evidence.finding, watch.tests.running
     about = [f"worker  {watch.name} (pid {job.pid})", f"phase   {job.phase}"]
     if test := job.test or (running and running.test):
         about.append(f"test    {test}")
     if running:
         usual = "" if running.usual_s is None else f", usually {duration(running.usual_s)}"
-        about.append(f"time    {duration(time.monotonic() - watch.test_began_at)} in this test{usual}")
-    earlier = [f"{each.outcome:8}{duration(each.duration_s):>8}  {each.test}" for each in watch.earlier_tests]
-    output = watch.last_output if watch.capture or watch.last_output else run.last_output
+        about.append(f"time    {duration(watch.in_test_s(time.monotonic()))} in this test{usual}")
+    earlier = [f"{each.outcome:8}{duration(each.duration_s):>8}  {each.test}" for each in watch.tests.earlier]
+    output = watch.tests.last_output if watch.tests.capture or watch.tests.last_output else run.last_output
     sections = {
         "Who waits for whom": finding.chain,
         "Facts": finding.facts,
@@ -112,7 +114,7 @@ def render(run: Run, watch: Watch, title: str, evidence: Evidence) -> str:
         "Stacks, innermost first": stack_text(evidence.groups).splitlines(),
         "Not read": [*dict.fromkeys(evidence.notes), *run.unread],
         "Last output": last_lines(output),
-        f"Tests that this worker ran before (the last {len(earlier)} of {watch.tests_finished})": earlier,
+        f"Tests that this worker ran before (the last {len(earlier)} of {watch.tests.finished})": earlier,
         "GPU history, oldest first": _gpu_history(run, watch),
         "Kernel log": [message.summary for message in run.journal.state.kernel][-10:],
         "GPU variables": [f"{name}={value}" for name, value in evidence.variables.items()],
@@ -130,13 +132,13 @@ def last_lines(output: str) -> list[str]:
     return plain(output.replace("\r\n", "\n").replace("\r", "\n")).strip("\n").splitlines()[-OUTPUT_LINES:]
 
 
-def _why_not_pause(run: Run, process: Process, care: Care, give_up_at: float) -> str | None:
-    if run.settings.readonly:
+def _why_not_pause(watch: Watch, case: Case, process: Process, care: Care, give_up_at: float) -> str | None:
+    if watch.settings.readonly:
         return "--readonly forbids the pause that they need"
-    if any(thread.uninterruptible or thread.wait.call in _UNPAUSABLE for thread in process.threads):
+    if not policy.can_be_paused(process):
         return "it cannot be paused in this state"
-    guarded = [each for each in process.threads if care is Care.EVERY_THREAD or each.tid == process.pid]
-    if care is not Care.NONE and any(thread.wait.fragile for thread in guarded):
+    main_minds = any(each.wait.fragile for each in process.threads if each.tid == process.pid)
+    if (care is not Care.NONE and main_minds) or (care is Care.EVERY_THREAD and not policy.may_pause(case, process)):
         return "a pause could interrupt one of its system calls, and it may be healthy"
     return "the family is too large to read them all in time" if time.monotonic() > give_up_at else None
 
@@ -149,14 +151,19 @@ def _native_stacks(process: Process, notes: list[str]) -> tuple[ThreadStack, ...
         except StackError as error:
             notes.append(f"No native frames for pid {process.pid}: {error}.")
     mixed = {stack.tid for stack in python if any(frame.native for frame in stack.frames)}
-    if len(mixed) >= len(process.threads):
+    # py-spy loses a thread that spins on the clock, as a device wait does.
+    spinning = {thread.tid for thread in process.threads if thread.wait.call is Call.RUNNING}
+    if len(mixed - spinning) >= len(process.threads):
         return python
     try:
-        rest = [stack for stack in native.read_stacks(process.pid, TOOL_TIMEOUT_S) if stack.tid not in mixed]
+        unwound = {stack.tid: stack for stack in native.read_stacks(process.pid, TOOL_TIMEOUT_S)}
     except StackError as error:
         notes.append(f"No native-only threads for pid {process.pid}: {error}.")
         return python
-    return (*python, *rest)
+    before = {stack.tid: stack for stack in process.stacks}
+    redone = {tid: stacks.under_python(unwound[tid], before[tid]) for tid in spinning & unwound.keys() & before.keys()}
+    rest = (stack for tid, stack in unwound.items() if tid not in mixed and tid not in redone)
+    return (*redone.values(), *(stack for stack in python if stack.tid not in redone), *rest)
 
 
 def _group(watch: Watch, scene: Scene, found: Mapping[int, Sequence[ThreadStack]]) -> tuple[StackGroup, ...]:
@@ -172,7 +179,7 @@ def _group(watch: Watch, scene: Scene, found: Mapping[int, Sequence[ThreadStack]
 def _gpu_history(run: Run, watch: Watch) -> list[str]:
     lines = []
     history = list(run.gpu_history)
-    for use in watch.gpus[:8]:
+    for use in watch.readings.gpus[:8]:
         readings = [gpu for _, gpus in history for gpu in gpus if gpu.index == use.gpu.index] or [use.gpu]
         span = duration(history[-1][0] - history[0][0]) if history else "0 s"
         memory = "" if use.gpu.vram_used is None else f", {size(use.gpu.vram_used)} in use"

@@ -2,195 +2,149 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable
 from functools import partial
 
-from gputop_tests.diagnosis import stacks, trails
-from gputop_tests.diagnosis.case import TIMER_HORIZON, Case, Finding, Level
-from gputop_tests.diagnosis.spin import Spin
+from gputop_tests.diagnosis import effort, stacks
+from gputop_tests.diagnosis.case import Case, Finding, Grade, Level
+from gputop_tests.diagnosis.effort import Effort
+from gputop_tests.diagnosis.kinds import Kind
+from gputop_tests.diagnosis.trails import Memory
 from gputop_tests.diagnosis.verdict import diagnose
 from gputop_tests.engine.background import Pool
-from gputop_tests.engine.roster import Roster
+from gputop_tests.engine.observer import Assignment, Observer
 from gputop_tests.engine.run import LONGEST_POLL_S, Run
-from gputop_tests.engine.worker import Watch
+from gputop_tests.engine.watch import Watch
 from gputop_tests.model import events as ev
-from gputop_tests.model.processes import Scene
 from gputop_tests.model.stacks import ThreadStack
 from gputop_tests.sources.waits.inspector import Bounds, under_debugger
 
 # A scene is not taken in one instant, so a verdict needs two in a row that agree.
 _CONFIRM_AFTER_S = 0.15
-_STUCK_INSPECTION_S = 15.0
+_STUCK_INSPECTION_S = 30.0
 # py-spy costs 15 to 50 ms of CPU, so the stacks that no verdict needs are rationed.
 _ROTATION_S, _VIEWED_ROTATION_S, _ROTATION_BURST = 30.0, 0.7, 4
 _SAME_WORKER_S = 2.0
-_SPIN_SAMPLE_GAP_S = 0.05
+_DEBUGGED = Finding(Grade.PROGRESS, Level.HEALTHY, Kind.DEBUGGER)
 
 _Stacks = tuple[ThreadStack, ...]
+_Look = tuple[Case, Memory, Effort, Finding]
 
 
 class Judge:
-    """``on_finding`` gets each finding that the one before it agrees with."""
-
-    def __init__(
-        self, run: Run, roster: Roster, on_finding: Callable[[Watch, Finding], None], timer_horizon_s: float | None
-    ) -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
-        self._roster = roster
-        self._on_finding = on_finding
-        self._timer_horizon_s = timer_horizon_s
-        self._pool = Pool(
-            "inspection",
-            run.journal,
-            width=min(4, os.cpu_count() or 1) + 1,
-            patience_s=2.0,
-            give_up_s=_STUCK_INSPECTION_S,
-        )
+        width = min(4, os.cpu_count() or 1) + 1
+        self._pool = Pool("inspection", run.journal, width, patience_s=2.0, give_up_s=_STUCK_INSPECTION_S)
         self._ours = frozenset(filter(None, [os.getpid(), run.target.keeper]))
         self._rotation_at = 0.0
         self.focus = ""
+        # It gets each finding that the one before it agrees with.
+        self.on_finding: Callable[[Watch, Case, Finding], None] = lambda watch, case, finding: None
 
     @property
     def is_swamped(self) -> bool:
         return self._pool.is_swamped
 
-    def hang_after_s(self, watch: Watch) -> float:
-        return watch.hang_after_s(self._run.settings.hang_after)
-
     def tick(self, now: float) -> None:
         self._pool.pump()
         for watch in self._run.watches.values():
-            if not watch.judged or watch.collecting or watch.gone_at is not None:
-                continue
-            hang_after_s = self.hang_after_s(watch)
-            if self._is_due(watch, now, hang_after_s):
+            _drop_what_is_outdated(watch)
+            is_free = not watch.proceedings.collecting and not watch.proceedings.doomed and watch.gone_at is None
+            if watch.readings.judged and is_free and _is_due(watch, now):
                 self.inspect(watch)
-            elif watch.spin.wants_sample(now, hang_after_s):
-                self._sample_spin(watch)
         self._rotate(now)
 
     def inspect(self, watch: Watch) -> None:
-        if watch.inspecting:
+        inspection, now, steps = watch.inspection, time.monotonic(), watch.job.steps
+        if inspection.under_way:
             return
-        now, hang_after_s, observer = time.monotonic(), self.hang_after_s(watch), watch.observer
-        quiet_s, family, steps = watch.quiet_s(now, hang_after_s), watch.family, watch.job.steps
-        watch.inspecting, watch.inspecting_from, bounds = True, now, self.bounds()
-        stale = now - watch.stacks_at >= min(hang_after_s / 8, 3)
-        with_stacks = quiet_s >= hang_after_s or (quiet_s >= hang_after_s / 2 and stale)
+        quiet_s, hang_after_s, observer = watch.quiet_s(now), watch.hang_after_s, self._observer(watch)
+        last_began_at, inspection.under_way, inspection.began_at = inspection.began_at, True, now
+        stale = now - inspection.stacks_at >= min(hang_after_s / 8, 3)
+        all_stacks = quiet_s >= hang_after_s or (quiet_s >= hang_after_s / 2 and stale)
+        task = self.assignment(watch, all_stacks, may_signal=quiet_s >= hang_after_s, may_pause=True)
 
-        def work() -> tuple[Scene, bool]:
-            scene = observer.scene(family, bounds, with_stacks, quiet_s >= hang_after_s)
-            return scene, under_debugger(watch.job.pid)
+        def work() -> _Look:
+            case, memory = observer.look(task)
+            return case, memory, effort.account(case).overall, _DEBUGGED if under_debugger(case.pid) else diagnose(case)
 
-        def done(result: tuple[Scene, bool] | None) -> None:
-            watch.inspecting, watch.inspected_at = False, time.monotonic()
-            if result is None:
+        def done(look: _Look | None) -> None:
+            inspection.under_way, inspection.ended_at = False, time.monotonic()
+            if look is None:
                 # Reading its memory has blocked, as it does while a wedged driver holds the process's map.
-                watch.observer = self._roster.new_observer(watch.job, watch.handle, shallow=True)
-            elif steps == watch.job.steps == watch.steps and not watch.ending and not watch.collecting:
-                self._consider(watch, *result)
+                inspection.observer = self.new_observer(watch, shallow=True)
+            elif steps == watch.job.steps == watch.readings.steps and not (
+                watch.ending or watch.proceedings.collecting
+            ):
+                self._consider(watch, last_began_at, *look)
 
         self._pool.submit(work, done)
 
-    def case(self, watch: Watch, history: trails.Trails, now: float) -> Case:
-        run, job, hang_after_s = self._run, watch.job, self.hang_after_s(watch)
+    def assignment(self, watch: Watch, all_stacks: bool, may_signal: bool, may_pause: bool) -> Assignment:
+        run, job, readings, now = self._run, watch.job, watch.readings, time.monotonic()
         others = [each for each in run.watches.values() if each is not watch and each.gone_at is None]
-        # A coordinator defers to nobody: it is judged only when the others are idle or wait for it.
-        busy = {} if job.coordinator else {each.job.pid: each.name for each in others if not each.job.idle}
-        samples = watch.spin.confirmed(now, hang_after_s)
-        doubt = watch.gpu_doubt
-        return Case(
+        restless_at, restless_gpu = readings.restless_gpu
+        case = Case(
             worker=watch.name,
             pid=job.pid,
             tid=watch.lead_tid,
             test=job.test,
             phase=job.phase,
-            family=_with_newborn(watch.family, history.scene, run.watches),
-            quiet_s=watch.quiet_s(now, hang_after_s),
-            hang_after_s=hang_after_s,
-            timer_horizon_s=self._timer_horizon_s or TIMER_HORIZON * (job.hang_after_s or run.settings.hang_after),
-            history=history,
-            cpu_pct=watch.cpu_pct,
-            gpus=watch.gpus,
-            doubtful_gpu=doubt[1] if doubt and now - doubt[0] < hang_after_s else None,
-            spin=Spin(watch.spinner, samples) if samples and watch.spinner else None,
-            repeated_line=watch.repeats.repeating(now, hang_after_s / 2),
-            colleagues=busy,
+            family=watch.family,
+            quiet_s=watch.quiet_s(now),
+            hang_after_s=watch.hang_after_s,
+            patience_s=watch.patience_s,
+            cpu_pct=readings.cpu_pct,
+            gpus=readings.gpus,
+            restless_gpu=restless_gpu,
+            gpus_idle_s=now - restless_at if restless_gpu else 0.0,
+            repeated_line=watch.tests.repeats.repeating(now, watch.hang_after_s / 2),
+            housekeeping=run.settings.housekeeping,
+            # A coordinator defers to nobody: it is judged only when the others are idle or wait for it.
+            colleagues={} if job.coordinator else {each.job.pid: each.name for each in others if not each.job.idle},
             harness=frozenset(each.job.pid for each in others if each.job.coordinator != job.coordinator),
             monitor=self._ours,
-            watchdog_at_s=watch.test_began_at + job.watchdog_s if job.watchdog_s else None,
-            bystander_works=now - watch.bystander_meter.worked_at < hang_after_s,
+            watchdog_at_s=watch.tests.began_at + job.watchdog_s if job.watchdog_s else None,
+            runner_has_alarm=job.has_alarm,
+            bystander_works=now - readings.bystander_meter.worked_at < watch.hang_after_s,
         )
+        bounds = Bounds(self._ours, frozenset(pid for pid, each in run.watches.items() if each.job.coordinator))
+        handles = {pid: run.table.tracked[pid].handle for pid in watch.family if pid in run.table.tracked}
+        return Assignment(case, watch.inspection.memory, bounds, handles, all_stacks, may_signal, may_pause)
 
-    def bounds(self) -> Bounds:
-        return Bounds(self._ours, frozenset(pid for pid, each in self._run.watches.items() if each.job.coordinator))
+    def new_observer(self, watch: Watch, shallow: bool = False) -> Observer:
+        run = self._run
+        return Observer(watch.job, watch.handle, run.holders, run.journal, run.settings.readonly, shallow)
 
-    def _is_due(self, watch: Watch, now: float, hang_after_s: float) -> bool:
-        quiet_s, since_s = watch.quiet_s(now, hang_after_s), now - watch.inspected_at
-        if watch.is_spinning(now, hang_after_s):
-            return watch.verdict is None
-        if quiet_s < min(hang_after_s / 4, 5):
-            return False
-        if watch.verdict:
-            awaits_kill = watch.awaits_kill(self._run.settings)
-            return since_s >= (min(hang_after_s / 6, 2) if awaits_kill else hang_after_s / 6)
-        if quiet_s >= hang_after_s:
-            return since_s >= min(hang_after_s / 8, 2) or quiet_s - since_s < hang_after_s
-        if not (watch.ran_at > watch.inspecting_from or watch.dependencies or watch.bystanders):
-            # It is where it was. Hundreds of workers can be in this state at once.
-            return since_s >= hang_after_s / 4
-        # A move counts from when it is seen, so the gap between looks adds to the time that a verdict takes.
-        return since_s >= min(hang_after_s / 6, 1.5)
+    def _observer(self, watch: Watch) -> Observer:
+        watch.inspection.observer = watch.inspection.observer or self.new_observer(watch)
+        return watch.inspection.observer
 
-    def _consider(self, watch: Watch, scene: Scene, debugged: bool) -> None:
-        run, now = self._run, time.monotonic()
-        watch.history = trails.extend(watch.history, scene)
-        before = watch.finding
-        finding = Finding(Level.HEALTHY, "debugger") if debugged else diagnose(self.case(watch, watch.history, now))
-        watch.finding = finding
-        if watch.running:
-            run.table.trace_to(watch.job.pid, finding.dependencies, now - watch.test_began_at + LONGEST_POLL_S)
+    def _consider(
+        self, watch: Watch, last_began_at: float, case: Case, memory: Memory, cpu: Effort, finding: Finding
+    ) -> None:
+        run, now, inspection = self._run, time.monotonic(), watch.inspection
+        before, inspection.finding, inspection.memory = inspection.finding, finding, memory
+        _weigh_cpu(watch, cpu, last_began_at)
+        if watch.tests.running:
+            run.table.trace_to(watch.job.pid, finding.dependencies, now - watch.tests.began_at + LONGEST_POLL_S)
         barriers = {*self._ours, run.target.pid, *run.watches}
-        watch.dependencies, watch.bystanders = (
+        inspection.dependencies, inspection.bystanders = (
             frozenset(run.table.with_descendants(pids, barriers)) - watch.family if pids else pids
             for pids in (finding.dependencies, finding.bystanders)
         )
-        if process := scene.processes.get(watch.job.pid):
+        if process := case.scene.processes.get(watch.job.pid):
             self._note_stacks(watch, process.stacks, watch.job.steps)
         if finding.level is Level.HEALTHY:
-            watch.progress_at, watch.cancelled = now, False
-            watch.spin.reset(now)
+            inspection.worked_at = now
         if finding.level in (Level.HANG, Level.SUSPECT) and (before is None or before.level is not finding.level):
             run.journal.call_later(_CONFIRM_AFTER_S, partial(self.inspect, watch))
         else:
-            self._on_finding(watch, finding)
-
-    def _sample_spin(self, watch: Watch) -> None:
-        tracked = self._run.table.tracked
-        busy = {pid: tracked[pid].usage.cpu_s for pid in watch.family if pid in tracked}
-        if watch.sampling or not any(busy.values()):
-            return
-        # Among ranks that all spin, stay with one.
-        if watch.spinner is None or busy.get(watch.spinner, 0.0) < max(busy.values()) / 3:
-            watch.spinner = max(busy, key=busy.__getitem__)
-        pid, steps, observer = watch.spinner, watch.job.steps, watch.observer
-        watch.sampling = True
-        self._rotation_at = max(self._rotation_at, time.monotonic())
-
-        def done(result: tuple[Hashable, _Stacks] | None) -> None:
-            watch.sampling = False
-            now, hang_after_s = time.monotonic(), self.hang_after_s(watch)
-            if result and steps == watch.job.steps:
-                watch.spin.sampled(now, result[0])
-                if pid == watch.job.pid:
-                    self._note_stacks(watch, result[1], steps)
-                if watch.spin.wants_sample(now, hang_after_s) and not watch.spin.has_enough:
-                    self._run.journal.call_later(_SPIN_SAMPLE_GAP_S, partial(self._sample_spin, watch))
-
-        work = partial(observer.activity, pid, tracked[pid].counters.name, bool(watch.gpus))
-        self._pool.submit(work, done)
+            self.on_finding(watch, case, finding)
 
     def _rotate(self, now: float) -> None:
         """Every worker's stack in turn, for the TUI, the recording and a job that is cancelled without warning."""
@@ -200,36 +154,86 @@ class Judge:
             due = [
                 watch
                 for watch in run.watches.values()
-                if watch.judged
-                and not watch.sampling
-                and now - max(watch.stacks_at, watch.phase_began_at - _SAME_WORKER_S / 2) >= _SAME_WORKER_S
+                if watch.readings.judged
+                and not watch.inspection.sampling
+                and now - max(watch.inspection.stacks_at, watch.readings.phase_began_at - _SAME_WORKER_S / 2)
+                >= _SAME_WORKER_S
                 and watch.job.pid in run.table.tracked
             ]
             if not due:
                 return
             watch = min(
-                due, key=lambda each: (each.name != self.focus, each.stacks_test is each.running, each.stacks_at)
+                due,
+                key=lambda each: (
+                    each.name != self.focus,
+                    each.inspection.stacks_test is each.tests.running,
+                    each.inspection.stacks_at,
+                ),
             )
             self._rotation_at = max(self._rotation_at, now - _ROTATION_BURST * pace_s) + pace_s
-            watch.sampling, watch.stacks_at = True, now
+            watch.inspection.sampling, watch.inspection.stacks_at = True, now
             name = run.table.tracked[watch.job.pid].counters.name
-            work = partial(watch.observer.read_stacks, watch.job.pid, name, for_verdict=False)
+            work = partial(self._observer(watch).read_stacks, watch.job.pid, name)
             self._pool.submit(work, partial(self._rotated, watch, watch.job.steps))
 
     def _rotated(self, watch: Watch, steps: int, found: _Stacks | None) -> None:
-        watch.sampling = False
+        watch.inspection.sampling = False
         self._note_stacks(watch, found or (), steps)
 
     def _note_stacks(self, watch: Watch, found: _Stacks, steps: int) -> None:
         if found and steps == watch.job.steps and self._run.watches.get(watch.job.pid) is watch:
-            watch.stacks, watch.stacks_at, watch.stacks_test = found, time.monotonic(), watch.running
-            if lead := watch.lead_stack:
+            watch.inspection.stacks, watch.inspection.stacks_at, watch.inspection.stacks_test = (
+                found,
+                time.monotonic(),
+                watch.tests.running,
+            )
+            if lead := next((stack for stack in found if stack.tid == watch.lead_tid), None):
                 self._run.journal.emit(
                     ev.Stack(worker=watch.name, test=watch.job.test, frames=stacks.fold(lead.frames))
                 )
 
 
-def _with_newborn(family: frozenset[int], scene: Scene | None, workers: Collection[int]) -> frozenset[int]:
-    """A scene can be newer than the last tick."""
-    processes = scene.processes.values() if scene else ()
-    return family | {each.pid for each in processes if each.parent in family and each.pid not in workers}
+def _drop_what_is_outdated(watch: Watch) -> None:
+    """Once it is on to something new, nothing that was learnt about its waits still holds."""
+    inspection, readings = watch.inspection, watch.readings
+    if inspection.memory.scenes and readings.moved_at > inspection.began_at:
+        inspection.memory, inspection.cpu_is_idle, inspection.was_unsure = Memory(), False, False
+        inspection.finding = None if watch.excuse else inspection.finding
+    if readings.restarted_at > inspection.began_at and (inspection.finding or inspection.dependencies):
+        inspection.memory, inspection.finding = Memory(), None
+        inspection.dependencies = inspection.bystanders = frozenset()
+
+
+def _weigh_cpu(watch: Watch, cpu: Effort, last_began_at: float) -> None:
+    """Settle whether the CPU time up to this look was progress. One look that cannot tell changes nothing."""
+    inspection, computed_at = watch.inspection, watch.readings.meter.computed_at
+    if cpu is Effort.CHORE:
+        inspection.cpu_is_idle = True
+    elif cpu is Effort.WORK or inspection.was_unsure:
+        inspection.cpu_is_idle = False
+        inspection.worked_at = max(
+            inspection.worked_at, computed_at if cpu is Effort.WORK else min(computed_at, last_began_at)
+        )
+        if computed_at > max(last_began_at, watch.readings.moved_at):
+            inspection.memory = inspection.memory.after_work()
+    inspection.was_unsure = cpu is Effort.UNSURE
+
+
+def _is_due(watch: Watch, now: float) -> bool:
+    inspection, readings, hang_after_s = watch.inspection, watch.readings, watch.hang_after_s
+    quiet_s, since_s = watch.quiet_s(now), now - inspection.ended_at
+    if not inspection.cpu_is_idle and readings.meter.computed_at > max(readings.moved_at, inspection.began_at):
+        # It uses CPU, and that may be a spin.
+        return min(since_s, now - readings.moved_at) >= min(hang_after_s / 5, 5)
+    if quiet_s < min(hang_after_s / 4, 5) and not inspection.cpu_is_idle:
+        return False
+    if watch.proceedings.verdict:
+        patience_ran_out = quiet_s - since_s < watch.patience_s <= quiet_s
+        return patience_ran_out or since_s >= min(hang_after_s / 6, 2 if watch.awaits_kill(now) else math.inf)
+    if quiet_s >= hang_after_s:
+        return since_s >= min(hang_after_s / 8, 2) or quiet_s - since_s < hang_after_s
+    if not (readings.ran_at > inspection.began_at or inspection.dependencies or inspection.bystanders):
+        # It is where it was. Hundreds of workers can be in this state at once.
+        return since_s >= hang_after_s / 4
+    # A move counts from when it is seen, so the gap between looks adds to the time that a verdict takes.
+    return since_s >= min(hang_after_s / 6, 5 if inspection.cpu_is_idle else 1.5)

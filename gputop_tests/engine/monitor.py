@@ -14,14 +14,17 @@ from functools import partial
 
 from gputop_tests import __version__
 from gputop_tests.diagnosis import policy
+from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.engine.endings import Endings
 from gputop_tests.engine.incidents import Hook, Incidents
 from gputop_tests.engine.journal import Journal
+from gputop_tests.engine.judge import Judge
+from gputop_tests.engine.roster import Roster
 from gputop_tests.engine.run import LONGEST_POLL_S, PastRuns, Run
 from gputop_tests.engine.sampler import Sampler
 from gputop_tests.engine.shutdown import JunitWriter, Shutdown
 from gputop_tests.engine.target import Target
-from gputop_tests.engine.worker import LAST_OUTPUT_CHARACTERS, Watch
+from gputop_tests.engine.watch import LAST_OUTPUT_CHARACTERS, Watch
 from gputop_tests.model import events as ev
 from gputop_tests.model.ports import Command
 from gputop_tests.model.settings import Settings
@@ -46,7 +49,10 @@ class Outcome:
 
 
 class Monitor:
-    """``run`` takes over its thread. The other methods are for other threads, and for signal handlers."""
+    """``run`` takes over its thread. The other methods are for other threads, and for signal handlers.
+
+    ``is_brief`` says that --hang-after is too short for any hang but a proven one to be trusted.
+    """
 
     def __init__(
         self,
@@ -58,7 +64,7 @@ class Monitor:
         past_runs: PastRuns | None = None,
         hook: Hook | None = None,
         write_junit: JunitWriter | None = None,
-        timer_horizon_s: float | None = None,
+        is_brief: bool = False,
     ) -> None:
         _allow_many_files()
         self._viewed_interval_s = min(1.0, max(0.25, settings.hang_after / 8))
@@ -67,12 +73,14 @@ class Monitor:
         self._runners = runners
         table = ProcessTable(target.pid, target.keeper)
         self._run = run = Run(target, settings, journal, table, past_runs or PastRuns())
-        self._endings = Endings(run, runners)
-        self._roster = self._endings.roster
-        self._incidents = Incidents(run, self._roster, self._endings, hook, timer_horizon_s)
+        self._roster = Roster(run, runners)
         gpu_interval_s = self._unviewed_interval_s if settings.headless else self._viewed_interval_s
         self._sampler = Sampler(run, self._roster, gpu_interval_s)
-        self._shutdown = Shutdown(run, self._incidents, self._endings, write_junit)
+        self._endings = Endings(run, self._roster, self._sampler.before_kill)
+        self._judge = Judge(run)
+        self._incidents = Incidents(run, self._roster, self._judge, self._endings, hook, is_brief)
+        self._roster.on_death, self._judge.on_finding = self._endings.on_death, self._incidents.on_finding
+        self._shutdown = Shutdown(run, self._roster, self._incidents, self._endings, write_junit)
         self._ticked_at = time.monotonic()
         self._tick_due_at = self._ticked_at + _SHORTEST_TICK_S
         self._leaving = False
@@ -119,6 +127,7 @@ class Monitor:
         start = ev.RunStart(command=target.command, pid=target.pid, host=socket.gethostname(), cwd=target.cwd)
         start.mode, start.version, start.out = target.mode, __version__, str(journal.recorder.folder or "")
         start.hang_after_s, start.on_hang = run.settings.hang_after, run.settings.on_hang
+        start.patience_s, start.on_suspect = policy.patience_s(run.settings, None, None), run.settings.on_suspect
         start.readonly = run.settings.readonly
         with journal.guard("the GPU source"):
             start.gpus = self._sampler.gpus.first(_FIRST_GPU_READING_S)
@@ -133,7 +142,13 @@ class Monitor:
         is_tick, late_s = now >= self._tick_due_at, now - self._tick_due_at
         if is_tick:
             self._ticked_at, self._tick_due_at = now, now + self._viewed_interval_s
-            run.table.refresh({pid for each in run.watches.values() for pid in (*each.dependencies, *each.bystanders)})
+            run.table.refresh(
+                {
+                    pid
+                    for each in run.watches.values()
+                    for pid in (*each.inspection.dependencies, *each.inspection.bystanders)
+                }
+            )
         elif self._endings.under_way:
             run.table.prune()
         if is_tick and any(each.job.coordinator and pid not in run.table.parents for pid, each in run.watches.items()):
@@ -145,13 +160,13 @@ class Monitor:
         if not is_tick:
             return
         if late_s > _LATE_S:
-            for watch in run.watches.values():
-                watch.skip(late_s, now)
+            self._sampler.skip(late_s, now)
         self._roster.update_families()
         self._sampler.read(now, elapsed_s)
         self._incidents.withdraw(now)
         self._roster.bury(now)
-        self._incidents.tick(now)
+        self._incidents.tick()
+        self._judge.tick(now)
         self._enforce_budgets(now)
         run.journal.emit(self._sampler.sample(now))
         self._tick_due_at = now + self._next_interval_s(now)
@@ -164,9 +179,9 @@ class Monitor:
         for watch in run.watches.values():
             if watch.gone_at is not None or watch.job.hang_after_s or watch.job.timeout_s:
                 interval_s = min(interval_s, self._viewed_interval_s / 2)
-            elif watch.judged and (left_s := watch.progress_at + run.settings.hang_after - now) > 0:
+            elif watch.readings.judged and (left_s := watch.progress_at + run.settings.hang_after - now) > 0:
                 interval_s = min(interval_s, max(left_s, _SHORTEST_TICK_S))
-            if (left_s := self._budget_s(watch) + watch.test_began_at - now) > 0:
+            if (left_s := self._budget_s(watch) - watch.in_test_s(now)) > 0:
                 interval_s = min(interval_s, max(left_s, _SHORTEST_TICK_S))
         return interval_s
 
@@ -177,8 +192,7 @@ class Monitor:
             self._sampler.printed_bytes += printout.total_bytes
             run.last_output = (run.last_output + printout.text)[-2 * LAST_OUTPUT_CHARACTERS :]
             run.journal.emit(ev.Output(worker=None, text=printout.text, skipped=printout.skipped_bytes))
-            if len(run.watches) == 1 and not (only := next(iter(run.watches.values()))).capture:
-                only.printed(printout.text, now)
+            self._roster.run_printed(printout.text, now)
         self._roster.poll(printout.text)
         self._incidents.withdraw(now)
         if any(watch.death for watch in run.watches.values()):
@@ -187,16 +201,16 @@ class Monitor:
 
     def _enforce_budgets(self, now: float) -> None:
         for watch in list(self._run.watches.values()):
-            if now - watch.test_began_at > (budget_s := self._budget_s(watch)):
+            if watch.in_test_s(now) > (budget_s := self._budget_s(watch)):
                 self._incidents.kill(watch, "test-timeout", f"the test ran past its budget of {duration(budget_s)}")
 
     def _budget_s(self, watch: Watch) -> float:
         """Infinite when none applies just now."""
-        settings, job, running = self._run.settings, watch.job, watch.running
+        settings, job, running = self._run.settings, watch.job, watch.tests.running
         if running is None or job.test is None or watch.gone_at is not None or settings.readonly:
             return math.inf
         budget_s = policy.budget_s(settings, job.timeout_s, job.exempt, running.usual_s)
-        return budget_s if budget_s and watch.excuse != "debugger" else math.inf
+        return budget_s if budget_s and watch.excuse is not Kind.DEBUGGER else math.inf
 
     def _obey(self, command: Command) -> None:
         run = self._run
@@ -207,7 +221,7 @@ class Monitor:
             run.journal.warn("refused", f"Nothing was done to {command.worker or 'the run'}: {why}.", command.worker)
 
         if command.action == "focus":
-            self._incidents.judge.focus = command.worker
+            self._judge.focus = command.worker
         elif command.action != "dump" and run.settings.readonly and run.target.mode != "run":
             refuse("this monitor is read-only")
         elif command.action == "interrupt":

@@ -3,97 +3,120 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import sys
-from collections.abc import Callable, Collection, Hashable
-from dataclasses import replace
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 
 import psutil
 
-from gputop_tests.diagnosis import collectives
+from gputop_tests.diagnosis import collectives, effort, policy, trails
+from gputop_tests.diagnosis.case import Case
+from gputop_tests.diagnosis.progress import MAX_WINDOW_S
 from gputop_tests.engine import actions
-from gputop_tests.model.processes import Call, Process, Scene
+from gputop_tests.engine.journal import Journal
+from gputop_tests.model.processes import Call, Motion, Process, Scene
 from gputop_tests.model.stacks import ThreadStack
 from gputop_tests.sources.counters import cpu_clock_s
 from gputop_tests.sources.runners.base import Job
-from gputop_tests.sources.stacks import pyspy
-from gputop_tests.sources.stacks.tools import StackError
+from gputop_tests.sources.stacks import native, pyspy
+from gputop_tests.sources.stacks.motion import MotionReader
+from gputop_tests.sources.stacks.tools import StackError, advice
 from gputop_tests.sources.waits.holders import Holders
 from gputop_tests.sources.waits.inspector import Bounds, Inspector
 
 MAX_STACKED_PROCESSES = 80
-_CLOCK_LOOP = re.compile(r"while .*(time|monotonic|perf_counter|deadline)")
+# Each step of a look starts on no further process after this long.
+_STEP_BUDGET_S, _UNWIND_TIMEOUT_S = 3.0, 8.0
+# A loop may be caught outside its wait. After this many tries, a process is paused once in --hang-after.
+_QUICK_PAUSES = 6
 # A signal would cut these short in native code that does not try again.
 _INTERRUPTIBLE = (Call.SLEEP, Call.POLL, Call.EVENT_LOOP, Call.SIGNAL, Call.RUNNING)
 
 _Stacks = tuple[ThreadStack, ...]
 
 
+@dataclass(frozen=True)
+class Assignment:
+    """What one look starts from. Its case has no scene yet."""
+
+    case: Case
+    memory: trails.Memory
+    bounds: Bounds
+    handles: Mapping[int, psutil.Process]
+    # Every process's Python stacks are wanted, and not only those of the busy ones.
+    all_stacks: bool = True
+    may_signal: bool = False
+    may_pause: bool = False
+    # A dump wants stacks whatever the family is doing.
+    even_if_working: bool = False
+
+    def seeing(self, scene: Scene) -> tuple[Case, trails.Memory]:
+        # A scene can be newer than the last tick.
+        newborn = (each.pid for each in scene.processes.values() if each.parent in self.case.family)
+        family = self.case.family | (set(newborn) - self.case.harness - self.case.colleagues.keys())
+        memory = trails.extend(self.memory, scene, family, min(self.case.hang_after_s / 4, MAX_WINDOW_S / 2))
+        return replace(self.case, family=family, scene=scene, trails=memory.trails), memory
+
+
 class Observer:
+    """With ``shallow``, the family's memory is left alone, since reading it has blocked."""
+
     def __init__(
-        self,
-        job: Job,
-        handle: psutil.Process | None,
-        holders: Holders,
-        readonly: bool,
-        on_error: Callable[[int, StackError], None],
-        shallow: bool = False,
+        self, job: Job, handle: psutil.Process | None, holders: Holders, journal: Journal, readonly: bool, shallow: bool
     ) -> None:
         self._job = job
         self._handle = handle
+        self._journal = journal
         self._readonly = readonly
-        self._on_error = on_error
         self._shallow = shallow
         self._inspector = Inspector(holders, shallow)
         self._scene_at = 0.0
         # Each process's stacks, good for as long as it has not run.
         self._stacks: dict[int, tuple[float | None, _Stacks]] = {}
         self._ranks: dict[int, int | None] = {}
+        self._motion: dict[int, MotionReader] = {}
+        # How often each process has been paused for its native frames, and when last.
+        self._pauses: dict[int, tuple[int, float]] = {}
         # The probe's last answer, and the step of the test at which it was asked.
         self._asked: tuple[int, _Stacks] = (-1, ())
 
-    def scene(self, family: Collection[int], bounds: Bounds, stacks: bool, may_signal: bool) -> Scene:
-        inspect = partial(self._inspector.inspect, family, bounds, self._job.tid or self._job.pid)
+    def look(self, task: Assignment) -> tuple[Case, trails.Memory]:
+        """From the cheapest reading to the dearest, as far as it takes."""
+        inspect = partial(self._inspector.inspect, task.case.family, task.bounds, task.case.tid)
         first = scene = inspect()
-        known = {pid: self._cached(pid) for pid in first.processes}
-        wanted = list(first.processes)[:MAX_STACKED_PROCESSES] if stacks and not self._shallow else []
-        fresh = {pid: self.read_stacks(pid, first.processes[pid].name) for pid in wanted if known[pid] is None}
-        if any(fresh.values()):
+        self._forget_all_but(first)
+        if not task.memory.scenes:
+            self._motion, self._pauses = {}, {}
+        motions = self._read_motions(task.seeing(first)[0])
+        case, memory = task.seeing(self._complete(first, motions, {}, task))
+        wanted = [] if effort.shows_plain_work(case) and not task.even_if_working else self._wanted_stacks(case, task)
+        stacks, were_read = self._read_all(first, wanted)
+        if were_read:
             # Beside a wait that is older than its stack, a step to the next line would later look like a loop.
             scene = inspect()
-        processes = {}
-        for pid, process in scene.processes.items():
-            found = fresh.get(pid, known.get(pid))
-            if not found and pid == self._job.pid and may_signal and self._can_take_signal(process):
-                found = self.ask_probe(again=False)
-            disturbed = actions.disturbed_at.get(pid, -1.0) >= self._scene_at
-            failed = stacks and not found and (self._shallow or self._stacks.get(pid, (None, None))[1] != ())
-            dated = bool(found) and found is self._asked[1]
-            processes[pid] = replace(
-                process, stacks=found or (), stacks_failed=failed, stacks_dated=dated, disturbed=disturbed
-            )
-        self._stacks = {pid: entry for pid, entry in self._stacks.items() if pid in processes}
+        if wanted:
+            case, memory = task.seeing(self._complete(scene, motions, stacks, task))
         self._scene_at = first.at_s
-        worker = processes.get(self._job.pid)
-        lead = worker and worker.stack_of(self._job.tid or worker.pid)
-        polls = worker and lead and any(t.tid == lead.tid and t.wait.call is Call.SLEEP for t in worker.threads)
-        locks = self._inspector.lock_files(self._job.pid, lead.loop) if lead and polls else ()
-        return Scene(scene.at_s, processes, locks)
+        if task.may_pause and not self._readonly:
+            self._read_native_frames(case, task.handles)
+        return case, memory
 
-    def read_stacks(self, pid: int, name: str, for_verdict: bool = True) -> _Stacks:
-        """Without a pause. Stacks that are only for show are not kept, so no verdict can rest on them."""
+    def read_stacks(self, pid: int, name: str, with_state: bool = False) -> _Stacks:
+        """Without a pause. Those without their state are only for show, and are not kept."""
         if (cached := self._cached(pid)) is not None:
             return cached
         clock = _activity_mark(pid)
         stacks: _Stacks = ()
         if pyspy.is_python(pid, name):
             try:
-                stacks = self.with_rank(pid, pyspy.read_stacks(pid, for_verdict=for_verdict))
+                stacks = self.with_rank(pid, pyspy.read_stacks(pid, with_state=with_state))
             except StackError as error:
-                self._on_error(pid, error)
+                self._warn(pid, error)
+                self._stacks.pop(pid, None)
                 return ()
-        if for_verdict or not stacks:
+        if with_state or not stacks:
             self._stacks[pid] = clock, stacks
         return stacks
 
@@ -116,17 +139,88 @@ class Observer:
             return self._asked[1]
         return ()
 
-    def activity(self, pid: int, name: str, on_gpu: bool) -> tuple[Hashable, _Stacks]:
-        """What a busy process is doing, to compare with the next answer; None for work that is taken on trust."""
-        stacks = self.read_stacks(pid, name)
-        running = [stack for stack in stacks if stack.running]
-        # A child that computes is a compiler or the like, unless it has a GPU to spin on.
-        trusted = not on_gpu and (pid != self._job.pid or self._job.stand_in)
-        if not stacks:
-            return (None if trusted else pid), stacks
-        if any(stack.owns_gil and (trusted or _CLOCK_LOOP.match(stack.loop)) for stack in running):
-            return None, stacks
-        return (pid, *(stack.frames for stack in running or stacks[:1])), stacks
+    def _forget_all_but(self, scene: Scene) -> None:
+        for known in (self._stacks, self._ranks, self._motion, self._pauses):
+            for pid in known.keys() - scene.processes.keys():
+                del known[pid]
+
+    def _read_motions(self, case: Case) -> dict[int, Motion]:
+        motions: dict[int, Motion] = {}
+        give_up_at = time.monotonic() + _STEP_BUDGET_S
+        for pid in () if self._shallow else sorted(case.family & case.scene.processes.keys()):
+            if (busy := effort.busy_threads(case, case.scene.processes[pid])) and time.monotonic() < give_up_at:
+                motions |= self._motion.setdefault(pid, MotionReader(pid)).read(busy, effort.PLENTY_OF_MOTION)
+        return motions
+
+    def _wanted_stacks(self, case: Case, task: Assignment) -> list[int]:
+        wanted = [pid for pid, each in case.scene.processes.items() if task.all_stacks or effort.uses_cpu(case, each)]
+        return sorted(wanted, key=lambda pid: pid != case.pid)
+
+    def _read_all(self, scene: Scene, pids: list[int]) -> tuple[dict[int, _Stacks | None], bool]:
+        """Each one's stacks, or None if it is or may be Python and they were not read; and whether any are new."""
+        found: dict[int, _Stacks | None] = {}
+        were_read, give_up_at = False, time.monotonic() + _STEP_BUDGET_S
+        for place, pid in enumerate(pids):
+            found[pid] = self._cached(pid)
+            if (
+                found[pid] is None
+                and not self._shallow
+                and place < MAX_STACKED_PROCESSES
+                and time.monotonic() < give_up_at
+            ):
+                stacks = self.read_stacks(pid, scene.processes[pid].name, with_state=True)
+                found[pid], were_read = stacks if pid in self._stacks else None, were_read or bool(stacks)
+        return found, were_read
+
+    def _complete(
+        self, scene: Scene, motions: Mapping[int, Motion], stacks: Mapping[int, _Stacks | None], task: Assignment
+    ) -> Scene:
+        processes = {}
+        for pid, process in scene.processes.items():
+            found = stacks[pid] if pid in stacks else self._cached(pid)
+            if (
+                pid in stacks
+                and not found
+                and pid == self._job.pid
+                and task.may_signal
+                and self._can_take_signal(process)
+            ):
+                found = self.ask_probe(again=False) or found
+            processes[pid] = replace(
+                process,
+                threads=tuple(replace(t, motion=motions[t.tid]) if t.tid in motions else t for t in process.threads),
+                stacks=found or (),
+                stacks_failed=found is None,
+                stacks_dated=bool(found) and found is self._asked[1],
+                disturbed=actions.disturbed_at.get(pid, -1.0) >= self._scene_at,
+            )
+        lead, worker = scene.threads.get(task.case.tid), processes.get(self._job.pid)
+        stack = worker and worker.stack_of(task.case.tid)
+        polls = stack and lead and lead.wait.call is Call.SLEEP
+        return Scene(
+            scene.at_s, processes, self._inspector.lock_files(self._job.pid, stack.loop) if stack and polls else ()
+        )
+
+    def _read_native_frames(self, case: Case, handles: Mapping[int, psutil.Process]) -> None:
+        """They serve from the next look on."""
+        give_up_at = time.monotonic() + _STEP_BUDGET_S
+        for pid in sorted(self._motion.keys() & handles.keys() & case.scene.processes.keys(), key=self._last_pause):
+            process, (count, last_at), now = case.scene.processes[pid], self._last_pause(pid), time.monotonic()
+            is_due = now < give_up_at and (count < _QUICK_PAUSES or now - last_at >= case.hang_after_s)
+            if is_due and effort.needs_native_frames(case, process) and policy.may_pause(case, process):
+                self._pauses[pid] = count + 1, now
+                with actions.pausing(handles[pid]), contextlib.suppress(StackError):
+                    self._motion[pid].learn_frames(native.unwind(pid, _UNWIND_TIMEOUT_S))
+
+    def _last_pause(self, pid: int) -> tuple[int, float]:
+        return self._pauses.get(pid, (0, 0.0))
+
+    def _warn(self, pid: int, error: StackError) -> None:
+        job = self._job
+        # A process that is starting or ending often cannot be read, and the next sample will do.
+        if pid == job.pid and error.lasting and job.phase != "exit" and self._handle and self._handle.is_running():
+            summary = f"Cannot read the stack of {job.name} (pid {pid}): {advice(error, job.stack_file is not None)}"
+            self._journal.warn_once("no-ptrace" if error.refused else "no-stacks", summary)
 
     def _cached(self, pid: int) -> _Stacks | None:
         with contextlib.suppress(KeyError):

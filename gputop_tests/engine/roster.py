@@ -7,28 +7,24 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
-import psutil
-
-from gputop_tests.engine.observer import Observer
+from gputop_tests.diagnosis.progress import Meter
 from gputop_tests.engine.run import Run
-from gputop_tests.engine.worker import Watch
+from gputop_tests.engine.watch import Readings, TestLog, Watch
 from gputop_tests.model import events as ev
 from gputop_tests.sources.capture import Capture
 from gputop_tests.sources.runners import base
 from gputop_tests.sources.runners.base import Job, Runner
-from gputop_tests.sources.stacks.tools import StackError, advice
 
 # How long a dead worker's parent has to say how it died.
 _WAIT_FOR_CAUSE_S = 1.5
 
 
 class Roster:
-    """``on_death`` hears of each worker whose process has ended, before it is removed."""
-
-    def __init__(self, run: Run, runners: Sequence[Runner], on_death: Callable[[Watch], None]) -> None:
+    def __init__(self, run: Run, runners: Sequence[Runner]) -> None:
         self._run = run
         self._runners = runners
-        self._on_death = on_death
+        # It hears of each worker whose process has ended, before that is removed.
+        self.on_death: Callable[[Watch], None] = lambda watch: None
         self._claimed: dict[int, Job] = {}
         self._families_as_of: object = None
         self.junit_paths: set[str] = set()
@@ -63,7 +59,7 @@ class Roster:
             unexplained = not job.finished and not watch.ending and watch.death is None
             if unexplained and not final and not job.stand_in and now - (watch.gone_at or now) < _WAIT_FOR_CAUSE_S:
                 continue
-            self._on_death(watch)
+            self.on_death(watch)
             self.remove(watch)
         if final and gone:
             # That poll may have brought more.
@@ -73,20 +69,26 @@ class Roster:
         """Returns how many bytes its test has printed since the last call."""
         files, watch.job.output_files = watch.job.output_files, ()
         for fd in files:
-            watch.capture.adopt(fd)
-        if not watch.capture and not watch.job.stand_in:
-            watch.capture.look()
-        text, count = watch.capture.read()
+            watch.tests.capture.adopt(fd)
+        if not watch.tests.capture and not watch.job.stand_in:
+            watch.tests.capture.look()
+        text, count = watch.tests.capture.read()
         if text:
-            watch.last_read = time.time(), text
+            watch.tests.last_read = time.time(), text
             self._printed(watch, text, now)
         return count
 
+    def run_printed(self, text: str, now: float) -> None:
+        """A lone worker's output is the run's, unless it has files of its own."""
+        watches = list(self._run.watches.values())
+        if len(watches) == 1 and not watches[0].tests.capture:
+            watches[0].tests.printed(text, now)
+
     def finish_test(self, watch: Watch, outcome: str, detail: str | None = None) -> None:
         """For a test whose end its runner will not report."""
-        if watch.running:
-            spent_s = round(time.monotonic() - watch.test_began_at, 3)
-            ended = ev.TestEnd(worker=watch.name, test=watch.running.test, outcome=outcome, duration_s=spent_s)
+        if watch.tests.running:
+            spent_s = round(watch.in_test_s(time.monotonic()), 3)
+            ended = ev.TestEnd(worker=watch.name, test=watch.tests.running.test, outcome=outcome, duration_s=spent_s)
             ended.detail = detail
             self._test_ended(watch, ended)
 
@@ -97,29 +99,17 @@ class Roster:
         del self._run.watches[job.pid]
         self._claimed.pop(job.pid, None)
         self._families_as_of = None
-        self.left_unfinished |= watch.running is not None or (watch.ending and bool(self._run.journal.state.cancel))
+        self.left_unfinished |= watch.tests.running is not None or (
+            watch.ending and bool(self._run.journal.state.cancel)
+        )
         if job.junit_path:
             self.junit_paths.add(job.junit_path)
         for fd in job.output_files:
             os.close(fd)
         job.output_files = ()
-        watch.capture.close()
+        watch.tests.capture.close()
         watch.runner.forget(job)
         self._run.journal.emit(ev.WorkerEnd(worker=watch.name))
-
-    def new_observer(self, job: Job, handle: psutil.Process | None, shallow: bool = False) -> Observer:
-        run = self._run
-
-        def on_error(pid: int, error: StackError) -> None:
-            # A process that is starting or ending often cannot be read, and the next sample will do.
-            if pid == job.pid and error.lasting and job.phase != "exit" and handle and handle.is_running():
-                kind = "no-ptrace" if error.refused else "no-stacks"
-                run.journal.warn_once(
-                    kind,
-                    f"Cannot read the stack of {job.name} (pid {pid}): {advice(error, job.stack_file is not None)}",
-                )
-
-        return Observer(job, handle, run.holders, run.settings.readonly, on_error, shallow)
 
     def _apply(self, runner: Runner, update: base.Update) -> None:
         if isinstance(update, ev.Event):
@@ -132,9 +122,9 @@ class Roster:
         if isinstance(update, base.TestBegan):
             self.finish_test(watch, "unknown")
             usual_s = self._run.past_runs.usual_s(update.test)
-            watch.running = ev.TestStart(time=update.time, worker=watch.name, test=update.test, usual_s=usual_s)
-            watch.begin_test(time.monotonic(), update.time)
-            self._run.journal.emit(watch.running)
+            start = ev.TestStart(time=update.time, worker=watch.name, test=update.test, usual_s=usual_s)
+            watch.tests.begin(start, time.monotonic())
+            self._run.journal.emit(start)
         elif isinstance(update, base.TestFinished) and not watch.ending:
             ended = ev.TestEnd(
                 worker=watch.name, test=update.test, outcome=update.outcome, duration_s=update.duration_s
@@ -165,14 +155,14 @@ class Roster:
             self.remove(watch)
         for watch in [each for each in run.watches.values() if each.name == job.name]:
             if watch.ending or not watch.handle or not watch.handle.is_running():
-                self._on_death(watch)
+                self.on_death(watch)
                 self.remove(watch)
         taken = {watch.name for watch in run.watches.values()}
         names = itertools.chain([job.name], (f"{job.name}-{number}" for number in itertools.count(2)))
         name = next(each for each in names if each not in taken)
-        observer = self.new_observer(job, handle)
-        watch = Watch(name, job, runner, handle, observer, Capture(job.pid), time.monotonic(), frozenset([job.pid]))
-        run.watches[job.pid] = watch
+        now = time.monotonic()
+        tests, readings = TestLog(Capture(job.pid)), Readings(job.steps, now, now, Meter(now))
+        run.watches[job.pid] = Watch(name, job, runner, handle, run.settings, tests, readings, frozenset([job.pid]))
         if not job.stand_in:
             self._claimed[job.pid] = job
         self._families_as_of = None
@@ -181,11 +171,11 @@ class Roster:
         run.journal.emit(start)
 
     def _test_ended(self, watch: Watch, ended: ev.TestEnd) -> None:
-        watch.running = None
-        watch.tests_finished += 1
-        watch.earlier_tests.append(ended)
+        watch.tests.running = None
+        watch.tests.finished += 1
+        watch.tests.earlier.append(ended)
         self._run.journal.emit(ended)
 
     def _printed(self, watch: Watch, text: str, now: float) -> None:
-        watch.printed(text, now)
+        watch.tests.printed(text, now)
         self._run.journal.emit(ev.Output(worker=watch.name, text=text))

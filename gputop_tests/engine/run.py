@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from gputop_tests.engine.journal import Journal
 from gputop_tests.engine.target import Target
-from gputop_tests.engine.worker import Watch
+from gputop_tests.engine.watch import Watch
 from gputop_tests.model.gpus import Gpu
 from gputop_tests.model.settings import Settings
 from gputop_tests.model.state import RunState

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import math
+import time
 from operator import attrgetter
 
+from gputop_tests.diagnosis import policy
 from gputop_tests.diagnosis.crashes import RAISE_FILE_LIMIT
-from gputop_tests.diagnosis.gpu import GpuActivity, GpuWarnings, activity
+from gputop_tests.diagnosis.gpu import GpuActivity, activity
+from gputop_tests.diagnosis.gpu_warnings import AfterKills, GpuWarnings
+from gputop_tests.diagnosis.kinds import Kind
+from gputop_tests.diagnosis.progress import Meter
+from gputop_tests.engine.actions import disturbed_at
 from gputop_tests.engine.roster import Roster
 from gputop_tests.engine.run import Run
-from gputop_tests.engine.worker import Watch
+from gputop_tests.engine.watch import Watch
 from gputop_tests.model import events as ev
+from gputop_tests.model.processes import Usage
 from gputop_tests.model.text import size
 from gputop_tests.sources import limits
 from gputop_tests.sources.gpus import GpuWatcher
@@ -32,6 +40,7 @@ class Sampler:
         self._roster = roster
         self.gpus = GpuWatcher(run.settings.sysfs, interval_s)
         self._gpu_warnings = GpuWarnings()
+        self._after_kills = AfterKills()
         self._kernel = KernelLog()
         run.unread += filter(None, [self._kernel.unavailable])
         self._limits = limits.RunLimits(run.target.pid)
@@ -45,26 +54,40 @@ class Sampler:
         with journal.guard("the GPU source"):
             for notice in self.gpus.poll():
                 journal.emit(notice)
+            for notice in self._after_kills.check(now, self.gpus.gpus, self.gpus.unclaimed_bytes):
+                journal.emit(notice)
         self.read_kernel_log()
         if now - self._gpus_at >= run.settings.hang_after / 20:
             self._gpus_at = now
             run.gpu_history.append((now, self.gpus.gpus))
         # A coordinator is only judged once it is the one that everybody waits for.
         others_busy = any(
-            not (each.job.coordinator or each.job.idle or each.excuse == "waits-for-worker")
+            not (each.job.coordinator or each.job.idle or each.excuse is Kind.WAITS_FOR_WORKER)
             for each in run.watches.values()
             if each.gone_at is None
         )
         for watch in run.watches.values():
             job = watch.job
-            watch.judged = not (job.idle or job.exempt or job.debugging or watch.ending or watch.gone_at is not None)
-            watch.judged &= not (job.coordinator and others_busy)
+            watch.readings.judged = not (
+                job.idle or job.exempt or job.debugging or watch.ending or watch.gone_at is not None
+            )
+            watch.readings.judged &= not (job.coordinator and others_busy)
             self._weigh(watch, now, elapsed_s)
         self.printed_bytes = 0
         if now - self._limits_at >= _LIMITS_EVERY_S:
             self._limits_at = now
             with journal.guard("the limits"):
                 self._check_limits(now)
+
+    def before_kill(self, watch: Watch) -> None:
+        gpus = watch.readings.gpus
+        self._after_kills.expect(time.monotonic(), watch.name, watch.job.pid, gpus, self.gpus.unclaimed_bytes)
+
+    def skip(self, seconds: float, now: float) -> None:
+        """Time that must not count against any worker: the machine slept, or the run was suspended."""
+        for watch in self._run.watches.values():
+            watch.readings.moved_at, watch.readings.restarted_at = min(now, watch.progress_at + seconds), now
+            _excuse(watch, seconds)
 
     def read_kernel_log(self) -> None:
         with self._run.journal.guard("the kernel log"):
@@ -81,36 +104,42 @@ class Sampler:
         self._kernel.close()
 
     def _weigh(self, watch: Watch, now: float, elapsed_s: float) -> None:
-        run, table = self._run, self._run.table
-        hang_after_s = watch.hang_after_s(run.settings.hang_after)
-        usage = table.usage(watch.family)
-        watch.cpu_pct = (watch.cpu_pct + 100 * usage.cpu_s / elapsed_s) / 2
-        printed_bytes = 0
-        if usage.cpu_s or watch.job.output_files or not watch.rss_bytes:
-            watch.ran_at = now
-            watch.rss_bytes = sum(each.counters.rss_bytes for pid in watch.family if (each := table.tracked.get(pid)))
+        run, table, readings = self._run, self._run.table, watch.readings
+        usage, rss_before, printed_bytes = table.usage(watch.family), readings.rss_bytes, 0
+        readings.cpu_pct = (readings.cpu_pct + 100 * usage.cpu_s / elapsed_s) / 2
+        if usage.cpu_s or watch.job.output_files or not readings.rss_bytes:
+            readings.ran_at = now
+            readings.rss_bytes = sum(
+                each.counters.rss_bytes for pid in watch.family if (each := table.tracked.get(pid))
+            )
             printed_bytes = self._roster.read_output(watch, now)
         # A worker that has just moved on needs no GPU to show its progress.
-        if watch.steps == watch.job.steps or run.journal.viewers or now - watch.gpus_at >= hang_after_s / 12:
-            watch.gpus, watch.gpus_at = self.gpus.uses(watch.family), now
-            for notice in self._gpu_warnings.check(watch.name, watch.tests_finished, watch.gpus):
+        if not watch.has_moved_on or run.journal.viewers or now - readings.gpus_at >= watch.hang_after_s / 12:
+            readings.gpus, readings.gpus_at = self.gpus.uses(watch.family), now
+            for notice in self._gpu_warnings.check(watch.name, watch.tests.finished, readings.gpus):
                 run.journal.emit(notice)
-        if watch.steps != watch.job.steps:
-            watch.phase_began_at = now
-        if watch.excuse in ("debugger", "suspended", "output-blocked"):
-            watch.test_began_at = min(now, watch.test_began_at + elapsed_s)
-        if watch.steps != watch.job.steps or not watch.judged:
-            watch.restart(now)
+        if watch.has_moved_on:
+            readings.phase_began_at = now
+        if watch.excuse in (Kind.DEBUGGER, Kind.SUSPENDED, Kind.OUTPUT_BLOCKED):
+            _excuse(watch, elapsed_s)
+        if watch.has_moved_on or not readings.judged:
+            readings.steps, readings.restless_gpu = watch.job.steps, (-math.inf, None)
+            readings.restarted_at = readings.moved_at = now
             return
-        gpus = watch.gpus
-        if watch.dependencies:
-            working = watch.family | watch.dependencies
-            usage, gpus = table.usage(working), self.gpus.uses(working)
-        if watch.bystanders:
-            watch.bystander_meter.add(now, table.usage(watch.bystanders), 0, hang_after_s)
-            if any(activity(use) is not GpuActivity.IDLE for use in self.gpus.uses(watch.bystanders)):
-                watch.bystander_meter.computed_at = now
-        watch.weigh(now, usage, printed_bytes if watch.capture else self.printed_bytes, gpus, hang_after_s)
+        if restless := next((use for use in readings.gpus if activity(use) is not GpuActivity.IDLE), None):
+            readings.restless_gpu = now, restless
+        # Our own reading of its stacks pauses it, which cuts a blocked write short and pages its libraries in.
+        if any(disturbed_at.get(pid, -math.inf) > now - elapsed_s for pid in watch.family):
+            usage, rss_before = Usage(usage.cpu_s), readings.rss_bytes
+        printed_bytes = printed_bytes if watch.tests.capture else self.printed_bytes
+        readings.meter.add(now, usage, printed_bytes, watch.hang_after_s, readings.rss_bytes - rss_before)
+        self._weigh_outsiders(readings.dependency_meter, watch.inspection.dependencies, now, watch.hang_after_s)
+        self._weigh_outsiders(readings.bystander_meter, watch.inspection.bystanders, now, watch.hang_after_s)
+        readings.moved_at = max(readings.moved_at, readings.meter.moved_data_at, readings.dependency_meter.worked_at)
+
+    def _weigh_outsiders(self, meter: Meter, pids: frozenset[int], now: float, hang_after_s: float) -> None:
+        if pids:
+            meter.add_outsiders(now, self._run.table.usage(pids), self.gpus.uses(pids), hang_after_s)
 
     def _check_limits(self, now: float) -> None:
         run = self._run
@@ -119,13 +148,13 @@ class Sampler:
             summary = _PRESSURES[pressure.kind].format(used=amount(pressure.used), limit=amount(pressure.limit))
             run.warnings.add(pressure.kind)
             run.journal.warn_once(pressure.kind, summary)
-        due = (watch for watch in run.watches.values() if watch.ran_at > watch.limits_at)
-        for watch in sorted(due, key=attrgetter("limits_at"))[:_LIMITS_AT_ONCE]:
-            files, watch.limits_at = limits.open_files(watch.job.pid), now
+        due = (watch for watch in run.watches.values() if watch.readings.ran_at > watch.readings.limits_at)
+        for watch in sorted(due, key=attrgetter("readings.limits_at"))[:_LIMITS_AT_ONCE]:
+            files, watch.readings.limits_at = limits.open_files(watch.job.pid), now
             if files:
-                watch.file_limit = files.limit
-            if files and files.used >= _FILES_NEAR * files.limit and files.kind not in watch.warnings:
-                watch.warnings.add(files.kind)
+                watch.readings.file_limit = files.limit
+            if files and files.used >= _FILES_NEAR * files.limit and files.kind not in watch.readings.warnings:
+                watch.readings.warnings.add(files.kind)
                 summary = f"{watch.name} has {files.used} files open, and its file descriptor limit is {files.limit}."
                 run.journal.warn(files.kind, f"{summary} {RAISE_FILE_LIMIT}", watch.name)
         names = {watch.name for watch in run.watches.values()}
@@ -134,32 +163,45 @@ class Sampler:
         self._named = names
 
     def _row(self, watch: Watch, now: float) -> ev.WorkerSample:
-        job, hang_after_s = watch.job, watch.hang_after_s(self._run.settings.hang_after)
-        quiet_s = watch.quiet_s(now, hang_after_s)
+        job, hang_after_s = watch.job, watch.hang_after_s
+        quiet_s = watch.quiet_s(now)
         is_quiet = quiet_s >= min(_SHOW_QUIET_FROM_S, hang_after_s / 2)
-        if watch.ending or watch.verdict:
-            status = "ending" if watch.ending or not watch.verdict else watch.verdict.type
-        elif watch.excuse in ("debugger", "suspended"):
-            status = watch.excuse
-        elif job.idle or (job.coordinator and not watch.judged):
+        if watch.ending or watch.proceedings.verdict:
+            status = "ending" if watch.ending or not watch.proceedings.verdict else watch.proceedings.verdict.type
+        elif watch.excuse and watch.excuse in (Kind.DEBUGGER, Kind.SUSPENDED):
+            status = watch.excuse.value
+        elif job.idle or (job.coordinator and not watch.readings.judged):
             status = "idle"
         else:
             status = "waiting" if is_quiet else "working"
-        wait = watch.finding.wait if watch.finding and (is_quiet or watch.dependencies) else ""
+        wait = (
+            watch.inspection.finding.wait
+            if watch.inspection.finding and (is_quiet or watch.inspection.dependencies)
+            else ""
+        )
         if is_quiet and not wait and self._run.journal.viewers:
             wait = kernel_wait(job.pid, watch.lead_tid)
-        held = [use.held_bytes for use in watch.gpus if use.held_bytes is not None]
+        finding = watch.inspection.finding
+        next_step = policy.next_step(watch.settings, finding) if finding and status in ("suspect", "hang") else None
+        held = [use.held_bytes for use in watch.readings.gpus if use.held_bytes is not None]
         return ev.WorkerSample(
             watch.name,
             status,
             job.phase,
             job.test,
-            round(now - watch.test_began_at, 1) if watch.running else 0.0,
+            round(watch.in_test_s(now), 1) if watch.tests.running else 0.0,
             round(quiet_s, 1),
             None if job.exempt else hang_after_s,
-            round(watch.cpu_pct, 1),
-            watch.rss_bytes,
-            tuple(use.gpu.index for use in watch.gpus),
+            round(watch.readings.cpu_pct, 1),
+            watch.readings.rss_bytes,
+            tuple(use.gpu.index for use in watch.readings.gpus),
             sum(held) if held else None,
             wait,
+            next_step,
+            round(max(0.0, watch.patience_s - quiet_s), 1) if next_step else None,
         )
+
+
+def _excuse(watch: Watch, seconds: float) -> None:
+    began_at, excused_s = watch.readings.excused
+    watch.readings.excused = watch.tests.began_at, seconds + (excused_s if began_at == watch.tests.began_at else 0.0)

@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
+from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.engine.endings import Endings
 from gputop_tests.engine.incidents import Incidents
+from gputop_tests.engine.roster import Roster
 from gputop_tests.engine.run import Run
-from gputop_tests.engine.worker import Watch
+from gputop_tests.engine.watch import Watch
 from gputop_tests.model import events as ev
 from gputop_tests.model.text import duration
 from gputop_tests.recording import layout
@@ -29,8 +31,11 @@ _NAMELESS_CASE = re.compile(rb'<testcase(?![^>]* name=")')
 
 
 class Shutdown:
-    def __init__(self, run: Run, incidents: Incidents, endings: Endings, write_junit: JunitWriter | None) -> None:
+    def __init__(
+        self, run: Run, roster: Roster, incidents: Incidents, endings: Endings, write_junit: JunitWriter | None
+    ) -> None:
         self._run = run
+        self._roster = roster
         self._incidents = incidents
         self._endings = endings
         self._write_junit = write_junit
@@ -43,9 +48,9 @@ class Shutdown:
 
     def cancel(self, number: int) -> None:
         run = self._run
-        self._endings.roster.poll()
+        self._roster.poll()
         # At a debugger's prompt Ctrl-C only clears the line.
-        if self._cancelled_at is not None or any(watch.excuse == "debugger" for watch in run.watches.values()):
+        if self._cancelled_at is not None or any(watch.excuse is Kind.DEBUGGER for watch in run.watches.values()):
             self._then.append(partial(run.target.signal, number))
             return
         self._cancelled_at = time.monotonic()
@@ -60,7 +65,8 @@ class Shutdown:
     def _mark_unmoved(self, marked: list[tuple[Watch, int]]) -> None:
         """Native code ignores Ctrl-C. If such a worker turns out to be hung, it is ended, as the user wanted."""
         for watch, steps in marked:
-            watch.cancelled = watch.job.steps == steps and watch.progress_at <= (self._cancelled_at or 0.0)
+            if watch.job.steps == steps and self._cancelled_at is not None:
+                watch.cancelled_at = self._cancelled_at
 
     def step(self, now: float) -> None:
         run, deadline = self._run, self._run.settings.deadline
@@ -98,7 +104,7 @@ class Shutdown:
 
     def _busy(self) -> list[Watch]:
         watches = [each for each in self._run.watches.values() if not each.ending]
-        busy = [each for each in watches if each.running or not (each.job.idle or each.job.coordinator)]
+        busy = [each for each in watches if each.tests.running or not (each.job.idle or each.job.coordinator)]
         return busy or [each for each in watches if each.job.coordinator]
 
     def _root_has_ended(self) -> bool:
@@ -113,7 +119,7 @@ class Shutdown:
 
     def _junit_paths(self) -> set[str]:
         live = (watch.job.junit_path for watch in self._run.watches.values())
-        return self._endings.roster.junit_paths | set(filter(None, live))
+        return self._roster.junit_paths | set(filter(None, live))
 
     def _is_pytests_own(self, path: str) -> bool:
         """pytest writes its file only when it finishes, and then that one is the better."""
@@ -125,7 +131,7 @@ class Shutdown:
 
     def _was_interrupted(self) -> bool:
         """On Ctrl-C pytest leaves out a test that it has not heard the end of, or writes it as a nameless pass."""
-        if self._endings.roster.left_unfinished:
+        if self._roster.left_unfinished:
             return True
         for path in filter(self._is_pytests_own, self._junit_paths()):
             with contextlib.suppress(OSError):

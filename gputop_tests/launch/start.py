@@ -21,7 +21,7 @@ def run(command: list[str], settings: Settings) -> int:
     with_tui = wants_tui(settings)
     settings = settings._replace(headless=not with_tui)
     environment = initial_environment() | {protocol.MONITOR_VARIABLE: str(os.getpid())}
-    budgets = (settings.on_hang == "kill", settings.test_timeout, settings.slow_factor)
+    budgets = ("kill" in (settings.on_hang, settings.on_suspect), settings.test_timeout, settings.slow_factor)
     probe, problem = None, ""
     try:
         probe = ProbeFolder(may_kill=not settings.readonly and (with_tui or any(budgets)))

@@ -6,7 +6,8 @@ import dataclasses
 import json
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from enum import Enum
 from functools import cache
 from typing import Any, TypeVar
 
@@ -28,6 +29,20 @@ class BadLine(ValueError):
 def to_plain(value: Any) -> dict[str, Any]:
     """One dataclass as a dict; use it as ``json.dumps(..., default=to_plain)`` for nested ones."""
     return {name: getattr(value, name) for name in value.__dataclass_fields__}
+
+
+def without_defaults(value: Any) -> Any:
+    """Observations as plain data, which ``from_plain`` reads back. Most of their fields hold the default."""
+    if dataclasses.is_dataclass(value):
+        fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {field.name: without_defaults(each) for field, each in fields if each != field.default}
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, Mapping):
+        return {key: without_defaults(each) for key, each in value.items()}
+    if isinstance(value, tuple | frozenset):
+        return [without_defaults(each) for each in value]
+    return value.value if isinstance(value, Enum) else value
 
 
 _dumps = json.JSONEncoder(separators=(",", ":"), default=to_plain, check_circular=False).encode
@@ -87,13 +102,18 @@ def _reader(hint: Any) -> _Reader:
     if origin is types.UnionType:
         present = _reader(arguments[0])
         return lambda value: None if value is None else present(value)
-    if origin is tuple:
+    if origin in (tuple, frozenset):
         item = _reader(arguments[0])
-        return lambda value: tuple(map(item, _checked(list, value)))
+        return lambda value: origin(map(item, _checked(list, value)))
+    if origin is Mapping:
+        item = _reader(arguments[1])
+        return lambda value: {int(key): item(each) for key, each in _checked(dict, value).items()}
+    if isinstance(hint, type) and issubclass(hint, Enum):
+        return hint
     if origin is dict:
         item = _reader(arguments[1])
         return lambda value: {key: item(each) for key, each in _checked(dict, value).items()}
-    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+    if isinstance(hint, type) and (dataclasses.is_dataclass(hint) or hasattr(hint, "_fields")):
         return _dataclass_reader(hint)
     if hint in (float, int):
         return _number if hint is float else _integer
@@ -102,7 +122,8 @@ def _reader(hint: Any) -> _Reader:
 
 def _dataclass_reader(kind: Any) -> _Reader:
     hints = typing.get_type_hints(kind)
-    readers = {field.name: _reader(hints[field.name]) for field in dataclasses.fields(kind)}
+    names = getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)]
+    readers = {name: _reader(hints[name]) for name in names}
     # Most fields are texts and nulls, which need no more than a look at their type.
     plain = {(name, each) for name in readers for each in (str, bool, types.NoneType) if _allows(hints[name], each)}
 

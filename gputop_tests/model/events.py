@@ -40,6 +40,9 @@ class RunStart(Event):
     mode: str = "run"
     hang_after_s: float = 60.0
     on_hang: str = "dump"
+    # Null in recordings from before there was one.
+    patience_s: float | None = None
+    on_suspect: str = "dump"
     readonly: bool = False
     # The recording's folder on that host; empty when it could not be made.
     out: str = ""
@@ -147,7 +150,7 @@ class Dump(Event):
     pid: int
     test: str | None
     phase: str
-    # user, cancel, test-timeout, deadline, or verdict when native stacks came after the verdict did.
+    # user, cancel, suspect, test-timeout, deadline, or verdict when native stacks came after the verdict did.
     reason: str
     summary: str
     evidence: str | None = None
@@ -163,7 +166,7 @@ class Kill(Event):
     worker: str
     test: str | None
     pids: tuple[int, ...]
-    # hang, test-timeout, deadline or user.
+    # hang, suspect, test-timeout, deadline or user.
     reason: str
     summary: str = ""
     evidence: str | None = None
@@ -242,6 +245,9 @@ class WorkerSample:
     vram_bytes: int | None = None
     # What it is blocked in, like "futex" or "child 4121".
     wait: str = ""
+    # What becomes of its verdict when the patience is up, "hang" or "kill", and the quiet time left until then.
+    next_step: str | None = None
+    next_step_in_s: float | None = None
 
 
 @dataclass(kw_only=True)

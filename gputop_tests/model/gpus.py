@@ -25,6 +25,9 @@ class Gpu:
     shared_load: bool = False
     # Why the device cannot be trusted or read, such as "not responding" or "lost".
     fault: str | None = None
+    # The load on its memory, and whether data crosses its links to the host or to other GPUs.
+    memory_busy_pct: int | None = None
+    copying: bool | None = None
 
 
 class GpuUse(NamedTuple):
@@ -42,7 +45,9 @@ class GpuUse(NamedTuple):
     idle_power_w: float | None = None
     # The setting that should have kept the family off this GPU, like "ROCR_VISIBLE_DEVICES=1".
     excluded_by: str | None = None
+    # The driver counts time on the copy engines for the family, and that is rising.
+    own_copying: bool = False
 
 
-# Idle desktop cards read up to 3% from drawing the screen.
+# For reports of wasted time: desktop cards read up to 3% from drawing the screen. A verdict asks for 0.
 IDLE_BELOW_PCT = 5

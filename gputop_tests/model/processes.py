@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 from typing import NamedTuple
 
-from gputop_tests.model.stacks import ThreadStack
+from gputop_tests.model.stacks import Frame, ThreadStack
+
+# What ``Thread.library`` calls the Python interpreter and its standard modules.
+INTERPRETER = "python"
 
 
 class Usage(NamedTuple):
@@ -36,6 +40,8 @@ class Call(Enum):
     FIFO_OPEN = "FIFO open"
     SIGNAL = "signal wait"
     GPU = "GPU driver wait"
+    # No source reports this: diagnosis gives it to a running thread that its native frames show to be waiting.
+    DEVICE = "device wait"
     DISK = "uninterruptible wait"
     STOPPED = "stopped"
     SUSPENDED = "suspended"
@@ -57,7 +63,7 @@ class Thing(Enum):
     FILE_LOCK = "file lock"
     SHARED_MEMORY = "shared memory"
     TERMINAL = "terminal"
-    ALARM = "alarm"
+    FILE_WATCH = "file watch"
     OTHER = "other"
 
 
@@ -74,6 +80,8 @@ class Awaited:
     dead: bool = False
     # There is another end, but it cannot be seen.
     hidden: bool = False
+    # A socket's.
+    inode: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +99,38 @@ class Wait:
     kernel: str = ""
     # Pausing the thread would make this call fail with EINTR, or return early.
     fragile: bool = False
+    # The kernel took it up again after a stop, so it is the same wait as before.
+    resumed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Motion:
+    """How a busy thread's stack memory changed over several reads. Readings of the clock are left out."""
+
+    # Words that changed at all, and those of them that had a new value at nearly every read.
+    changed: int = 0
+    churning: int = 0
+    # Words that stood still, but not at the value that they had at the last look.
+    drifted: int = 0
+    # Its native frames when it was last paused, innermost first; empty if it has not been.
+    frames: tuple[Frame, ...] = ()
+    # How many of the outermost of those it has stayed inside since the last look, and been seen inside at all.
+    held: int = 0
+    visited: int = 0
+    # Words that changed well below those frames, where only a deeper call would write.
+    deeper: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Traffic:
+    """One TCP connection's running totals."""
+
+    inode: int
+    # The other end's inode, if that is on this machine.
+    peer: int | None
+    received_bytes: int
+    sent_bytes: int
+    received_segments: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +145,16 @@ class Thread:
     # Time on a CPU or in line for one.
     demand_s: float = 0.0
     read_bytes: int = 0
+    # Time on a CPU, and the part of it in the kernel.
+    cpu_s: float = 0.0
+    kernel_s: float = 0.0
+    # How often it has blocked, and how often it has touched a new page.
+    sleeps: int = 0
+    faults: int = 0
+    # The files that hold its outermost and its innermost code, past the system's own; empty where that is unknown.
+    library: str = ""
+    inner_library: str = ""
+    motion: Motion | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,18 +171,21 @@ class Process:
     stacks_failed: bool = False
     # They are the probe's, which is asked once in a phase, so a thread that has run since may be elsewhere.
     stacks_dated: bool = False
-    # Sent and received over all its TCP connections.
-    tcp_bytes: int = 0
+    connections: tuple[Traffic, ...] = ()
+    # With that of its threads and children that have ended.
+    cpu_s: float = 0.0
     # It was paused or signalled by the monitor since it was last seen, so its threads' wake-ups mean nothing.
     disturbed: bool = False
     # A timer whose due time cannot be read may interrupt its waits.
     may_have_timer: bool = False
+    # Of the signals with which a program is told to go on (SIGALRM, SIGUSR1, SIGUSR2), those that it handles.
+    handled_signals: tuple[str, ...] = ()
 
     def stack_of(self, tid: int) -> ThreadStack | None:
         return next((stack for stack in self.stacks if stack.tid == tid), None)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Scene:
     """A quiet family and all that it waits for, at one moment of the monotonic clock."""
 
@@ -140,3 +193,11 @@ class Scene:
     processes: Mapping[int, Process] = field(default_factory=dict)
     # Lock files that a polling test may be waiting for, with their holders.
     lock_files: tuple[Awaited, ...] = ()
+
+    @cached_property
+    def threads(self) -> Mapping[int, Thread]:
+        return {thread.tid: thread for each in self.processes.values() for thread in each.threads}
+
+    @cached_property
+    def stacks(self) -> Mapping[int | None, ThreadStack]:
+        return {stack.tid: stack for each in self.processes.values() for stack in each.stacks}

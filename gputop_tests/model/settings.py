@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+# The patience, unless it is given, is this many times --hang-after.
+PATIENCE_FACTOR = 10
+
 
 class Settings(NamedTuple):
     """Not a dataclass, since importing that module would delay the command's start."""
@@ -13,6 +16,9 @@ class Settings(NamedTuple):
     headless: bool = False
     hang_after: float = 60.0
     on_hang: str = "dump"
+    patience: float | None = None
+    on_suspect: str = "dump"
+    housekeeping: tuple[str, ...] = ()
     test_timeout: float | None = None
     deadline: float | None = None
     slow_factor: float | None = None
@@ -38,7 +44,7 @@ class Settings(NamedTuple):
         return self != self.without_budgets()
 
     def without_budgets(self) -> Settings:
-        return self._replace(on_hang="dump", test_timeout=None, deadline=None, slow_factor=None)
+        return self._replace(on_hang="dump", on_suspect="dump", test_timeout=None, deadline=None, slow_factor=None)
 
 
 def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:

@@ -5,6 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import takewhile
 
+_PLUMBING = (
+    "threading.py", "queue.py", "selectors.py", "socket.py", "logging/", "<frozen ",
+    "multiprocessing/connection.py", "multiprocessing/queues.py", "multiprocessing/synchronize.py",
+)  # fmt: skip
+
 
 @dataclass(frozen=True, slots=True)
 class Frame:
@@ -25,16 +30,12 @@ class ThreadStack:
     name: str
     frames: tuple[Frame, ...]
     owns_gil: bool = False
-    # Its own code holds a call that releases other threads, such as Event.set, or has more to do after this wait.
-    may_wake: bool = False
-    # Its own code waits on an object that the same file releases somewhere.
-    has_waker: bool = False
-    # Its own code makes this wait inside a loop that does other things too, so the wait only paces a retry.
-    retries: bool = False
-    # The first line of the loop around that wait.
+    # The first line of the loop around its wait, to quote.
     loop: str = ""
-    # The longest alarm that its own code sets: 0 for none, and infinite where the code does not say.
-    alarm_s: float = 0.0
+    # That loop provably does nothing but sleep and log, until another thread tells it to stop.
+    only_beats: bool = False
+    # A digest of its functions and their variables, which is only good for comparing; None if they were not read.
+    state: int | None = None
     running: bool = False
     # The process's rank in a distributed job.
     rank: int | None = None
@@ -42,6 +43,11 @@ class ThreadStack:
     @property
     def own_frame(self) -> Frame | None:
         return next((frame for frame in self.frames if frame.own), None)
+
+    @property
+    def caller(self) -> Frame | None:
+        """The innermost Python frame past the plumbing."""
+        return next((frame for frame in self.frames if not frame.native and not is_plumbing(frame.file)), None)
 
     def is_inside(self, file: str, function: str) -> bool:
         """``function`` is without its class, which frames name only from Python 3.11 on."""
@@ -66,3 +72,8 @@ class StackGroup:
 
 def starts_child(frame: Frame) -> bool:
     return frame.file == "multiprocessing/process.py" and frame.function.endswith(("run", "_bootstrap"))
+
+
+def is_plumbing(file: str) -> bool:
+    """The standard library's ways to wait and to log, which say nothing of why a thread does so."""
+    return file.startswith(_PLUMBING)

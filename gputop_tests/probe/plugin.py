@@ -23,6 +23,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     parser.addini("gputop", "always watch runs with gputop-tests", type="bool", default=False)
     for option in relaunch.INI_OPTIONS:
         parser.addini(relaunch.ini_key(option), f"gputop-tests --{option}")
+    parser.addini(relaunch.ini_key("housekeeping"), "gputop-tests --housekeeping, one a line", type="linelist")
     # This is the earliest hook: other plugins have not yet started threads or imported anything that can hang.
     if os.environ.get(protocol.FOLDER_VARIABLE):
         # If the probe cannot work, the tests still must. The monitor then watches from outside.
@@ -46,5 +47,5 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
-        "markers", "gputop(timeout=T, hang_after=T, exempt=False): this test's budget and quiet time in gputop-tests"
+        "markers", "gputop(timeout=T, hang_after=T, patience=T, exempt=False): this test's limits in gputop-tests"
     )

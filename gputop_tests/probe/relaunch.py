@@ -10,7 +10,7 @@ import pytest
 
 from . import protocol
 
-INI_OPTIONS = ("hang-after", "on-hang", "test-timeout", "deadline", "out")
+INI_OPTIONS = ("hang-after", "on-hang", "patience", "on-suspect", "test-timeout", "deadline", "out")
 
 
 def ini_key(option: str) -> str:
@@ -43,4 +43,6 @@ def _monitor(config: pytest.Config) -> list[str]:
         # As everywhere, the environment beats a file.
         if value and not os.environ.get(ini_key(option).upper()):
             flags.append(f"--{option}={value}")
+    if not os.environ.get("GPUTOP_HOUSEKEEPING"):
+        flags += [f"--housekeeping={each}" for each in config.getini(ini_key("housekeeping"))]
     return [sys.executable, "-m", "gputop_tests", "run", "--headless", *flags, "--"]

@@ -26,6 +26,7 @@ class Tracker:
         self._outcome = ""
         self._failure: pytest.TestReport | None = None
         self._replayed = replayed
+        self._has_alarm = False
         # They get each report before other plugins do. A hook apiece would cost more than their work.
         self.listeners: list[Callable[[pytest.TestReport], None]] = []
         self._call, self._teardown = channel.sender("call"), channel.sender("teardown")
@@ -111,6 +112,13 @@ class Tracker:
             self._outcome = outcome
         if outcome == "rerun":
             self._send("setup")
+
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
+    def pytest_timeout_set_timer(self, settings: Any) -> None:
+        """pytest-timeout's handler for SIGALRM must not be taken for one that the test waits for."""
+        if (settings.method == "signal") != self._has_alarm:
+            self._has_alarm = not self._has_alarm
+            self._channel.send("alarm", self._has_alarm)
 
     def pytest_enter_pdb(self) -> None:
         self._channel.send("debugger", True)

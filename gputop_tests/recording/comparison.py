@@ -103,5 +103,5 @@ def _lost_s(change: TestChange) -> float:
 
 def _word_for(event: ev.Event) -> str:
     if isinstance(event, ev.Kill):
-        return ENDED if event.reason == "test-timeout" else UNFINISHED
+        return {"test-timeout": ENDED, "suspect": SUSPECT}.get(event.reason, UNFINISHED)
     return CRASHED if isinstance(event, ev.Crash) else HUNG if isinstance(event, ev.Hang) else SUSPECT

@@ -55,6 +55,9 @@ class Orders:
     headless: bool
     hang_after: float
     on_hang: str
+    patience: float | None
+    on_suspect: str
+    housekeeping: tuple[str, ...]
     test_timeout: float | None
     deadline: float | None
     slow_factor: float | None

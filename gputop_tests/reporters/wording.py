@@ -19,6 +19,7 @@ LATEST_TIME = 253_402_000_000
 _KILL_LABELS = {"test-timeout": "TIMEOUT", "deadline": "DEADLINE"}
 _KILL_REASONS = {
     "hang": "it hung",
+    "suspect": "it made no progress for the whole patience",
     "test-timeout": "it ran past its time budget",
     "deadline": "the run passed its deadline",
     "user": "a person asked for it",

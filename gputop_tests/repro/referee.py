@@ -24,7 +24,7 @@ class Rules:
     hold_s: float
     # How long it may stand still anywhere else. With a short hang_after_s, a healthy test can get a verdict.
     give_up_s: float
-    timer_horizon_s: float | None = None
+    patience_s: float | None = None
 
 
 class Referee:

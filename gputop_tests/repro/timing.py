@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gputop_tests.diagnosis.case import TIMER_HORIZON
-from gputop_tests.model.settings import Settings
+from gputop_tests.model.settings import PATIENCE_FACTOR, Settings
 from gputop_tests.repro.recorded import Recorded
 from gputop_tests.repro.referee import Rules
 from gputop_tests.repro.spot import BUSY
@@ -22,7 +21,7 @@ def for_recorded(recorded: Recorded, hang_after_s: float | None) -> tuple[Rules,
     # A test that usually takes a while may spend it all in that very place.
     hold_s = max(quick_s, min(2 * (recorded.usual_s or 0.0), stuck_s))
     give_up_s = max(min(original_s, ANY_HANG_AFTER_S), quick_s, 2 * recorded.longest_s)
-    rules = Rules(recorded.spot, quick_s, hold_s, give_up_s, TIMER_HORIZON * max(original_s, quick_s))
+    rules = Rules(recorded.spot, quick_s, hold_s, give_up_s, PATIENCE_FACTOR * max(original_s, quick_s))
     # A second more or less is not worth another trial.
     return rules, hold_s if hang_after_s or stuck_s < hold_s + 1 else stuck_s
 
@@ -35,5 +34,5 @@ def patient(rules: Rules, confirm_s: float) -> Rules:
 def for_any_hang(hang_after_s: float | None) -> Rules:
     quick_s = hang_after_s or ANY_HANG_AFTER_S
     return Rules(
-        None, quick_s, quick_s, TIMER_HORIZON * quick_s, TIMER_HORIZON * (hang_after_s or Settings().hang_after)
+        None, quick_s, quick_s, PATIENCE_FACTOR * quick_s, PATIENCE_FACTOR * (hang_after_s or Settings().hang_after)
     )

@@ -81,9 +81,11 @@ def _run(plan: Plan, cancelled: threading.Event) -> Outcome:
 
 def _watch(plan: Plan, target: Launched, probe: ProbeFolder, cancelled: threading.Event) -> Outcome:
     journal = Journal(Path(plan.folder))
-    settings = Settings(headless=True, hang_after=plan.rules.hang_after_s, sysfs=Path(plan.sysfs))
+    settings = Settings(
+        headless=True, hang_after=plan.rules.hang_after_s, patience=plan.rules.patience_s, sysfs=Path(plan.sysfs)
+    )
     runners = [ProbedPytest(probe.path, probe.listener), *outside_runners()]
-    monitor = Monitor(target, settings, journal, runners, timer_horizon_s=plan.rules.timer_horizon_s)
+    monitor = Monitor(target, settings, journal, runners, is_brief=plan.rules.patience_s is not None)
     target.on_exit = monitor.wake
     _after(cancelled.wait, monitor.leave)
     referee, tail = Referee(plan.rules, monitor.send, monitor.leave), _Tail()

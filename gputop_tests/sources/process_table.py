@@ -106,7 +106,7 @@ class ProcessTable:
                 born.append(pid)
         # A child may be listed before its parent.
         while joining := [pid for pid in born if self._machine[pid] in self._parents or self._is_orphan(pid)]:
-            born = [pid for pid in born if pid not in joining]
+            born = sorted(set(born).difference(joining))
             for pid in joining:
                 if pid not in self._parents and (process := self._track(pid, counts_from_birth=bool(known))):
                     self._join(process, self.tracked.get(self._machine[pid]) or self._worker_of_orphan(process))

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from gputop_tests.diagnosis import crashes
 from gputop_tests.launch.injection import ProbeFolder
+from gputop_tests.logformats.crashes import fatal_report, signal_in
 from gputop_tests.model import codec, text
 from gputop_tests.model import events as ev
 from gputop_tests.model.durations import seconds
@@ -184,7 +185,7 @@ reports = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=30
 def test_any_text_as_stacks_or_last_words(report):
     for parse in (faulthandler.parse_stacks, native.parse_eu_stack, native.parse_gdb):
         assert all(frame.line >= 0 for stack in parse(0, report) for frame in stack.frames)
-    summary = crashes.summary("gw0", crashes.signal_in(crashes.fatal_report(report)), report, None, [], [])
+    summary = crashes.summary("gw0", signal_in(fatal_report(report)), report, None, [], [])
     assert summary.startswith("gw0 died")
     assert "\n" not in summary
 

@@ -205,7 +205,7 @@ class Digest:
                 if (story.incident.event.worker, story.incident.event.test) == (event.worker, event.test):
                     story.stacks = event.stacks or story.stacks
                     break
-        elif event.reason != "test-timeout":
+        elif event.reason not in ("test-timeout", "suspect"):
             self.dumps.append(event)
 
     def _sample(self, event: ev.Sample, at_s: float) -> None:

@@ -27,9 +27,13 @@ class _Process:
         self.has_occupancy = True
         # By gpu_id, the VRAM held on each GPU where it has a queue or memory.
         self.held: dict[int, int | None] = {}
+        # By gpu_id, its running total of time on the copy engines; and where that rose at the last reading.
+        self.copy_times: dict[int, int | None] = {}
+        self.copying: set[int] = set()
 
     def search(self) -> int:
         """Look at every GPU, and return the number of files read."""
+        # Recent kernels give 0, which matches nobody.
         self.pasid = read_count(f"{self.folder}/pasid")
         listed = numbers_in(self.folder, "vram_")
         self.gpu_ids = {gpu_id for gpu_id in listed if read_count(f"{self.folder}/vram_{gpu_id}")}
@@ -47,6 +51,11 @@ class _Process:
         held = {gpu_id: read_count(f"{self.folder}/vram_{gpu_id}") for gpu_id in sorted(queued | self.gpu_ids)}
         self.gpu_ids = {gpu_id for gpu_id, count in held.items() if count}
         self.held = {gpu_id: count for gpu_id, count in held.items() if count or gpu_id in queued}
+        before, self.copy_times = (
+            self.copy_times,
+            {each: read_count(f"{self.folder}/sdma_{each}") for each in self.held},
+        )
+        self.copying = {each for each, total in self.copy_times.items() if total and total != before.get(each, total)}
 
 
 class KfdProcesses:
@@ -58,7 +67,7 @@ class KfdProcesses:
 
     def read(self, pid_by_pasid: Mapping[int, int], is_busy: Callable[[str], bool]) -> tuple[Client, ...]:
         self._refresh()
-        clients, occupancy = [], []
+        clients = []
         for pid, process in self._processes.items():
             own_pid = pid_by_pasid.get(process.pasid or 0)
             listed = Client(own_pid, "", origin="matched") if own_pid else Client(pid, "")
@@ -67,17 +76,15 @@ class KfdProcesses:
                 clients.append(listed)
             for gpu_id, count in held.items():
                 unit = self._units[gpu_id]
+                share = None
                 if process.has_occupancy and is_busy(unit.device.key):
                     waves = read_count(f"{process.folder}/stats_{gpu_id}/cu_occupancy")
                     process.has_occupancy = waves is not None
-                    occupancy.append((len(clients), unit, waves))
-                clients.append(Client(listed.pid, unit.device.key, count, None, listed.origin))
-        # Some drivers always say 0, so a 0 counts only while the same card shows someone else's waves.
-        proven = {unit.device.card for _, unit, waves in occupancy if waves}
-        for position, unit, waves in occupancy:
-            if waves is not None and unit.device.card in proven:
-                share = min(100, math.ceil(100 * waves / (unit.compute_units or waves or 1)))
-                clients[position] = clients[position]._replace(busy_pct=share)
+                    # It counts the waves at one instant, and on MI300 only one die's, so a 0 shows nothing.
+                    share = min(100, math.ceil(100 * waves / (unit.compute_units or waves))) if waves else None
+                clients.append(
+                    Client(listed.pid, unit.device.key, count, share, listed.origin, gpu_id in process.copying)
+                )
         return tuple(clients)
 
     def _refresh(self) -> None:

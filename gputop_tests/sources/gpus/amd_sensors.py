@@ -76,6 +76,7 @@ class CardSensors:
         return memory._replace(
             busy_pct=metrics.busy_pct if busy is None else busy,
             power_w=metrics.power_w if power is None else power,
+            memory_busy_pct=_percent(read_count(f"{folder}/mem_busy_percent")),
             power_cap_w=_first(monitors, ("power1_cap",), 1e6) or None,
             temperature_c=metrics.temperature_c if temperature is None else temperature,
         )

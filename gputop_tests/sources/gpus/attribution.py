@@ -216,10 +216,13 @@ class Attribution:
         return (busy_pct is None or busy_pct >= IDLE_BELOW_PCT) and self._unlisted(key, pids)
 
     def _unlisted(self, key: str, pids: Collection[int]) -> bool:
-        """Whether the driver's list could be missing them: it names nobody, or is KFD's and they do not use ROCm."""
+        """Whether the driver's list could be missing them: it names nobody, is KFD's and they do not use ROCm, or is
+        NVML's, which may list an MPS server in place of its clients."""
         device = self._devices[key]
         if not self.roster.by_card.get(card_of(device)):
             return True
+        if device.vendor == NVIDIA:
+            return bool(self._seen_open(pids))
         return device.vendor == AMD and not all(self._reaches[pid].rocm for pid in self._seen_open(pids))
 
     def _bystander_use(self, key: str) -> GpuUse:
@@ -240,7 +243,9 @@ class Attribution:
             held_bytes=sum(sizes) if sizes else None,
             own_busy_pct=load if load_known and not gpu.fault else None,
             neighbours=self._neighbours(key, own, pids),
-            confirmed=bool(own),
+            # A client that is the family's only by elimination may be another container's.
+            confirmed=any(client.pid in pids for client in own),
+            own_copying=any(client.copying for client in own),
             idle_power_w=self._idle_power_w.get(key),
             excluded_by=self._excluded_by(key, own),
         )

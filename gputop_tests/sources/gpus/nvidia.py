@@ -7,6 +7,7 @@ import ctypes
 import os
 import threading
 import time
+from functools import cache
 from typing import Any
 
 from gputop_tests.sources.gpus.files import names_in, read_text
@@ -33,16 +34,30 @@ _SAMPLE_WINDOW_S = 3.0
 _AUTOSUSPEND_S = 30.0
 _IDENTIFY_S = 3.0
 _MEMORY_V2 = 0x02000028
+# Running totals, each with its unit in bytes: PCIe sent and received, then NVLink's data, over all links.
+_TRAFFIC_FIELDS = {197: 1, 198: 1, (138, 0xFFFFFFFF): 1024, (139, 0xFFFFFFFF): 1024}
+# An idle card's link carries the driver's own polling.
+_COPYING_BYTES_PER_S = 8 * 2**20
+_UNSIGNED_INT, _NOT_AVAILABLE, _MAX_PROCESSES = 1, 2**64 - 1, 1024
 
 
 class _Fault(Exception):
     """The card as a whole has failed."""
 
 
+class _ProcessInfo(ctypes.Structure):
+    _fields_ = (("pid", ctypes.c_uint), ("usedGpuMemory", ctypes.c_ulonglong), ("instances", ctypes.c_uint * 2))
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libnvidia-ml.so.1")
+
+
 def discover(sysfs: str) -> tuple[Inventory, Tasks]:
     try:
         # pynvml takes longer to import than the rest of the helper, so first see whether it can be of use.
-        ctypes.CDLL("libnvidia-ml.so.1")
+        _library()
     except OSError:
         return Inventory(problem=_missing_library()), {}
     import pynvml
@@ -121,6 +136,7 @@ class _Card:
         self._latest = Report()
         self.device = Device(f"nvml{index}", "NVIDIA GPU", NVIDIA, ordinal=index)
         self._identified = False
+        self._traffic: tuple[float, list[int | None]] | None = None
 
     def __call__(self, interest: Interest) -> Report:
         if self._identified:
@@ -158,8 +174,8 @@ class _Card:
         except self._nvml.NVMLError as error:
             if error.value in _FAULTS:
                 raise _Fault(_FAULTS[error.value]) from None
-        except UnicodeDecodeError:
-            # Some drivers under WSL give a name that is not text.
+        except (UnicodeDecodeError, getattr(self._nvml, "NVMLLibraryMismatchError", UnicodeDecodeError)):
+            # Some drivers under WSL give a name that is not text, and older ones lack the newest calls.
             pass
         return None
 
@@ -211,19 +227,48 @@ class _Card:
             power_cap_w=cap / 1000 if cap else None,
             temperature_c=None if temperature is None else float(temperature),
             instances=instances,
+            memory_busy_pct=rates.memory if rates and rates.memory <= 100 else None,
+            copying=self._is_copying(handle),
         )
 
+    def _is_copying(self, handle: Any) -> bool | None:
+        fields = self._ask("FieldValues", handle, list(_TRAFFIC_FIELDS)) or ()
+        totals = [
+            None
+            if each.nvmlReturn
+            else unit * (each.value.uiVal if each.valueType == _UNSIGNED_INT else each.value.ullVal)
+            for each, unit in zip(fields, _TRAFFIC_FIELDS.values(), strict=False)
+        ]
+        before, self._traffic = self._traffic, (time.monotonic(), totals)
+        # A counter that has wrapped round has moved too.
+        pairs = zip(before[1], totals, strict=False) if before else ()
+        moved = [
+            (new - old) % 2**32 if new < old else new - old for old, new in pairs if old is not None and new is not None
+        ]
+        return sum(moved) >= _COPYING_BYTES_PER_S * (self._traffic[0] - before[0]) if before and moved else None
+
+    def _processes(self, kind: str, handle: Any) -> list[Any]:
+        """Drivers before 510, and 535.98, have only the second version of these calls. Its rows are the same."""
+        found = self._ask(f"{kind}RunningProcesses", handle)
+        if found is None and (older := getattr(_library(), f"nvmlDeviceGet{kind}RunningProcesses_v2", None)):
+            rows, count = (_ProcessInfo * _MAX_PROCESSES)(), ctypes.c_uint(_MAX_PROCESSES)
+            found = [] if older(handle, ctypes.byref(count), rows) else rows[: count.value]
+        return found or []
+
     def _clients(self, handle: Any, slices: list[Any], busy_pct: int | None) -> tuple[Client, ...]:
-        through_mps = self._ask("MPSComputeRunningProcesses", handle) or []
-        listed = [*(self._ask("GraphicsRunningProcesses", handle) or ()), *through_mps]
+        through_mps = self._processes("MPSCompute", handle)
+        listed = [*self._processes("Graphics", handle), *through_mps]
         for each in (handle, *slices):
-            listed += self._ask("ComputeRunningProcesses", each) or ()
-        held = {process.pid: process.usedGpuMemory for process in listed}
+            listed += self._processes("Compute", each)
+        held = {
+            process.pid: None if process.usedGpuMemory == _NOT_AVAILABLE else process.usedGpuMemory
+            for process in listed
+        }
         loads: dict[int, int] = {}
         if busy_pct:
             since = int((time.time() - _SAMPLE_WINDOW_S) * 1e6)
             for sample in self._ask("ProcessUtilization", handle, since) or ():
-                if load := max(sample.smUtil, sample.encUtil, sample.decUtil):
+                if load := max(sample.smUtil, sample.memUtil, sample.encUtil, sample.decUtil):
                     loads[sample.pid] = max(min(load, 100), loads.get(sample.pid, 0))
         # An idle process has no sample. That shows it idle only if others' samples account for the load, and MPS
         # books its clients' work to its server.

@@ -60,6 +60,8 @@ class Sensors(NamedTuple):
     temperature_c: float | None = None
     fault: str | None = None
     instances: tuple[Instance, ...] = ()
+    memory_busy_pct: int | None = None
+    copying: bool | None = None
 
 
 class Client(NamedTuple):
@@ -73,6 +75,8 @@ class Client(NamedTuple):
     # "driver": from the driver's list, where the pid may be the host's. "matched": the same, with our own pid for it.
     # "fdinfo": from the process's own open files.
     origin: str = "driver"
+    # Its time on the copy engines has risen since the last reading.
+    copying: bool = False
 
 
 class Report(NamedTuple):

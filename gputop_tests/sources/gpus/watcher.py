@@ -18,6 +18,7 @@ from gputop_tests.sources.gpus import notices
 from gputop_tests.sources.gpus.apple import find_ioreg
 from gputop_tests.sources.gpus.attribution import Attribution
 from gputop_tests.sources.gpus.channel import Channel
+from gputop_tests.sources.gpus.clients import card_of, is_alive
 from gputop_tests.sources.gpus.files import names_in
 from gputop_tests.sources.gpus.readings import AMD, NOT_RESPONDING, Client, Device, Problem, Sensors
 from gputop_tests.sources.gpus.toolkits import toolkit_versions
@@ -92,6 +93,15 @@ class GpuWatcher:
         indices = {device.key: index for index, (device, _) in enumerate(self.details)}
         clients = (client for clients in roster.by_card.values() for client in clients)
         return [(indices[client.device], roster.user(client).label, client) for client in clients]
+
+    def unclaimed_bytes(self, index: int) -> int | None:
+        """The memory in use on that GPU which no live process is listed as holding; None if that cannot be told."""
+        if index >= len(self.gpus) or (used := self.gpus[index].vram_used) is None:
+            return None
+        roster, device = self._attribution.roster, self.details[index][0]
+        clients = (each for each in roster.by_card.get(card_of(device), ()) if each.origin != "fdinfo")
+        held = [each.held_bytes for each in clients if not roster.user(each).local or is_alive(each.pid)]
+        return None if None in held else used - sum(filter(None, held))
 
     def problems(self) -> list[Problem]:
         """What keeps GPUs from being found."""
@@ -192,4 +202,6 @@ def _gpu(index: int, device: Device, sensors: Sensors) -> Gpu:
         card=one_line(device.card, 40),
         shared_load=device.partition,
         fault=sensors.fault,
+        memory_busy_pct=sensors.memory_busy_pct,
+        copying=sensors.copying,
     )

@@ -53,9 +53,12 @@ class Job:
     # Set by a marker on the current test.
     timeout_s: float | None = None
     hang_after_s: float | None = None
+    patience_s: float | None = None
     exempt: bool = False
     # The runner's own timer for each test, which reports a hang and cannot end one.
     watchdog_s: float | None = None
+    # Its handler for SIGALRM is the runner's own, for a timeout.
+    has_alarm: bool = False
     # The runner's goodbye was seen, so the process may end without that being a crash.
     finished: bool = False
     # A signal that makes it print its stacks; sent before TERM.

@@ -144,7 +144,7 @@ class Reader:
         self._studied_at, self._gap_s = time.monotonic(), min(2 * self._gap_s, _LONGEST_GAP_S)
         demand_s = self._demand_s()
         try:
-            stacks = pyspy.read_stacks(self._pid, for_verdict=False)
+            stacks = pyspy.read_stacks(self._pid)
         except StackError as error:
             self._stack_error = error if error.lasting else None
             if not self._is_named:

@@ -129,6 +129,8 @@ class ProbedPytest(Runner):
             finished = TestFinished(job, job.test, at, outcome, spent_s, detail) if job.test else None
             _leave_test(job, idle=process.is_xdist_worker)
             return [finished] if finished else []
+        elif kind == "alarm":
+            job.has_alarm = _checked(bool, values[0])
         elif kind == "collecting":
             job.test, process.began = None if values[0] is None else _checked(str, values[0]), at
         elif kind == "collected":
@@ -224,15 +226,16 @@ class ProbedPytest(Runner):
 
 def _leave_test(job: Job, idle: bool) -> None:
     job.test, job.idle, job.debugging = None, idle, False
-    job.timeout_s, job.hang_after_s, job.exempt = None, None, False
+    job.timeout_s, job.hang_after_s, job.patience_s, job.exempt = None, None, None, False
 
 
 def _apply_marker(job: Job, marker: dict[str, Any]) -> list[Update]:
     try:
-        if marker.keys() - {"timeout", "hang_after", "exempt"}:
-            raise ValueError("it takes only the keywords timeout, hang_after and exempt.")
-        job.timeout_s, job.hang_after_s = (
-            None if marker.get(name) is None else seconds(str(marker[name])) for name in ("timeout", "hang_after")
+        if marker.keys() - {"timeout", "hang_after", "patience", "exempt"}:
+            raise ValueError("it takes only the keywords timeout, hang_after, patience and exempt.")
+        job.timeout_s, job.hang_after_s, job.patience_s = (
+            None if marker.get(name) is None else seconds(str(marker[name]))
+            for name in ("timeout", "hang_after", "patience")
         )
         job.exempt = bool(marker.get("exempt"))
     except ValueError as error:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import re
 import sys
+from importlib.util import find_spec
+from typing import NamedTuple
 
 from gputop_tests.model.stacks import Frame, ThreadStack
 from gputop_tests.sources import procfs
@@ -19,6 +23,30 @@ _GDB_THREAD = re.compile(r"^Thread \d+ \(.*?(?:LWP|process) (\d{1,9})\b.*$", re.
 _GDB_FRAME = re.compile(r"^#\d+ +(?:0x[0-9a-f]+ in )?(.+) \(.*?\)(?: from (.+)| at (.+):(\d{1,9}))?$", re.MULTILINE)
 # No init files, no scripts from the target's folders, and no arguments: evidence ends up in public logs.
 _GDB_SETTINGS = ("auto-load off", "print frame-arguments none", "print entry-values no", "width 0")
+# In a process of its own, so that it can be given a time limit.
+_PYSTACK = "import sys;sys.path[:]=sys.argv[2:];from gputop_tests.sources.stacks.pystack_dump import main;main()"
+
+
+class Unwound(NamedTuple):
+    """One thread's frames, innermost first, and the address in each."""
+
+    frames: tuple[Frame, ...]
+    addresses: tuple[int, ...]
+
+
+def unwind(pid: int, timeout_s: float) -> dict[int, Unwound]:
+    """By thread id, through pystack. It gets past the vDSO, where py-spy loses a thread that spins on the clock."""
+    if find_spec("pystack") is None:
+        raise StackError("pystack is not installed")
+    output = tools.run(sys.executable, ["-c", _PYSTACK, str(pid), *sys.path], timeout_s)
+    try:
+        threads = {tid: rows[::-1] for tid, rows in json.loads(output)}
+    except ValueError:
+        raise StackError("pystack's answer could not be read") from None
+    return {
+        tid: Unwound(tuple(_frame(*row[1:]) for row in rows), tuple(row[0] for row in rows))
+        for tid, rows in threads.items()
+    }
 
 
 def read_stacks(pid: int, timeout_s: float) -> tuple[ThreadStack, ...]:
@@ -26,13 +54,18 @@ def read_stacks(pid: int, timeout_s: float) -> tuple[ThreadStack, ...]:
         from gputop_tests.sources.mac_sample import native_stacks
 
         return native_stacks(pid, timeout_s)
+    with contextlib.suppress(StackError):
+        unwound = unwind(pid, timeout_s)
+        return _main_first(
+            pid, [ThreadStack(pid, tid, _name(pid, tid), unwound[tid].frames[:MAX_DEPTH]) for tid in unwound]
+        )
     if tools.find("eu-stack"):
         return parse_eu_stack(pid, tools.run("eu-stack", ["-m", "-s", f"-n{MAX_DEPTH}", f"-p{pid}"], timeout_s))
     if tools.find("gdb"):
         settings = [word for setting in _GDB_SETTINGS for word in ("-iex", f"set {setting}")]
         arguments = ["-nx", "-batch", *settings, "-p", str(pid), "-ex", f"thread apply all bt {MAX_DEPTH}"]
         return parse_gdb(pid, tools.run("gdb", arguments, timeout_s))
-    raise StackError("install elfutils (eu-stack) or gdb to see native-only threads and processes")
+    raise StackError("install pystack, elfutils (eu-stack) or gdb to see native-only threads and processes")
 
 
 def parse_eu_stack(pid: int, text: str) -> tuple[ThreadStack, ...]:
@@ -48,13 +81,20 @@ def _parse(pid: int, text: str, thread: re.Pattern[str], frame: re.Pattern[str])
     stacks = []
     for tid, body in zip(parts[1::2], parts[2::2], strict=True):
         frames = tuple(_frame(*found) for found in frame.findall(body))
-        name = procfs.read(f"/proc/{pid}/task/{tid}/comm").strip()
-        stacks.append(ThreadStack(pid, int(tid), name, frames))
+        stacks.append(ThreadStack(pid, int(tid), _name(pid, int(tid)), frames))
+    return _main_first(pid, stacks)
+
+
+def _name(pid: int, tid: int) -> str:
+    return procfs.read(f"/proc/{pid}/task/{tid}/comm").strip()
+
+
+def _main_first(pid: int, stacks: list[ThreadStack]) -> tuple[ThreadStack, ...]:
     return tuple(sorted((stack for stack in stacks if stack.frames), key=lambda stack: stack.tid != pid))
 
 
 def _frame(function: str, library: str, file: str, line: str) -> Frame:
-    function = "" if function == "??" else function.partition("@")[0][:300]
+    function = "" if function in ("??", "???") else function.partition("@")[0][:300]
     # The system's libraries are better known by name than by the sources that their debug data points to.
     if os.path.isabs(file) and not file.startswith("/usr/") and os.path.exists(file) and "libpython" not in library:
         return Frame(function, file, int(line), native=True, own=True)

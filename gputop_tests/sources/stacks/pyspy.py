@@ -13,13 +13,14 @@ from typing import Any
 
 import psutil
 
-from gputop_tests.model.stacks import Frame, ThreadStack
+from gputop_tests.model.stacks import Frame, ThreadStack, is_plumbing
 from gputop_tests.sources import procfs
 from gputop_tests.sources.stacks import tools
-from gputop_tests.sources.stacks.source_code import python_stack
+from gputop_tests.sources.stacks.source_code import python_stack, shortened
 from gputop_tests.sources.stacks.tools import StackError
 
 _PTHREAD_BYTES = 1024
+_FRAMES_IN_STATE = 40
 
 
 def is_python(pid: int, name: str) -> bool:
@@ -30,15 +31,15 @@ def is_python(pid: int, name: str) -> bool:
 
 
 def read_stacks(
-    pid: int, native: bool = False, timeout_s: float = 3.0, for_verdict: bool = True
+    pid: int, native: bool = False, timeout_s: float = 3.0, with_state: bool = False
 ) -> tuple[ThreadStack, ...]:
     """Without ``native`` the process is not paused. With it, it is: use that once an incident, never on a timer."""
     mode = "--native" if native else "--nonblocking"
-    output = tools.run("py-spy", ["dump", "--json", mode, "--pid", str(pid)], timeout_s)
+    output = tools.run("py-spy", ["dump", "--json", mode, *["--locals"] * with_state, "--pid", str(pid)], timeout_s)
     try:
         tids = procfs.thread_ids(pid)
         # A pool's threads share one stack, whose source need only be read once.
-        annotate = cache(lambda frames: python_stack(pid, None, "", frames, for_verdict=for_verdict))
+        annotate = cache(lambda frames: python_stack(pid, None, "", frames))
         return tuple(_stack(pid, thread, tids, annotate) for thread in reversed(json.loads(output)))
     except (ValueError, KeyError, TypeError, AttributeError):
         raise StackError("py-spy's answer could not be read") from None
@@ -70,7 +71,23 @@ def _stack(
         name=str(thread["thread_name"] or ""),
         owns_gil=bool(thread["owns_gil"]),
         running=bool(thread["active"]),
+        state=_state(pid, thread["frames"]),
     )
+
+
+def _state(pid: int, frames: list[dict[str, Any]]) -> int | None:
+    """No variable is kept. The innermost line is left out, since a spin goes round a few."""
+    if not frames or all(frame["locals"] is None for frame in frames):
+        return None
+    frames = [each for each in frames if not is_plumbing(shortened(each["filename"]))][:_FRAMES_IN_STATE]
+    variables = [each for frame in frames for each in frame["locals"] or ()]
+    values = [(each["addr"], each["repr"], _length(pid, each)) for each in variables]
+    return hash((*(frame["name"] for frame in frames), *(frame["line"] for frame in frames[1:]), *values))
+
+
+def _length(pid: int, variable: dict[str, Any]) -> bytes:
+    """py-spy cuts a long list or dict short, but its length is the third word of the object."""
+    return procfs.memory(pid, variable["addr"] + 16, 8) if str(variable["repr"])[:1] in "[{" else b""
 
 
 def _frame(frame: dict[str, Any]) -> Frame:

@@ -7,9 +7,9 @@ import os
 import re
 from collections.abc import Iterable
 
-from gputop_tests.model.stacks import Frame, ThreadStack, starts_child
+from gputop_tests.model.stacks import Frame, ThreadStack, is_plumbing
 from gputop_tests.sources import procfs
-from gputop_tests.sources.stacks import surroundings
+from gputop_tests.sources.stacks.loops import loop_around
 
 MAX_SOURCE_BYTES = 2 * 1024 * 1024
 MAX_FRAMES = 200
@@ -17,55 +17,33 @@ MAX_FRAMES = 200
 _LIBRARY = re.compile(r".*/(?:(?:site|dist)-packages|lib(?:64)?/(?:python|pypy)[\d.]+t?)/(.+)")
 
 
-def python_stack(
-    pid: int, tid: int | None, name: str, raw: Iterable[Frame], running: bool = False, for_verdict: bool = True
-) -> ThreadStack:
-    """``raw`` frames have full paths; the result's are short, and the user's own carry their source line.
-
-    Only ``for_verdict`` is the code around them read, since parsing a large file costs more than py-spy does.
-    """
+def python_stack(pid: int, tid: int | None, name: str, raw: Iterable[Frame], running: bool = False) -> ThreadStack:
+    """``raw`` frames have full paths; the result's are short, and the user's own carry their source line."""
     cwd = procfs.link(f"/proc/{pid}/cwd") or procfs.link("/proc/self/cwd") or os.environ.get("PWD", ".")
     frames: list[Frame] = []
-    # A loop counts only if no installed package lies between it and the wait: else that package is the one retrying.
-    retries, loop, past_caller = False, "", False
-    may_wake = has_waker = never_returns = past_fork = False
-    alarm_s = 0.0
+    loop: tuple[str, bool] | None = None
     for frame in list(raw)[:MAX_FRAMES]:
         if frame.native:
             frames.append(frame)
             continue
         library = _LIBRARY.fullmatch(frame.file)
         own = not library and not frame.file.startswith("<") and not frame.file.endswith(("/pytest", "/py.test"))
-        path = os.path.join(cwd, frame.file)
-        innermost = not any(not each.native for each in frames)
-        text = _read(pid, path) if own or innermost else ""
-        lines = text.split("\n", frame.line)
-        source = lines[frame.line - 1].strip()[:200] if 0 < frame.line <= len(lines) else ""
         shown = library[1] if library else frame.file.removeprefix(f"{cwd}/")
+        innermost = all(each.native for each in frames)
+        is_caller = loop is None and not is_plumbing(shown)
+        lines = _read(pid, os.path.join(cwd, frame.file)).split("\n") if own or innermost or is_caller else []
+        source = lines[frame.line - 1].strip()[:200] if (own or innermost) and 0 < frame.line <= len(lines) else ""
         frames.append(Frame(frame.function, shown, frame.line, own=own, source=source))
-        if own and for_verdict:
-            code = surroundings.around(text, frame.line)
-            alarm_s = max(alarm_s, surroundings.longest_alarm_s(text))
-            if not past_fork:
-                never_returns |= code.endless
-                may_wake |= code.wakes or (code.goes_on and not never_returns)
-                has_waker |= surroundings.releases_what_it_awaits(text, source)
-            if not past_caller:
-                retries, loop = retries or code.retries, loop or code.loop_header
-        past_fork |= starts_child(frames[-1])
-        past_caller |= "-packages/" in frame.file
-    return ThreadStack(
-        pid,
-        tid,
-        name,
-        tuple(frames),
-        may_wake=may_wake,
-        has_waker=has_waker,
-        retries=retries,
-        loop=loop,
-        alarm_s=alarm_s,
-        running=running,
-    )
+        if is_caller:
+            loop = loop_around(lines, frame.line)
+    header, only_beats = loop or ("", False)
+    return ThreadStack(pid, tid, name, tuple(frames), loop=header, only_beats=only_beats, running=running)
+
+
+def shortened(path: str) -> str:
+    """A library's file from its package on."""
+    library = _LIBRARY.fullmatch(path)
+    return library[1] if library else path
 
 
 def _read(pid: int, path: str) -> str:

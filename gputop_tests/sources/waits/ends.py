@@ -41,20 +41,21 @@ class Ends:
         on_socket = call in (Call.READ, Call.ACCEPT, Call.CONNECT) and any("socket" in f[2] for f in files)
         # A write that is part done comes back short.
         fragile = on_socket or call in (Call.WRITE, Call.EVENT_LOOP, Call.UNKNOWN) or syscall.name == "rt_sigtimedwait"
-        awaited = tuple(dict.fromkeys(self._awaited(syscall, files)))
-        return Wait(call, syscall.site, timed, expires_s, syscall.exact, awaited, kernel, fragile)
+        # Thousands of processes can share one list of holders, which is then not worth hashing.
+        found = self._awaited(syscall, files)
+        awaited = tuple(
+            {(each.thing, each.name, each.inode, len(each.pids), each.pids[:8]): each for each in found}.values()
+        )
+        return Wait(call, syscall.site, timed, expires_s, syscall.exact, awaited, kernel, fragile, syscall.resumed)
 
     def _awaited(self, syscall: Syscall, files: list[tuple[int, bool, str]]) -> Iterator[Awaited]:
         call, arguments = syscall.call, syscall.arguments
         if call is Call.CHILD:
             yield Awaited(Thing.CHILD, pids=self._children(syscall))
         elif call is Call.SIGNAL:
-            # A shell waits for its children this way. Whether an alarm is set cannot be seen.
-            caught = procfs.caught_signals(self._pid)
-            if signal.SIGCHLD in caught and (children := procfs.children(self._pid)):
+            # A shell waits for its children this way.
+            if signal.SIGCHLD in procfs.caught_signals(self._pid) and (children := procfs.children(self._pid)):
                 yield Awaited(Thing.CHILD, pids=tuple(children))
-            elif signal.SIGALRM in caught and "python" in procfs.link(f"/proc/{self._pid}/exe"):
-                yield Awaited(Thing.ALARM, hidden=True)
         elif not arguments:
             if call not in (Call.FUTEX, Call.SLEEP, Call.GPU, Call.RUNNING, Call.FIFO_OPEN):
                 yield Awaited(Thing.OTHER, hidden=True)
@@ -88,6 +89,8 @@ class Ends:
             others = self._holders.of_pipe_end(target, writers=not writing)
             name = "" if target.startswith("pipe:[") else target
             yield Awaited(Thing.PIPE_ROOM if writing else Thing.PIPE_DATA, name, others, hidden=not others)
+        elif "notify" in target and target.startswith("anon_inode:"):
+            yield Awaited(Thing.FILE_WATCH)
         elif "pidfd" in target:
             child = procfs.field(procfs.read(f"/proc/{self._pid}/fdinfo/{fd}"), "Pid")
             yield Awaited(Thing.CHILD, pids=(int(child),) if child.isdecimal() else ())
@@ -111,9 +114,9 @@ class Ends:
         if socket.listening:
             return Awaited(Thing.LISTENER, socket.name, hidden=socket.remote)
         if socket.remote:
-            return Awaited(Thing.REMOTE, socket.name, hidden=True)
+            return Awaited(Thing.REMOTE, socket.name, hidden=True, inode=inode)
         peers = self._holders.of_socket(socket.peer) if socket.peer else ()
-        return Awaited(Thing.SOCKET, socket.name, peers, hidden=not peers)
+        return Awaited(Thing.SOCKET, socket.name, peers, hidden=not peers, inode=inode)
 
     def _children(self, syscall: Syscall) -> tuple[int, ...]:
         children, wanted = procfs.children(self._pid), 0
@@ -143,8 +146,9 @@ class Ends:
             if owner:
                 yield Awaited(Thing.MUTEX, str(owner), dead=True)
         elif mapping := self._shared_mapping(address):
-            sharers = self._holders.of_mapping(mapping[0])
-            yield Awaited(Thing.SHARED_MEMORY, mapping[1], tuple(pid for pid in sharers if pid != self._pid))
+            sharers, name = self._holders.of_mapping(mapping[0]), mapping[1].removesuffix(" (deleted)")
+            # While the file has a name, a process that has yet to come can map it.
+            yield Awaited(Thing.SHARED_MEMORY, name, sharers, hidden=name == mapping[1] and len(sharers) < 2)
 
     def _mutex_owner(self, address: int, command: int, expected: int) -> int:
         """0 unless the futex is inside something that has the shape of a held glibc mutex."""
@@ -165,5 +169,5 @@ class Ends:
             span, permissions, _, device, inode, *path = line.split(maxsplit=5)
             start, end = (int(bound, 16) for bound in span.split("-"))
             if start <= address < end and permissions.endswith("s"):
-                return f"{device} {inode}", "".join(path).removesuffix(" (deleted)")
+                return f"{device} {inode}", "".join(path)
         return None

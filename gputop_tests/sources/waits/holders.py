@@ -7,20 +7,23 @@ import stat
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Callable, Hashable
 
 from gputop_tests.sources import procfs
 from gputop_tests.sources.waits.sockets import Socket, read_sockets
 
 _FRESH_S, _STALE_S = 0.2, 10.0
+_SECONDS_PER_HOLDER, _MAX_ANSWERS = 0.005, 10_000
 
 
 class Holders:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._files: dict[str, list[tuple[int, int]]] = {}
-        self._files_at = -_STALE_S
+        self._files_at, self._scan_took_s = -_STALE_S, 0.0
         self._sockets: dict[int, Socket] = {}
         self._sockets_at = -_STALE_S
+        self._answers: dict[Hashable, tuple[float, tuple[int, ...]]] = {}
 
     def socket(self, inode: int) -> Socket | None:
         with self._lock:
@@ -37,10 +40,12 @@ class Holders:
 
     def of_pipe_end(self, target: str, writers: bool) -> tuple[int, ...]:
         wanted = stat.S_IWUSR if writers else stat.S_IRUSR
-        return _distinct([pid for pid, fd in self.of_file(target) if _link_mode(pid, fd) & wanted])
+        return self._shared(
+            (target, writers), lambda: [pid for pid, fd in self.of_file(target) if _link_mode(pid, fd) & wanted]
+        )
 
     def of_socket(self, inode: int) -> tuple[int, ...]:
-        return _distinct([pid for pid, _ in self.of_file(f"socket:[{inode}]")])
+        return self._shared(inode, lambda: [pid for pid, _ in self.of_file(f"socket:[{inode}]")])
 
     def of_lock(self, pid: int, fd: int) -> tuple[int, ...]:
         """/proc/locks names the process that took a lock, which may be gone; fdinfo shows who holds it now."""
@@ -50,14 +55,20 @@ class Holders:
             return ()
         # A holder may know the file by another path, as in another container.
         name = os.path.basename(procfs.link(f"/proc/{pid}/fd/{fd}"))
+        return self._shared((name, inode), lambda: self._lockers(name, inode))
+
+    def _lockers(self, name: str, inode: int) -> list[int]:
         files = self._scan(_FRESH_S)
         candidates = [entry for target, entries in files.items() if target.endswith(name) for entry in entries]
         locks = {entry: procfs.field(procfs.read("/proc/{}/fdinfo/{}".format(*entry)), "lock") for entry in candidates}
-        return _distinct([holder for (holder, _), lock in locks.items() if f":{inode} " in lock])
+        return [holder for (holder, _), lock in locks.items() if f":{inode} " in lock]
 
     def of_mapping(self, device_and_inode: str) -> tuple[int, ...]:
-        pids = procfs.listing("/proc")
-        return tuple(pid for pid in pids if f" {device_and_inode} " in procfs.read_all(f"/proc/{pid}/maps"))
+        def find() -> list[int]:
+            pids = procfs.listing("/proc")
+            return [pid for pid in pids if f" {device_and_inode} " in procfs.read_all(f"/proc/{pid}/maps")]
+
+        return self._shared(device_and_inode, find)
 
     def lock_files(self) -> dict[str, tuple[int, ...]]:
         """The open files that are named like locks."""
@@ -67,14 +78,28 @@ class Holders:
             if target.startswith("/") and any(word in os.path.basename(target).lower() for word in ("lock", ".lck"))
         }
 
+    def _shared(self, question: Hashable, find: Callable[[], list[int]]) -> tuple[int, ...]:
+        """A pool's processes all ask the same. The more of them there are, the longer one answer serves."""
+        began = time.monotonic()
+        good_until, answer = self._answers.get(question, (0.0, ()))
+        if began > good_until:
+            answer = _distinct(find())
+            if len(self._answers) > _MAX_ANSWERS:
+                self._answers = {}
+            self._answers[question] = time.monotonic() + min(len(answer) * _SECONDS_PER_HOLDER, _STALE_S), answer
+        return answer
+
     def _scan(self, max_age_s: float) -> dict[str, list[tuple[int, int]]]:
         with self._lock:
-            if time.monotonic() - self._files_at > max_age_s:
+            # Where a scan is slow, the next would be due as soon as it was done.
+            if time.monotonic() - self._files_at > max(max_age_s, 5 * self._scan_took_s):
+                began = time.monotonic()
                 files = defaultdict(list)
                 for pid in procfs.listing("/proc"):
                     for fd, target in procfs.open_files(pid).items():
                         files[target].append((pid, fd))
                 self._files, self._files_at = dict(files), time.monotonic()
+                self._scan_took_s = self._files_at - began
             return self._files
 
 

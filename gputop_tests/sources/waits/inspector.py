@@ -14,15 +14,17 @@ from itertools import takewhile
 
 import psutil
 
-from gputop_tests.model.processes import Awaited, Call, Process, Scene, Thing, Thread, Wait
+from gputop_tests.model.processes import Awaited, Call, Process, Scene, Thing, Thread, Traffic, Wait
 from gputop_tests.sources import procfs
 from gputop_tests.sources.counters import cpu_clock_s
+from gputop_tests.sources.stacks.address_space import AddressSpace
 from gputop_tests.sources.waits import syscalls, timers
 from gputop_tests.sources.waits.ends import Ends
 from gputop_tests.sources.waits.holders import Holders
 
 MAX_OUTSIDERS = 64
 _PLAIN_WORD = re.compile(r"-m|[\w./][\w./-]*\.\w{1,4}|[a-z_.][a-z_.-]{0,23}|[\d.]{1,6}|/[\w./-]+")
+_GO_ON_SIGNALS = (signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2)
 _DEBUGGERS = ("gdb", "lldb", "rr", "totalview", "ddt")
 
 
@@ -45,6 +47,8 @@ class _Seen:
     threads: dict[int, tuple[str, syscalls.Syscall, Thread]] = field(default_factory=dict)
     sockets: tuple[int, ...] = ()
     may_have_timer: bool = False
+    handled_signals: tuple[str, ...] = ()
+    reaped_cpu_s: float = 0.0
 
 
 class Inspector:
@@ -56,7 +60,7 @@ class Inspector:
     def inspect(self, family: Collection[int], bounds: Bounds, lead_tid: int) -> Scene:
         """The family, then whoever it waits for, then whoever they wait for."""
         processes: dict[int, Process] = {}
-        queue = list(family)
+        queue, queued, followed = list(family), {*family, *bounds.monitor}, set[int]()
         for pid in queue:
             process = self._process(pid, pid in family, lead_tid) if sys.platform == "linux" else _without_procfs(pid)
             if process is None:
@@ -64,12 +68,16 @@ class Inspector:
             processes[pid] = process
             others: set[int] = set()
             for thread in process.threads:
-                pids = {each for awaited in thread.wait.awaited for each in awaited.pids}
+                # A pool's processes share one list of holders, which need only be followed once.
+                lists = [awaited.pids for awaited in thread.wait.awaited if id(awaited.pids) not in followed]
+                pids = set[int]().union(*lists)
                 carries_messages = thread.tid != pid and not bounds.coordinators.isdisjoint({pid, *pids})
                 if thread.tid == lead_tid or not carries_messages:
                     others |= pids
+                    followed.update(map(id, lists))
             room = len(family) + MAX_OUTSIDERS - len(queue)
-            queue += sorted(others.difference(queue, bounds.monitor))[:room]
+            queue += (newcomers := sorted(each for each in others if each not in queued)[:room])
+            queued.update(newcomers)
         self._seen = {pid: seen for pid, seen in self._seen.items() if pid in processes}
         return Scene(time.monotonic(), processes)
 
@@ -85,7 +93,7 @@ class Inspector:
 
     def _process(self, pid: int, in_family: bool, lead_tid: int) -> Process | None:
         seen = self._seen.setdefault(pid, _Seen())
-        ends = Ends(pid, self._holders, self._shallow)
+        ends, memory = Ends(pid, self._holders, self._shallow), AddressSpace(pid)
         cpu_s = cpu_clock_s(pid)
         if cpu_s is None or cpu_s != seen.cpu_s or any(t.wait.call is Call.RUNNING for *_, t in seen.threads.values()):
             fields = procfs.stat(f"/proc/{pid}")
@@ -94,8 +102,11 @@ class Inspector:
             seen.cpu_s, seen.name, seen.parent = cpu_s, fields[procfs.NAME], int(fields[procfs.PARENT])
             seen.step = "" if self._shallow else _step(procfs.read(f"/proc/{pid}/cmdline").split("\0"))
             tids = procfs.listing(f"/proc/{pid}/task")
-            seen.threads = {tid: read for tid in tids if (read := self._thread(pid, tid, seen, ends))}
+            seen.threads = {tid: read for tid in tids if (read := self._thread(pid, tid, seen, ends, memory))}
             seen.may_have_timer = timers.may_have_timer(pid, fields, is_worker=lead_tid in tids)
+            caught = procfs.caught_signals(pid)
+            seen.handled_signals = tuple(each.name for each in _GO_ON_SIGNALS if each in caught)
+            seen.reaped_cpu_s = _seconds(fields, procfs.REAPED_USER, procfs.REAPED_SYSTEM)
             targets = procfs.open_files(pid).values() if in_family else ()
             seen.sockets = tuple(int(target[8:-1]) for target in targets if target.startswith("socket:["))
         if not seen.threads:
@@ -105,12 +116,24 @@ class Inspector:
             dataclasses.replace(thread, wait=ends.wait(syscall, thread.wait.kernel)) if thread.wait.awaited else thread
             for _, syscall, thread in seen.threads.values()
         )
-        moved = sum(socket.moved_bytes for inode in seen.sockets if (socket := self._holders.socket(inode)))
+        sockets = ((inode, self._holders.socket(inode)) for inode in seen.sockets)
         return Process(
-            pid, seen.parent, seen.name, threads, seen.step, tcp_bytes=moved, may_have_timer=seen.may_have_timer
+            pid,
+            seen.parent,
+            seen.name,
+            threads,
+            seen.step,
+            connections=tuple(
+                Traffic(inode, each.peer, *each.totals) for inode, each in sockets if each and each.totals
+            ),
+            cpu_s=(cpu_s or sum(thread.cpu_s for thread in threads)) + seen.reaped_cpu_s,
+            may_have_timer=seen.may_have_timer,
+            handled_signals=seen.handled_signals,
         )
 
-    def _thread(self, pid: int, tid: int, seen: _Seen, ends: Ends) -> tuple[str, syscalls.Syscall, Thread] | None:
+    def _thread(
+        self, pid: int, tid: int, seen: _Seen, ends: Ends, memory: AddressSpace
+    ) -> tuple[str, syscalls.Syscall, Thread] | None:
         folder = f"/proc/{pid}/task/{tid}"
         schedule = procfs.read(f"{folder}/schedstat")
         before = seen.threads.get(tid)
@@ -130,14 +153,35 @@ class Inspector:
             if state == "D" and syscall.call not in (Call.GPU, Call.CHILD, Call.SUSPENDED):
                 syscall = syscalls.Syscall(Call.DISK, site=syscall.site)
             wait = ends.wait(syscall, kernel)
+        sleeps = procfs.field(procfs.read(f"{folder}/status"), "voluntary_ctxt_switches")
         if counted:
             on_cpu_ns, in_line_ns, runs = (int(count) for count in schedule.split())
-            demand_s, run_count = (on_cpu_ns + in_line_ns) / 1e9, runs
+            cpu_s, in_line_s = on_cpu_ns / 1e9, in_line_ns / 1e9
         else:
-            switches = procfs.field(procfs.read(f"{folder}/status"), "voluntary_ctxt_switches")
-            demand_s, run_count = 0.0, int(switches) if switches else None  # type: ignore[assignment]
-        read_bytes = int(procfs.field(procfs.read(f"{folder}/io"), "rchar") or 0) if syscall.files else 0
-        thread = Thread(pid, tid, fields[procfs.NAME], wait, state == "D", run_count, demand_s, read_bytes)
+            cpu_s, in_line_s, runs = _seconds(fields, procfs.USER, procfs.SYSTEM), 0.0, int(sleeps or 0)
+        was = before[2] if before else Thread(pid, tid, "", Wait(Call.UNKNOWN))
+        library, inner_library = was.library, was.inner_library if was.wait.site == wait.site else ""
+        if not self._shallow and state != "D":
+            library = library or memory.outermost_library(tid)
+            inner_library = inner_library or (memory.innermost_library(wait.site[0]) if wait.site else "")
+        thread = Thread(
+            pid,
+            tid,
+            fields[procfs.NAME],
+            wait,
+            uninterruptible=state == "D",
+            runs=runs if counted or sleeps else None,
+            demand_s=cpu_s + in_line_s,
+            read_bytes=int(procfs.field(procfs.read(f"{folder}/io"), "rchar") or 0)
+            if syscall.files
+            else was.read_bytes,
+            cpu_s=cpu_s,
+            kernel_s=_seconds(fields, procfs.SYSTEM),
+            sleeps=int(sleeps or 0),
+            faults=int(fields[procfs.FAULTS]),
+            library=library,
+            inner_library=inner_library,
+        )
         return schedule, syscall, thread
 
 
@@ -152,6 +196,10 @@ def under_debugger(pid: int) -> bool:
     tracer = procfs.field(procfs.read(f"/proc/{pid}/status"), "TracerPid")
     name = procfs.read(f"/proc/{tracer}/comm").strip() if tracer.strip("0") else ""
     return any(name.startswith(debugger) or name.endswith(debugger) for debugger in _DEBUGGERS)
+
+
+def _seconds(stat: list[str], *positions: int) -> float:
+    return sum(int(stat[position]) for position in positions) / procfs.TICKS_PER_S
 
 
 def _step(command: list[str]) -> str:

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST, _ERROR, _DONE = 4, 20, 0x301, 2, 3
 _TIME_WAIT, _LISTEN = 6, 10
-_TCP_INFO, _TCP_INFO_BYTES_AT = 2, 120
+_TCP_INFO = 2
+# In struct tcp_info: tcpi_bytes_acked, tcpi_bytes_received and tcpi_data_segs_in.
+_TCP_TOTALS = struct.Struct("120xQQ16xI")
 _UNIX_NAME, _UNIX_PEER, _UNIX_BACKLOG = 0, 2, 3
 _UNIX_SHOW = 0x01 | 0x04 | 0x08
 
@@ -27,7 +29,8 @@ class Socket:
     listening: bool = False
     # The other end is, or for a listener may be, on another machine.
     remote: bool = False
-    moved_bytes: int = 0
+    # For TCP: bytes received, bytes sent, and segments received that held data.
+    totals: tuple[int, int, int] | None = None
 
 
 def read_sockets() -> dict[int, Socket]:
@@ -47,7 +50,8 @@ def _tcp_sockets() -> dict[int, Socket]:
             ports = struct.unpack_from(">HH", reply, 4)
             near, far = (_address(family, reply[at : at + 16], port) for at, port in zip((8, 24), ports, strict=True))
             info = _attributes(reply, 72).get(_TCP_INFO, b"")
-            moved = sum(struct.unpack_from("QQ", info, _TCP_INFO_BYTES_AT)) if len(info) >= 136 else 0
+            sent, received, segments = _TCP_TOTALS.unpack_from(info.ljust(_TCP_TOTALS.size, b"\0"))
+            moved = received, sent, segments
             rows.append((struct.unpack_from("I", reply, 68)[0], reply[1], near, far, moved))
     ends = {(near, far): inode for inode, state, near, far, _ in rows if state != _LISTEN}
     listeners = {near[1]: inode for inode, state, near, _, _ in rows if state == _LISTEN}

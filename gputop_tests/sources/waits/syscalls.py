@@ -46,6 +46,8 @@ _KERNEL_CALLS = {
     Call.SIGNAL: ("sigsuspend", "pause", "sigtimedwait"),
 }
 
+# From kfd_ioctl.h. The request's upper half holds a size, which can grow. ROCr waits for ever with 0xFFFFFFFE ms.
+_KFD_WAIT_EVENTS, _KFD_TIMEOUT_AT, _KFD_FOR_EVER = 0x4B0C, 16, 0xFFFFFFFE
 _URING_EXTENDED_ARGUMENT, _URING_ABSOLUTE = 8, 32
 FUTEX_PRIVATE, _FUTEX_REALTIME = 128, 256
 FUTEX_WAIT, FUTEX_LOCK_PI, FUTEX_LOCK_PI2 = 0, 6, 13
@@ -63,6 +65,7 @@ class Syscall:
     exact: bool = False
     # Each descriptor that it waits on, and whether it waits to write.
     files: tuple[tuple[int, bool], ...] = ()
+    resumed: bool = False
 
 
 @lru_cache(maxsize=256)
@@ -81,12 +84,13 @@ def decode(pid: int, line: str, kernel: str) -> Syscall:
     except ValueError:
         number, rest = -1, []
     name = _NAMES.get(number, "") if len(rest) == 8 else ""
-    if name == "restart_syscall":
+    if resumed := name == "restart_syscall":
         # A pause interrupted the call. Its arguments are still in the registers.
         sleep = "clock_nanosleep" if rest[0] < 16 else "nanosleep"
-        name = {Call.FUTEX: "futex", Call.SLEEP: sleep, Call.POLL: "poll"}.get(guess, "")
+        # Only these three are restarted so, and recent kernels name no function for the sleep.
+        name = {Call.FUTEX: "futex", Call.POLL: "poll"}.get(guess, sleep if kernel or rest[0] < 16 else "")
     if not name:
-        can_time_out = guess not in (Call.CHILD, Call.FILE_LOCK, Call.FIFO_OPEN, Call.GPU)
+        can_time_out = guess not in (Call.CHILD, Call.FILE_LOCK, Call.FIFO_OPEN)
         return Syscall(guess, timed=True if guess is Call.SLEEP else None if can_time_out else False)
     arguments = tuple(rest[:6])
     call, files = _call_and_files(pid, name, arguments, guess)
@@ -94,7 +98,7 @@ def decode(pid: int, line: str, kernel: str) -> Syscall:
     if call is Call.POLL and not files:
         call = Call.SIGNAL if timed is False else Call.SLEEP
     expires_s = None if left_s is None else time.monotonic() + left_s
-    return Syscall(call, name, arguments, tuple(rest[6:]), timed, expires_s, exact, files)
+    return Syscall(call, name, arguments, tuple(rest[6:]), timed, expires_s, exact, files, resumed)
 
 
 def signed(value: int) -> int:
@@ -159,6 +163,11 @@ def _timeout(pid: int, name: str, arguments: tuple[int, ...]) -> tuple[bool | No
     if name in ("poll", "epoll_wait", "epoll_pwait"):
         milliseconds = signed(arguments[2 if name == "poll" else 3])
         return (True, milliseconds / 1000, False) if milliseconds >= 0 else (False, None, False)
+    if name == "ioctl" and arguments[1] & 0xFFFF == _KFD_WAIT_EVENTS:
+        if not (data := procfs.memory(pid, arguments[2] + _KFD_TIMEOUT_AT, 4)):
+            return None, None, False
+        milliseconds = int.from_bytes(data, "little")
+        return (True, milliseconds / 1000, False) if milliseconds < _KFD_FOR_EVER else (False, None, False)
     position = {
         "nanosleep": 0, "ppoll": 2, "clock_nanosleep": 2, "rt_sigtimedwait": 2,
         "futex": 3, "epoll_pwait2": 3, "select": 4, "pselect6": 4,

@@ -1,0 +1,105 @@
+"""What is positively known about threads and waits, as data. A thread that no row matches only delays a verdict."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class Role(Enum):
+    # It never ends a test's wait while the GPU is idle, and its CPU time is not work.
+    HOUSEKEEPING = auto()
+    # Housekeeping, except while it runs a callback of the user's.
+    EVENT_THREAD = auto()
+    # Housekeeping, except that its returns from the device's waits show the GPU finishing work.
+    GPU_FEEDER = auto()
+    # Its ticks and its listener mean nothing, but the test may be waiting for the other end of its connections.
+    TRANSPORT = auto()
+    # It wakes only to see whether the other side is still alive, so it counts as blocked.
+    LIVENESS_POLL = auto()
+    # A library makes this short wait over and over, so it is not about to time out.
+    RENEWED_WAIT = auto()
+    # What it reads is a child's log, which is not progress.
+    COLLECTS_OUTPUT = auto()
+    POLLS_A_LOCK = auto()
+
+
+class Row(NamedTuple):
+    """A thread matches by any one of these. Each is a list of shell patterns."""
+
+    role: Role
+    # Where the row's facts come from.
+    source: str
+    # The kernel's name for a thread that runs no Python, which it cuts to 15 characters.
+    names: tuple[str, ...] = ()
+    # The library that holds its outermost frame.
+    libraries: tuple[str, ...] = ()
+    # As FILE:FUNCTION, the innermost Python frame past the standard library's waits.
+    callers: tuple[str, ...] = ()
+
+
+CUDA, ROCM = ("libcuda.so*",), ("libhsa-runtime64*", "libamdhip64*", "libhsakmt*")
+GPU_RUNTIMES = (*CUDA, *ROCM)
+
+ROWS = (
+    Row(Role.EVENT_THREAD, "backtraces in NVIDIA/nccl 901 and 1550", ("cuda-EvtHandlr", "cuda0000*"), CUDA),
+    Row(Role.EVENT_THREAD, "ROCR-Runtime core/runtime/runtime.cpp, AsyncEventsLoop", libraries=ROCM),
+    Row(Role.HOUSEKEEPING, "nccl src/proxy.cc and src/ras/ras.cc", ("NCCL *",), ("libnccl*",)),
+    Row(Role.HOUSEKEEPING, "RCCL is a fork of NCCL; its own source was not read", libraries=("librccl*",)),
+    Row(Role.HOUSEKEEPING, "pytorch ProcessGroupNCCL.cpp", ("pt_nccl_watchdg", "pt_nccl_heartbt")),
+    Row(Role.HOUSEKEEPING, "pytorch TCPStoreLibUvBackend.cpp and TCPStoreBackend.cpp", ("pt_tcpstore*",)),
+    Row(Role.TRANSPORT, "gloo transport/tcp/loop.cc", ("gloo_tcp_loop",)),
+    Row(Role.GPU_FEEDER, "iree hal/drivers/hip/dispatch_thread.c and cleanup_thread.c", ("iree-hal-hip-*",)),
+    Row(Role.GPU_FEEDER, "the thread names in iree-base-runtime 3.14", ("iree-hip-queue-", "iree-pro*")),
+    Row(Role.HOUSEKEEPING, "jemalloc src/background_thread.c", ("jemalloc_bg_thd",)),
+    Row(Role.HOUSEKEEPING, "tqdm/_monitor.py", callers=("tqdm/_monitor.py:run",)),
+    Row(Role.HOUSEKEEPING, "xdist's messages, and reruns' counts", callers=("execnet/*", "pytest_rerunfailures*")),
+    Row(
+        Role.HOUSEKEEPING,
+        "CPython Lib/multiprocessing: servers that only answer the family's own processes",
+        callers=("multiprocessing/forkserver.py:main", "multiprocessing/resource_sharer.py:_serve"),
+    ),
+    Row(
+        Role.HOUSEKEEPING,
+        "torch/_inductor/compile_worker/utils.py: it watches for its parent's death",
+        callers=("torch/_inductor/compile_worker/utils.py:run",),
+    ),
+    Row(
+        Role.LIVENESS_POLL,
+        "torch/utils/data, MP_STATUS_CHECK_INTERVAL",
+        callers=(
+            "torch/utils/data/dataloader.py:_try_get_data",
+            "torch/utils/data/_utils/worker.py:_worker_loop",
+            "torch/utils/data/_utils/pin_memory.py:do_one_step",
+        ),
+    ),
+    Row(Role.RENEWED_WAIT, "grpc/_common.py", callers=("grpc/_common.py:_wait_once", "grpc/_channel.py:_blocking")),
+    Row(
+        Role.RENEWED_WAIT,
+        "distributed/utils.py, sync",
+        callers=("distributed/utils.py:wait", "distributed/utils.py:sync"),
+    ),
+    Row(
+        Role.RENEWED_WAIT,
+        "ray/_private/worker.py",
+        callers=("ray/_private/worker.py:get_objects", "ray/_private/worker.py:wait"),
+    ),
+    Row(Role.RENEWED_WAIT, "fsspec/asyn.py", callers=("fsspec/asyn.py:sync",)),
+    Row(Role.COLLECTS_OUTPUT, "CPython Lib/subprocess.py", callers=("subprocess.py:*communicate",)),
+    Row(Role.POLLS_A_LOCK, "their acquire loops", callers=("filelock/*", "torch/utils/file_baton.py:wait")),
+)
+
+# An event loop is known by the package that started it. An idle dask cluster's loops use 4 to 7% of a core each.
+TICKING_PACKAGES = ("distributed/",)
+
+# Native functions in which a thread waits for its GPU, spinning or not. Sources: the backtraces above; clr
+# hipamd/src/hip_context.cpp; the CUDA runtime's "API synchronization behavior". Compiling is in the same libraries.
+DEVICE_WAITS = (
+    "cuStreamSynchronize*", "cuCtxSynchronize*", "cuEventSynchronize*", "cuMemcpy*", "cuMemFree*",
+    "cudaStreamSynchronize*", "cudaDeviceSynchronize*", "cudaEventSynchronize*", "cudaMemcpy*", "cudaFree*",
+    "hipStreamSynchronize*", "hipDeviceSynchronize*", "hipEventSynchronize*", "hipMemcpy*", "hipFree*",
+    "*hsa_signal_wait_*", "clFinish", "clWaitForEvents", "vkQueueWaitIdle", "vkDeviceWaitIdle",
+)  # fmt: skip
+
+# The Python files whose functions are collectives.
+COLLECTIVES = ("torch/distributed/distributed_c10d.py", "deepspeed/comm/comm.py", "horovod/torch/mpi_ops.py")

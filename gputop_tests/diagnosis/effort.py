@@ -1,0 +1,167 @@
+"""What a family's CPU time goes to: work, or only spins, device waits and wake-ups."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from gputop_tests.diagnosis import catalogue
+from gputop_tests.diagnosis.case import Case
+from gputop_tests.diagnosis.catalogue import Role
+from gputop_tests.diagnosis.gpu import GpuActivity, activity
+from gputop_tests.diagnosis.progress import CPU_SHARE
+from gputop_tests.diagnosis.roles import matches, role_of
+from gputop_tests.model.processes import Call, Motion, Process, Thread
+
+# Words of stack memory. A spin changes a handful, and a compiler hundreds.
+PLENTY_OF_MOTION = 128
+_FEW_WORDS = 4
+# A thread that wants a CPU this much of the time is working, however little it gets.
+_STARVED_DEMAND = 0.8
+_BUSY_SHARE, _MOST_FOR_TICKS, _NOTICEABLE_SHARE = 0.1, 0.25, 0.01
+_TICK_S, _EMPTY_TICK_S = 0.003, 0.00025
+_POLLING_KERNEL_SHARE = 0.2
+
+
+class Effort(Enum):
+    WORK = auto()
+    # It takes another look to tell.
+    UNSURE = auto()
+    # Housekeeping, or a timer's ticks.
+    CHORE = auto()
+    SPIN = auto()
+    DEVICE_WAIT = auto()
+
+
+@dataclass(frozen=True)
+class Account:
+    # By thread id, for the family's threads that have used a CPU.
+    efforts: Mapping[int, Effort]
+    # WORK or UNSURE, or else CHORE if the family's CPU time is known not to be progress.
+    overall: Effort
+    starved: bool
+
+
+def account(case: Case) -> Account:
+    efforts, shares, demand = {}, dict.fromkeys(Effort, 0.0), 0.0
+    for process in _family(case):
+        active = [each for each in process.threads if case.trail(each).rates.demand or each.motion]
+        unlisted = [case.trail(each).rates for each in active if role_of(case, each) is None]
+        # Threads that take turns at the GIL each look like a timer's.
+        is_crowded = sum(rates.demand for rates in unlisted if rates.sleeps) >= _STARVED_DEMAND
+        is_alone = sum(rates.demand >= _BUSY_SHARE for rates in unlisted) == 1
+        for thread in active:
+            rates = case.trail(thread).rates
+            efforts[thread.tid] = effort = _effort(case, process, thread, is_crowded, is_alone)
+            shares[effort] += rates.cpu
+            demand += rates.demand * (effort is Effort.WORK and thread.wait.call is Call.RUNNING)
+    shares[Effort.WORK] += case.trails.ended_cpu
+    if not case.trails.window_s:
+        overall = Effort.WORK if shows_plain_work(case) else Effort.UNSURE
+    elif shares[Effort.WORK] >= CPU_SHARE or sum(shares.values()) - shares[Effort.WORK] < _NOTICEABLE_SHARE:
+        overall = Effort.WORK
+    else:
+        overall = Effort.UNSURE if shares[Effort.WORK] + shares[Effort.UNSURE] >= CPU_SHARE else Effort.CHORE
+    return Account(efforts, overall, demand >= _STARVED_DEMAND)
+
+
+def busy_threads(case: Case, process: Process) -> list[int]:
+    """Those whose stack memory is worth watching."""
+
+    def is_busy(thread: Thread) -> bool:
+        rates = case.trail(thread).rates
+        return rates.cpu >= _BUSY_SHARE or (thread.wait.call is Call.RUNNING and not rates.sleeps)
+
+    return [each.tid for each in process.threads if is_busy(each) and role_of(case, each) is not Role.HOUSEKEEPING]
+
+
+def uses_cpu(case: Case, process: Process) -> bool:
+    share = sum(case.trail(thread).rates.cpu for thread in process.threads)
+    return process.pid in case.family and (share >= _NOTICEABLE_SHARE or any(each.motion for each in process.threads))
+
+
+def shows_plain_work(case: Case) -> bool:
+    """Then no Python stack need be read to know it."""
+    return any(
+        thread.motion
+        and thread.motion.changed >= PLENTY_OF_MOTION
+        and (case.trail(thread).rates.cpu >= _MOST_FOR_TICKS or not case.trails.window_s)
+        and not device_wait(thread.motion, thread.motion.held)
+        for process in _family(case)
+        for thread in process.threads
+    )
+
+
+def needs_native_frames(case: Case, process: Process) -> bool:
+    """Only they can tell a device wait from work that moves as little. They take a pause, so all else comes first."""
+    return bool(case.gpus) and any(
+        thread.motion
+        and thread.motion.changed < PLENTY_OF_MOTION
+        and _changes(case, process, thread) == 0
+        and not device_wait(thread.motion, thread.motion.visited)
+        and role_of(case, thread) is not Role.EVENT_THREAD
+        for thread in process.threads
+    )
+
+
+def device_wait(motion: Motion, outermost: int) -> str | None:
+    """The name of the outermost device wait among that many of the thread's outermost frames."""
+    functions = (frame.function.partition("(")[0] for frame in motion.frames[::-1][:outermost])
+    return next((function for function in functions if matches(function, catalogue.DEVICE_WAITS)), None)
+
+
+def _effort(case: Case, process: Process, thread: Thread, is_crowded: bool, is_alone: bool) -> Effort:
+    role, motion = role_of(case, thread), thread.motion
+    moves_plenty = motion is not None and motion.changed >= PLENTY_OF_MOTION
+    if role is Role.HOUSEKEEPING or (role is Role.EVENT_THREAD and not moves_plenty):
+        return Effort.CHORE
+    if not is_crowded and _only_ticks(case, thread):
+        return Effort.CHORE
+    if motion is None:
+        return Effort.UNSURE if case.trail(thread).rates.cpu >= _BUSY_SHARE else Effort.WORK
+    effort = _busy_effort(case, process, thread, motion, is_alone)
+    return Effort.CHORE if effort is Effort.SPIN and role is Role.GPU_FEEDER else effort
+
+
+def _only_ticks(case: Case, thread: Thread) -> bool:
+    rates, stack = case.trail(thread).rates, case.scene.stacks.get(thread.tid)
+    if not rates.sleeps or rates.cpu >= _MOST_FOR_TICKS:
+        return False
+    is_ticker = stack is not None and any(each.file.startswith(catalogue.TICKING_PACKAGES) for each in stack.frames)
+    return rates.cpu / rates.sleeps < (_TICK_S if is_ticker or rates.cpu < CPU_SHARE else _EMPTY_TICK_S)
+
+
+def _busy_effort(case: Case, process: Process, thread: Thread, motion: Motion, is_alone: bool) -> Effort:
+    rates, changes = case.trail(thread).rates, _changes(case, process, thread)
+    gpu_works = any(activity(use) is not GpuActivity.IDLE for use in case.gpus)
+    # It keeps asking the kernel, as a loop around sched_yield does. What it counts or logs now and then is not work.
+    polls = is_alone and not rates.faults and rates.kernel >= _POLLING_KERNEL_SHARE * rates.cpu > 0
+    if changes is None:
+        return Effort.WORK if motion.changed >= PLENTY_OF_MOTION else Effort.UNSURE
+    if device_wait(motion, motion.held) or (gpu_works and _stays_in_runtime(motion)):
+        return Effort.WORK if changes or (gpu_works and motion.deeper >= _FEW_WORDS) else Effort.DEVICE_WAIT
+    if changes > polls or motion.changed >= PLENTY_OF_MOTION or (gpu_works and device_wait(motion, motion.visited)):
+        return Effort.WORK
+    if polls:
+        return Effort.SPIN
+    # Another language's program may compute in registers, or on a stack of its own making.
+    if not case.gpus and not process.stacks and (process.pid != case.pid or case.test is None):
+        return Effort.WORK
+    # A device wait may keep a stopwatch, and without its frames that cannot be told from a computation's results.
+    computes = motion.churning and (motion.frames or not case.gpus)
+    return Effort.WORK if computes or motion.drifted else Effort.SPIN
+
+
+def _stays_in_runtime(motion: Motion) -> bool:
+    """Beside a busy GPU, a launch waits too once the queue is full."""
+    return any(matches(frame.file, catalogue.GPU_RUNTIMES) for frame in motion.frames[::-1][: motion.held])
+
+
+def _changes(case: Case, process: Process, thread: Thread) -> int | None:
+    """A thread that runs no Python has no variables to change."""
+    return case.trail(thread).changes if thread.tid in case.scene.stacks or process.stacks_failed else 0
+
+
+def _family(case: Case) -> list[Process]:
+    return [process for pid, process in case.scene.processes.items() if pid in case.family]

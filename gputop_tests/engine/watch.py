@@ -1,0 +1,194 @@
+"""All that the engine remembers about one worker. Each part has one writer, which its docstring names."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+
+import psutil
+
+from gputop_tests.diagnosis import policy
+from gputop_tests.diagnosis.case import Finding, Level
+from gputop_tests.diagnosis.kinds import Kind
+from gputop_tests.diagnosis.progress import Meter
+from gputop_tests.diagnosis.repeats import RepeatingOutput
+from gputop_tests.diagnosis.trails import Memory
+from gputop_tests.engine.observer import Observer
+from gputop_tests.model import events as ev
+from gputop_tests.model.gpus import GpuUse
+from gputop_tests.model.settings import Settings
+from gputop_tests.model.stacks import ThreadStack
+from gputop_tests.sources.capture import Capture
+from gputop_tests.sources.runners.base import Job, Runner
+
+LAST_OUTPUT_CHARACTERS = 8192
+# After a cancel, a worker on which the signal has had no effect is judged this soon.
+CANCELLED_HANG_AFTER_S = 2.0
+
+
+@dataclass
+class TestLog:
+    """Its tests and their output. The roster writes it."""
+
+    __test__ = False
+    capture: Capture
+    # The test that has a start event and no end event yet.
+    running: ev.TestStart | None = None
+    began_at: float = 0.0
+    earlier: deque[ev.TestEnd] = field(default_factory=lambda: deque(maxlen=10))
+    finished: int = 0
+    last_output: str = ""
+    # The wall-clock time of the last read of its capture files that gave any text, and that text.
+    last_read: tuple[float, str] = (0.0, "")
+    repeats: RepeatingOutput = field(default_factory=RepeatingOutput)
+
+    def begin(self, test: ev.TestStart, now: float) -> None:
+        """The test's first words can be read before its start is heard of."""
+        read_at, text = self.last_read
+        self.running, self.began_at = test, now
+        self.last_output = text[-LAST_OUTPUT_CHARACTERS:] if read_at >= test.time else ""
+
+    def printed(self, text: str, now: float) -> None:
+        self.last_output = (self.last_output + text[-LAST_OUTPUT_CHARACTERS:])[-LAST_OUTPUT_CHARACTERS:]
+        self.repeats.feed(text, now)
+
+
+@dataclass
+class Readings:
+    """What every tick reads. The sampler writes it."""
+
+    # The job's count of boundaries, and when that last changed or the worker was last not judged.
+    steps: int
+    restarted_at: float
+    # The last progress that needed no closer look: a boundary, data, memory, or work by what it waits for.
+    moved_at: float
+    meter: Meter
+    dependency_meter: Meter = field(default_factory=lambda: Meter(-math.inf))
+    bystander_meter: Meter = field(default_factory=lambda: Meter(-math.inf))
+    phase_began_at: float = 0.0
+    # A test's start, and how much of the time since then does not count against its budget.
+    excused: tuple[float, float] = (0.0, 0.0)
+    # It has something to do and is not exempt.
+    judged: bool = False
+    cpu_pct: float = 0.0
+    rss_bytes: int = 0
+    gpus: tuple[GpuUse, ...] = ()
+    # When one of its GPUs was last not idle, and that reading.
+    restless_gpu: tuple[float, GpuUse | None] = (-math.inf, None)
+    file_limit: int | None = None
+    warnings: set[str] = field(default_factory=set)
+    # The last tick at which it had used CPU, and at which its limits and its GPUs were looked up.
+    ran_at: float = 0.0
+    limits_at: float = -math.inf
+    gpus_at: float = -math.inf
+
+
+@dataclass
+class Inspection:
+    """What closer looks have shown. The judge writes it."""
+
+    observer: Observer | None = None
+    memory: Memory = field(default_factory=Memory)
+    finding: Finding | None = None
+    # The last progress that a look has found, and whether the last look found that its CPU time is none.
+    worked_at: float = -math.inf
+    cpu_is_idle: bool = False
+    was_unsure: bool = False
+    # What it waits for beyond its family, with their descendants.
+    dependencies: frozenset[int] = frozenset()
+    bystanders: frozenset[int] = frozenset()
+    # The start and the end of the last look.
+    began_at: float = -math.inf
+    ended_at: float = 0.0
+    under_way: bool = False
+    # Its latest stacks, which are for show, and whether newer ones are being read.
+    stacks: tuple[ThreadStack, ...] = ()
+    stacks_at: float = 0.0
+    stacks_test: ev.TestStart | None = None
+    sampling: bool = False
+
+
+@dataclass
+class Proceedings:
+    """Its verdict and evidence. The incidents write it."""
+
+    verdict: ev.Verdict | None = None
+    # The verdict's evidence, once it is complete and the hook has run.
+    report: str | None = None
+    collecting: bool = False
+    # Evidence is being saved for a kill.
+    doomed: bool = False
+
+
+@dataclass(eq=False)
+class Watch:
+    """The roster writes its plain fields, apart from the last two. All times are on the monotonic clock."""
+
+    name: str
+    job: Job
+    runner: Runner
+    # None if it was gone before it was first seen.
+    handle: psutil.Process | None
+    settings: Settings
+    tests: TestLog
+    readings: Readings
+    family: frozenset[int]
+    inspection: Inspection = field(default_factory=Inspection)
+    proceedings: Proceedings = field(default_factory=Proceedings)
+    gone_at: float | None = None
+    death: tuple[int | None] | None = None
+    # The endings write this.
+    ending: bool = False
+    # The shutdown writes this, for a worker that has not moved since the run was cancelled.
+    cancelled_at: float = -math.inf
+
+    @property
+    def lead_tid(self) -> int:
+        return self.job.tid or self.job.pid
+
+    @property
+    def has_moved_on(self) -> bool:
+        """Its runner has told of a boundary since the last tick."""
+        return self.readings.steps != self.job.steps
+
+    @property
+    def progress_at(self) -> float:
+        """CPU time counts until a look shows that it is not work."""
+        readings, inspection = self.readings, self.inspection
+        computed_at = -math.inf if inspection.cpu_is_idle else readings.meter.computed_at
+        return max(readings.moved_at, inspection.worked_at, computed_at)
+
+    @property
+    def cancelled(self) -> bool:
+        return self.cancelled_at >= self.progress_at
+
+    @property
+    def hang_after_s(self) -> float:
+        wanted_s = self.job.hang_after_s or self.settings.hang_after
+        return min(wanted_s, CANCELLED_HANG_AFTER_S) if self.cancelled else wanted_s
+
+    @property
+    def patience_s(self) -> float:
+        return policy.patience_s(self.settings, self.job.hang_after_s, self.job.patience_s)
+
+    @property
+    def excuse(self) -> Kind | None:
+        """Why it is rightly doing nothing."""
+        finding = self.inspection.finding
+        if self.job.debugging:
+            return Kind.DEBUGGER
+        return finding.kind if finding and finding.level is Level.HEALTHY else None
+
+    def quiet_s(self, now: float) -> float:
+        return max(0.0, now - self.progress_at)
+
+    def in_test_s(self, now: float) -> float:
+        began_at, excused_s = self.readings.excused
+        return max(0.0, now - self.tests.began_at - (excused_s if began_at == self.tests.began_at else 0.0))
+
+    def awaits_kill(self, now: float) -> bool:
+        """Its evidence is complete, and one more look that agrees with its verdict will end it."""
+        level = Level.HANG if isinstance(self.proceedings.verdict, ev.Hang) else Level.SUSPECT
+        ends = policy.ends(self.settings, level, self.quiet_s(now) >= self.patience_s)
+        return self.proceedings.report is not None and (ends or (self.cancelled and level is Level.HANG))

@@ -1,0 +1,46 @@
+"""NCCL's RAS service, which knows how many collectives each rank has launched (nccl src/ras/client_support.cc)."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import socket
+import time
+
+import psutil
+
+from gputop_tests.model.text import one_line
+
+DEFAULT_PORT = 28028
+_MAX_BYTES, _MAX_LINES = 256 * 1024, 8
+# Its lines about single ranks go on to name hosts, which are left out of public logs.
+_TELLING = re.compile(
+    r"^\s*(.*?(?:launched|different|considered dead|[Mm]issing communicator data).*?)(?: -- .*)?$", re.M
+)
+
+
+def port_of(pid: int) -> str:
+    with contextlib.suppress(psutil.Error, OSError, KeyError):
+        return str(psutil.Process(pid).environ()["NCCL_RAS_ADDR"].rpartition(":")[2])
+    return str(DEFAULT_PORT)
+
+
+def ask(address: str, timeout_s: float) -> list[str]:
+    """The lines of its status that say who is behind. ``address`` is a listener's, like "127.0.0.1:28028"."""
+    host, _, port = address.rpartition(":")
+    host = {"0.0.0.0": "127.0.0.1", "[::]": "::1"}.get(host, host.strip("[]"))
+    give_up_at, answer = time.monotonic() + timeout_s, b""
+
+    def receive(server: socket.socket) -> bytes:
+        server.settimeout(max(0.001, give_up_at - time.monotonic()))
+        return server.recv(65536)
+
+    with contextlib.suppress(OSError), socket.create_connection((host, int(port)), timeout_s) as server:
+        # It takes one command at a time. Its own wait for silent ranks has to end before ours does.
+        for command in ("CLIENT PROTOCOL 2", f"TIMEOUT {max(1, int(timeout_s / 2))}"):
+            server.sendall(f"{command}\n".encode())
+            receive(server)
+        server.sendall(b"VERBOSE STATUS\n")
+        while len(answer) < _MAX_BYTES and time.monotonic() < give_up_at and (data := receive(server)):
+            answer += data
+    return [one_line(line, 200) for line in _TELLING.findall(answer.decode(errors="replace"))[:_MAX_LINES]]

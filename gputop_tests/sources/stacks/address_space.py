@@ -1,0 +1,94 @@
+"""Where a process's stacks and libraries lie, read without a pause."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+from bisect import bisect_right
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+from gputop_tests.model.processes import INTERPRETER
+from gputop_tests.sources import procfs
+
+_GET_ROBUST_LIST = {"x86_64": 274, "aarch64": 100}.get(platform.machine())
+# In glibc's struct pthread, the start routine lies less than this far above the robust list.
+_THREAD_STRUCT_BYTES = 0x480
+_SCANNED_BYTES = 32 * 1024
+# Every thread starts and waits in these, so they do not say whose it is.
+_SYSTEM = re.compile(r"(ld-|libc[.-]|libpthread|librt[.-]|libstdc\+\+|libc\+\+|libgcc_s|\[)")
+_INTERPRETER = re.compile(r"/(lib)?python[^/]*$|/lib-dynload/(?!_ctypes)")
+
+
+class _Mapping(NamedTuple):
+    start: int
+    end: int
+    permissions: str
+    path: str
+
+
+class AddressSpace:
+    """One process at one moment. Whatever cannot be read is empty."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+
+    def stack(self, tid: int) -> range:
+        """The addresses that the thread's stack may use."""
+        anchor = _thread_struct(tid)
+        mapping = self._at(anchor)
+        below = mapping and self._at(mapping.start - 1)
+        is_guarded = below is not None and below.permissions.startswith("---")
+        # A child that was forked by a thread goes on using that thread's stack.
+        if tid == self._pid and not (is_guarded and (stat := procfs.stat(f"/proc/{tid}")) and procfs.is_fork(stat)):
+            return next((range(each.start, each.end) for each in self._mappings if each.path == "[stack]"), range(0))
+        return range(mapping.start, anchor) if mapping else range(0)
+
+    def outermost_library(self, tid: int) -> str:
+        """That of the start routine, or where that is the C++ library's, of the first return address below it."""
+        if tid == self._pid or not (stack := self.stack(tid)):
+            return ""
+        words = self._words(max(stack.start, stack.stop - _SCANNED_BYTES), stack.stop + _THREAD_STRUCT_BYTES)
+        return self._first_library(reversed(words))
+
+    def innermost_library(self, stack_pointer: int) -> str:
+        """A word that an earlier call left in one of the C library's frames can mislead this."""
+        mapping = self._at(stack_pointer)
+        end = min(mapping.end, stack_pointer + _SCANNED_BYTES // 8) if mapping else stack_pointer
+        return self._first_library(self._words(stack_pointer, end))
+
+    def _first_library(self, words: Iterable[int]) -> str:
+        for word in words:
+            if word > 0xFFFF and (mapping := self._at(word)) and "x" in mapping.permissions:
+                name = os.path.basename(mapping.path).removesuffix(" (deleted)")
+                if name and not _SYSTEM.match(name):
+                    return INTERPRETER if _INTERPRETER.search(mapping.path) else name
+        return ""
+
+    def _words(self, start: int, end: int) -> memoryview:
+        return memoryview(procfs.memory(self._pid, start & ~7, (end - start) & ~7)).cast("Q")
+
+    def _at(self, address: int) -> _Mapping | None:
+        index = bisect_right(self._starts, address) - 1
+        return self._mappings[index] if index >= 0 and address < self._mappings[index].end else None
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [mapping.start for mapping in self._mappings]
+
+    @cached_property
+    def _mappings(self) -> list[_Mapping]:
+        rows = re.findall(r"^(\w+)-(\w+) (\S+) \S+ \S+ \S+ *(.*)", procfs.read_all(f"/proc/{self._pid}/maps"), re.M)
+        return [_Mapping(int(start, 16), int(end, 16), permissions, path) for start, end, permissions, path in rows]
+
+
+def _thread_struct(tid: int) -> int:
+    """An address in the struct that glibc keeps at the top of a thread's stack. The kernel tells it for any thread."""
+    import ctypes
+
+    head, size = ctypes.c_size_t(), ctypes.c_size_t()
+    if _GET_ROBUST_LIST:
+        ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_GET_ROBUST_LIST, tid)), ctypes.byref(head), ctypes.byref(size))
+    return head.value

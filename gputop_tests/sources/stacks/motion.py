@@ -1,0 +1,140 @@
+"""Watches the stack memory of busy threads, without a pause. Work keeps changing it, and a spin does not."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from gputop_tests.model.processes import Motion
+from gputop_tests.model.stacks import Frame
+from gputop_tests.sources import procfs
+from gputop_tests.sources.stacks.address_space import AddressSpace
+from gputop_tests.sources.stacks.native import Unwound
+
+MAX_THREADS = 64
+_READS, _FEWEST_READS, _LONGEST_BURST_S = 12, 6, 0.6
+# A wait's own calls stay within this much of where it was caught.
+_SCRATCH_WORDS = 512
+_CHUNK_BYTES, _MAX_STACK_BYTES, _BLOCK_BYTES = 32 * 1024, 1024 * 1024, 512
+
+
+@dataclass
+class _Stack:
+    """Places are counted in words, from the top of the stack."""
+
+    last: bytes = b""
+    # The places that changed within the last look.
+    restless: set[int] = field(default_factory=set)
+    # From the last pause, outermost first: each frame, and the place and value of the return address out of it.
+    frames: tuple[Frame, ...] = ()
+    exits: list[tuple[int, int]] = field(default_factory=list)
+
+
+class MotionReader:
+    """For one process. A thread that cannot be read, or that hardly runs meanwhile, is left out of the answer."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._stacks: dict[int, _Stack] = {}
+
+    def read(self, tids: Collection[int], enough: int) -> dict[int, Motion]:
+        """It stops early for a thread in which ``enough`` words have changed."""
+        self._stacks = {tid: self._stacks.get(tid) or _Stack() for tid in list(tids)[:MAX_THREADS]}
+        memory = AddressSpace(self._pid)
+        spans = {tid: span for tid in self._stacks if (span := self._used(memory.stack(tid)))}
+        reads: dict[int, list[bytes]] = {tid: [] for tid in spans}
+        ran: dict[int, str] = {}
+        found: dict[int, Motion] = {}
+        give_up_at = time.monotonic() + _LONGEST_BURST_S
+        while spans and time.monotonic() < give_up_at:
+            for tid, span in list(spans.items()):
+                # A thread that is waiting for a CPU stands still too.
+                folder = f"/proc/{self._pid}/task/{tid}"
+                mark = procfs.read(f"{folder}/schedstat") or procfs.read(f"{folder}/stat")
+                if mark != ran.get(tid) and (data := procfs.memory(self._pid, span.start, len(span))):
+                    ran[tid] = mark
+                    reads[tid].append(data)
+                    if len(reads[tid]) == 2 and (count := len(_differences(*reads[tid]))) >= enough:
+                        found[tid], self._stacks[tid] = Motion(count, count), _Stack()
+                if tid in found or len(reads[tid]) >= _READS:
+                    del spans[tid]
+            # At a fixed pace, the reads could all fall in the same part of a loop.
+            time.sleep(random.uniform(0.001, 0.008) if spans else 0)
+        enough_reads = (tid for tid in reads if tid not in found and len(reads[tid]) >= _FEWEST_READS)
+        return found | {tid: _compare(self._stacks[tid], reads[tid]) for tid in enough_reads}
+
+    def learn_frames(self, unwound: Mapping[int, Unwound]) -> None:
+        """Find where each frame's return address lies. While it stays there, the thread has not left that frame."""
+        for tid, stack in self._stacks.items():
+            frames, addresses = unwound.get(tid, ((), ()))
+            words, place = memoryview(stack.last).cast("Q").tolist()[::-1], 0
+            stack.frames, stack.exits = frames, []
+            for outer, address in pairwise((0, *addresses[:0:-1])):
+                # An unwinder may point at the call, one byte before where it returns to.
+                places = (at for at in range(place, len(words)) if words[at] - address in (0, 1))
+                # Inlined functions share an address, and have one return address between them.
+                found = place - 1 if address == outer else next(places, None)
+                if found is None:
+                    break
+                stack.exits.append((found, words[found]))
+                place = found + 1
+
+    def _used(self, stack: range) -> range:
+        """Down to the first stretch that has never been written."""
+        start = stack.stop
+        while start > max(stack.start, stack.stop - _MAX_STACK_BYTES):
+            chunk = max(stack.start, start - _CHUNK_BYTES)
+            if not procfs.memory(self._pid, chunk, start - chunk).strip(b"\0"):
+                break
+            start = chunk
+        # What a deeper stack is doing would be missed.
+        return range(start, stack.stop) if stack.stop - start < _MAX_STACK_BYTES else range(0)
+
+
+def _compare(stack: _Stack, reads: Sequence[bytes]) -> Motion:
+    moved = set[int]().union(*(_differences(reads[0], each) for each in reads[1:]))
+    since = _differences(stack.last, reads[0]) if stack.last else set()
+    top = min(moved | since, default=len(reads[0]))
+    clocks = _clocks(reads, moved | since)
+    changed = moved - clocks
+    churning = sum(len({_word(each, place) for each in reads}) > 0.6 * len(reads) for place in changed)
+    drifted = since - moved - clocks - stack.restless
+    stack.last, stack.restless = reads[-1], moved
+    if not stack.exits:
+        return Motion(len(changed), churning, len(drifted))
+    inside = [_frames_entered(stack, each) for each in reads]
+    held = min(*inside, 1 + sum(place < top for place, _ in stack.exits))
+    deeper = sum(place > stack.exits[-1][0] + _SCRATCH_WORDS for place in moved | since)
+    return Motion(len(changed), churning, len(drifted), stack.frames, held, max(inside), deeper)
+
+
+def _frames_entered(stack: _Stack, data: bytes) -> int:
+    """The outermost frame cannot be left."""
+    return 1 + [*(_word(data, place) == value for place, value in stack.exits), False].index(False)
+
+
+def _differences(one: bytes, other: bytes) -> set[int]:
+    length = min(len(one), len(other))
+    one, other = one[len(one) - length :], other[len(other) - length :]
+    blocks = (
+        at for at in range(0, length, _BLOCK_BYTES) if one[at : at + _BLOCK_BYTES] != other[at : at + _BLOCK_BYTES]
+    )
+    offsets = (at for block in blocks for at in range(block, min(block + _BLOCK_BYTES, length), 8))
+    return {(length - at) // 8 - 1 for at in offsets if one[at : at + 8] != other[at : at + 8]}
+
+
+def _clocks(reads: Sequence[bytes], places: Collection[int]) -> set[int]:
+    """Both halves of each struct timespec or timeval that holds the present time."""
+    clocks = (time.monotonic(), time.time())
+    seconds = {int(now) + step for now in clocks for step in (-1, 0, 1)}
+    near = {*places, *(place + 1 for place in places)}
+    whole = {place for place in near if any(_word(each, place) in seconds for each in reads)}
+    return whole | {place - 1 for place in whole}
+
+
+def _word(data: bytes, place: int) -> int:
+    end = max(0, len(data) - 8 * place)
+    return int.from_bytes(data[max(0, end - 8) : end], "little")
