@@ -39,8 +39,8 @@ class Bench:
         for name, value in variables.items():
             self._monkeypatch.setenv(name, value)
 
-    def nvidia(self, cards=1, **driver):
-        nvml = Nvml(self.project.folder / "nvml", cards)
+    def nvidia(self, cards=1, lists="_v3", **driver):
+        nvml = Nvml(self.project.folder / "nvml", cards, lists)
         nvml.set(DRIVER, **driver)
         self.set_env(**nvml.env)
         return nvml

@@ -63,6 +63,15 @@ def with_py_spy(project, shell, *arguments):
     return with_patch(project, "import os, sys\nsys.argv[0] = os.path.abspath(sys.argv[0])", *arguments)
 
 
+def keep_cases(project):
+    """With KEEP_CASES=1, the input of each kind of verdict that has none yet is stored for tests/diagnosis."""
+    for verdict in project.events("hang", "suspect") if os.environ.get("KEEP_CASES") else ():
+        stored = REPOSITORY / f"tests/diagnosis/cases/{verdict['type']}.{verdict['kind']}.json"
+        text = project.read(f"out/{verdict['evidence'].removesuffix('.txt')}.case.json")
+        if text and not stored.exists():
+            stored.write_text(text.replace(str(project.folder), "") + "\n")
+
+
 def shared_path(name):
     path = REPOSITORY.parent / "shared" / name
     if not path.exists():

@@ -17,6 +17,12 @@ typedef struct { unsigned pid; u64 time; unsigned sm, memory, encoder, decoder; 
 typedef struct { char legacy_id[16]; unsigned domain, bus, device; } Pci;
 typedef struct { unsigned version; u64 total, reserved, free, used; } Memory;
 
+typedef struct { unsigned id, scope; long long time, latency; int type, status; u64 value; } Field;
+enum { PCIE_RECEIVED = 198, TYPE_U64 = 3 };
+
+/* LISTS is the version of the process lists that it has. */
+#define PASTE(kind, version) nvmlDeviceGet##kind##RunningProcesses##version
+#define LIST(kind, version) PASTE(kind, version)
 /* A handle must not be null. */
 #define HANDLE(device) ((void *)(intptr_t)((device) + 1000))
 #define DEVICE(handle) ((int)(intptr_t)(handle) - 1000)
@@ -102,6 +108,17 @@ int nvmlDeviceGetMigDeviceHandleByIndex(void *handle, unsigned index, void **out
     return number(DEVICE(*out), "present", &unused) ? NOT_FOUND : SUCCESS;
 }
 
+int nvmlDeviceGetFieldValues(void *handle, int count, Field *fields) {
+    struct timeval now;
+    gettimeofday(&now, NULL);
+    LOOK_UP(DEVICE(handle), "pcie_bytes_per_s");
+    for (int i = 0; i < count; i++) {
+        fields[i].status = fields[i].id == PCIE_RECEIVED ? SUCCESS : NOT_SUPPORTED, fields[i].type = TYPE_U64;
+        fields[i].value = atof(value) * (now.tv_sec % 1000000 + now.tv_usec / 1e6);
+    }
+    return SUCCESS;
+}
+
 int nvmlInitWithFlags(unsigned flags) { return number(DRIVER, "init", &flags); }
 const char *nvmlErrorString(int status) { return "stand-in error"; }
 int nvmlSystemGetDriverVersion(char *out, unsigned size) { return text(DRIVER, "driver", out, size); }
@@ -117,6 +134,6 @@ int nvmlDeviceGetTemperature(void *h, int sensor, unsigned *out) { return number
 int nvmlDeviceGetMigMode(void *h, unsigned *now, unsigned *pending) { return number(DEVICE(h), "mig", now); }
 int nvmlDeviceGetMaxMigDeviceCount(void *h, unsigned *out) { *out = 7; return SUCCESS; }
 int nvmlDeviceGetGpuInstanceId(void *h, unsigned *out) { return number(DEVICE(h), "instance", out); }
-int nvmlDeviceGetComputeRunningProcesses_v3(void *h, unsigned *n, Process *out) { return processes(h, "compute", n, out); }
-int nvmlDeviceGetGraphicsRunningProcesses_v3(void *h, unsigned *n, Process *out) { return processes(h, "graphics", n, out); }
-int nvmlDeviceGetMPSComputeRunningProcesses_v3(void *h, unsigned *n, Process *out) { return processes(h, "mps", n, out); }
+int LIST(Compute, LISTS)(void *h, unsigned *n, Process *out) { return processes(h, "compute", n, out); }
+int LIST(Graphics, LISTS)(void *h, unsigned *n, Process *out) { return processes(h, "graphics", n, out); }
+int LIST(MPSCompute, LISTS)(void *h, unsigned *n, Process *out) { return processes(h, "mps", n, out); }

@@ -15,22 +15,25 @@ DRIVER = -1
 
 
 @functools.cache
-def _library():
+def _library(lists):
     compiler = shutil.which("cc")
     if sys.platform != "linux" or not compiler:
         pytest.skip("needs Linux and a C compiler")
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "library")
-        subprocess.run([compiler, "-shared", "-fPIC", "-o", output, Path(__file__).with_suffix(".c")], check=True)
+        subprocess.run(
+            [compiler, "-shared", "-fPIC", f"-DLISTS={lists}", "-o", output, Path(__file__).with_suffix(".c")],
+            check=True,
+        )
         return output.read_bytes()
 
 
 class Nvml:
     """Idle cards with made-up readings. The keys are those of nvml_stand_in.c; None takes one away."""
 
-    def __init__(self, folder, cards=1):
+    def __init__(self, folder, cards=1, lists="_v3"):
         folder.mkdir(exist_ok=True)
-        (folder / "libnvidia-ml.so.1").write_bytes(_library())
+        (folder / "libnvidia-ml.so.1").write_bytes(_library(lists))
         self._file = folder / "answers"
         self.env = {"LD_LIBRARY_PATH": str(folder), "NVML_STAND_IN": str(self._file)}
         self._answers = {}

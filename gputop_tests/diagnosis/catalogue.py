@@ -92,14 +92,17 @@ ROWS = (
 # An event loop is known by the package that started it. An idle dask cluster's loops use 4 to 7% of a core each.
 TICKING_PACKAGES = ("distributed/",)
 
-# Native functions in which a thread waits for its GPU, spinning or not. Sources: the backtraces above; clr
-# hipamd/src/hip_context.cpp; the CUDA runtime's "API synchronization behavior". Compiling is in the same libraries.
+# Native functions in which a thread waits for its GPU, spinning or not. Sources: clr hipamd/src/hip_context.cpp,
+# and the backtraces in rwth-i6/returnn 1811 and NVIDIA/nccl 901, where only libcudart's frame has a name.
 DEVICE_WAITS = (
     "cuStreamSynchronize*", "cuCtxSynchronize*", "cuEventSynchronize*", "cuMemcpy*", "cuMemFree*",
     "cudaStreamSynchronize*", "cudaDeviceSynchronize*", "cudaEventSynchronize*", "cudaMemcpy*", "cudaFree*",
     "hipStreamSynchronize*", "hipDeviceSynchronize*", "hipEventSynchronize*", "hipMemcpy*", "hipFree*",
     "*hsa_signal_wait_*", "clFinish", "clWaitForEvents", "vkQueueWaitIdle", "vkDeviceWaitIdle",
 )  # fmt: skip
+
+# Native functions that compile, inside the same libraries.
+COMPILES = ("cuModuleLoad*", "cuLibraryLoad*", "cuLink*", "hipModuleLoad*")
 
 # The Python files whose functions are collectives.
 COLLECTIVES = ("torch/distributed/distributed_c10d.py", "deepspeed/comm/comm.py", "horovod/torch/mpi_ops.py")

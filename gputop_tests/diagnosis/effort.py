@@ -143,7 +143,7 @@ def _busy_effort(case: Case, process: Process, thread: Thread, motion: Motion, i
         return Effort.WORK if changes or (gpu_works and motion.deeper >= _FEW_WORDS) else Effort.DEVICE_WAIT
     if changes > polls or motion.changed >= PLENTY_OF_MOTION or (gpu_works and device_wait(motion, motion.visited)):
         return Effort.WORK
-    if polls:
+    if polls or _stays_in_runtime(motion):
         return Effort.SPIN
     # Another language's program may compute in registers, or on a stack of its own making.
     if not case.gpus and not process.stacks and (process.pid != case.pid or case.test is None):
@@ -154,8 +154,11 @@ def _busy_effort(case: Case, process: Process, thread: Thread, motion: Motion, i
 
 
 def _stays_in_runtime(motion: Motion) -> bool:
-    """Beside a busy GPU, a launch waits too once the queue is full."""
-    return any(matches(frame.file, catalogue.GPU_RUNTIMES) for frame in motion.frames[::-1][: motion.held])
+    """A launch waits too once the queue is full, and a stripped program's waits have no names."""
+    held = motion.frames[::-1][: motion.held]
+    if motion.changed >= PLENTY_OF_MOTION or any(matches(frame.function, catalogue.COMPILES) for frame in held):
+        return False
+    return any(matches(frame.file, catalogue.GPU_RUNTIMES) for frame in held)
 
 
 def _changes(case: Case, process: Process, thread: Thread) -> int | None:

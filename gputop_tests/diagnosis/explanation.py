@@ -122,19 +122,21 @@ def _obstacle(seen: Situation, finding: Finding, ruling: Ruling, say: Phrases) -
         clause = f"may be expecting {signals}"
     elif ruling.kind is Kind.RENEWED_WAIT:
         clause = "is in a short wait that its library keeps renewing"
-    elif ruling.kind is Kind.UNSEEN_WAIT:
-        clause = "is in a wait whose timeout cannot be read"
     else:
-        clause = say.state(about)
-    outlook = "might yet end the wait" if finding.level is Level.SUSPECT else "has not ended the wait in all this time"
-    return [f"{say.who(about)} {clause}, which {outlook}"]
+        clause = "can still be reached by a new process" if about is seen.chain.end else say.state(about)
+    outlook = "and that might yet end" if finding.level is Level.SUSPECT else "but in all this time that has not ended"
+    return [f"{say.who(about)} {clause}, {outlook} the wait"]
 
 
 def _remedy(seen: Situation, finding: Finding, ruling: Ruling) -> str | None:
     about, kind = ruling.about, finding.kind
     if finding.level is Level.SUSPECT and causes.lost_in_a_fork(seen):
         return Kind.FORK_LOCK.remedy
-    if kind in (Kind.WAKING_THREAD, Kind.OPEN_DOOR) and about is not seen.lead and about.pid in seen.case.family:
+    if (
+        kind in (Kind.WAKING_THREAD, Kind.OPEN_DOOR)
+        and about in seen.chain.background
+        and about.pid in seen.case.family
+    ):
         pattern = pattern_for(about, seen.graph.stack(about), seen.case.scene.processes[about.pid].name)
         return pattern and (
             f"If that thread never ends a test's wait, --housekeeping {shlex.quote(pattern)} "

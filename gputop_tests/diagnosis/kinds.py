@@ -101,7 +101,7 @@ class Kind(str, Enum):
     OPEN_DOOR = "open-door"
     ALARM = "alarm"
 
-    # Suspects that may be working. An unseen wait is of the group above when only its timeout is unknown.
+    # Suspects that may be working.
     UNSEEN_WAIT = "unseen-wait"
     SPIN = "spin", "spinning"
     POLL_LOOP = "poll-loop", "polling"

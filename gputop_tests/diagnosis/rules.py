@@ -14,6 +14,7 @@ from gputop_tests.diagnosis.gpu import GpuActivity, activity, at_idle_power, may
 from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.diagnosis.roles import matches
 from gputop_tests.diagnosis.situation import Situation
+from gputop_tests.diagnosis.waits import awaited_pids
 from gputop_tests.model.processes import INTERPRETER, Awaited, Call, Thing, Thread
 from gputop_tests.model.stacks import is_plumbing
 
@@ -201,19 +202,23 @@ def waits_on_another_machine(seen: Situation) -> Ruling | None:
 
 
 def waits_on_a_terminal(seen: Situation) -> Ruling | None:
-    return _first(Kind.TERMINAL_WAIT, (each for each in seen.chain.awaited if _waits_on(each, Thing.TERMINAL)))
+    return _first(Kind.TERMINAL_WAIT, (each for each in seen.threads if _waits_on(each, Thing.TERMINAL)))
 
 
-def waits_for_something_unseen(seen: Situation) -> Ruling | None:
-    def is_unseen(each: Awaited) -> bool:
-        is_missing = len(each.pids) < 100 and not all(pid in processes or pid in case.monitor for pid in each.pids)
-        return is_missing or (each.hidden and not _is_door(each))
+def a_wait_cannot_be_read(seen: Situation) -> Ruling | None:
+    """Whatever is behind it may be any of the above."""
 
-    case, processes = seen.case, seen.case.scene.processes
-    unknown = (
-        each for each in seen.chain.awaited if each.wait.call is Call.UNKNOWN or any(map(is_unseen, each.wait.awaited))
-    )
-    return _first(Kind.UNSEEN_WAIT, unknown)
+    def is_unread(thread: Thread) -> bool:
+        wait = thread.wait
+        lacks_timeout = wait.timed is not False and wait.expires_s is None
+        return (
+            wait.call is Call.UNKNOWN
+            or lacks_timeout
+            or any(each.hidden and not _is_door(each) for each in wait.awaited)
+        )
+
+    is_missing = awaited_pids(seen.chain.awaited) - seen.case.scene.processes.keys() - seen.case.monitor
+    return _first(Kind.UNSEEN_WAIT, filter(is_unread, seen.threads)) or _if(is_missing, Kind.UNSEEN_WAIT, seen)
 
 
 def a_peer_works(seen: Situation) -> Ruling | None:
@@ -241,18 +246,13 @@ def a_thread_has_just_moved(seen: Situation) -> Ruling | None:
     return _first(Kind.WAKING_THREAD, filter(seen.just_moved, seen.threads))
 
 
-def a_timeout_cannot_be_read(seen: Situation) -> Ruling | None:
-    unread = (each for each in seen.threads if each.wait.timed is not False and each.wait.expires_s is None)
-    return _first(Kind.UNSEEN_WAIT, unread)
-
-
 def a_door_is_open(seen: Situation) -> Ruling | None:
     """A process that is not there yet may end the wait. A child that has not reached its exec is no place to meet."""
     is_spawning = seen.lead.uninterruptible and seen.lead.wait.call is Call.CHILD
     threads = (each for each in seen.threads if seen.graph.role(each) is not Role.TRANSPORT)
     for thread in threads:
         opens_fifo = thread.wait.call is Call.FIFO_OPEN and not is_spawning
-        if opens_fifo or any(_is_door(each) or each.hidden for each in thread.wait.awaited):
+        if opens_fifo or any(map(_is_door, thread.wait.awaited)):
             return Ruling(Kind.OPEN_DOOR, thread)
     return None
 
@@ -315,12 +315,11 @@ RULES: tuple[tuple[Grade, Callable[[Situation], Ruling | None]], ...] = (
     (Grade.MAY_BE_WORKING, waits_on_a_disk),
     (Grade.MAY_BE_WORKING, waits_on_another_machine),
     (Grade.MAY_BE_WORKING, waits_on_a_terminal),
-    (Grade.MAY_BE_WORKING, waits_for_something_unseen),
+    (Grade.MAY_BE_WORKING, a_wait_cannot_be_read),
     (Grade.MAY_BE_WORKING, a_peer_works),
     (Grade.STIRRING, a_library_renews_the_wait),
     (Grade.STIRRING, a_thread_wakes),
     (Grade.STIRRING, has_a_timer),
-    (Grade.STIRRING, a_timeout_cannot_be_read),
     (Grade.STIRRING, a_door_is_open),
     (Grade.STIRRING, expects_a_signal),
     (Grade.STIRRING, a_thread_has_just_moved),

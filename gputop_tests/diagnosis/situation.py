@@ -46,10 +46,10 @@ class Situation:
         case, trail = self.case, self.case.trail(thread)
         if thread.wait.call is Call.DEVICE or self.graph.gil_holder(thread) or self._only_beats(thread):
             return False
-        if self.graph.role(thread) in (Role.LIVENESS_POLL, Role.TRANSPORT):
+        if self.graph.role(thread) in (Role.LIVENESS_POLL, Role.TRANSPORT, Role.COLLECTS_OUTPUT):
             return False
         is_due = trail.expires_s is None or trail.expires_s - self.now_s <= case.patience_s
-        if thread.wait.call is Call.RUNNING or (trail.looping and thread.wait.timed and is_due):
+        if thread.wait.call is Call.RUNNING or (trail.looping and thread.wait.timed is not False and is_due):
             return True
         return len(trail.woken_at) > 1 and self.now_s - trail.woken_at[-1] < case.hang_after_s
 

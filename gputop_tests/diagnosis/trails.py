@@ -170,7 +170,7 @@ def _with_data(trail: Trail, was: Thread, thread: Thread, traffic: Mapping[int, 
     may_be_keep_alive = thread.wait.call is Call.EVENT_LOOP
     received = any(
         each.received_bytes
-        > (_KEEP_ALIVE_BYTES * each.received_segments if may_be_keep_alive and each.sent_bytes else 0)
+        > (_KEEP_ALIVE_BYTES * each.received_segments if may_be_keep_alive and each.sent_segments else 0)
         for each in arrivals
     )
     # recv leaves no trace in the counters, but nothing else ends a read that has no timeout.
@@ -231,6 +231,7 @@ def _traffic(before: Process | None, process: Process) -> dict[int, Traffic]:
             each,
             received_bytes=each.received_bytes - was.received_bytes,
             sent_bytes=each.sent_bytes - was.sent_bytes,
+            sent_segments=each.sent_segments - was.sent_segments,
             received_segments=each.received_segments - was.received_segments,
         )
         for each in process.connections

@@ -73,6 +73,9 @@ class WaitGraph:
             # A guess that leads back says nothing, and neither does a helper that only waits for more work.
             if step.awaited is None and not step.for_gil and not self._promise(step, visited)[0]:
                 break
+            # A server's loop listens to all its clients, which is not waiting for one of them.
+            if step.target.tid in visited and end.wait.call is Call.EVENT_LOOP:
+                break
             steps.append(step)
             is_closed &= len(options) == 1 and self._is_sole_hope(step)
             end = step.target
@@ -157,7 +160,7 @@ class WaitGraph:
     def _helpers(self, waiter: Thread) -> list[Thread]:
         """Python's locks record no owner, so the threads that may be working for this one are told by their stacks."""
         delegates = self._delegates(waiter)
-        if waiter is not self._speaker(waiter.pid) and not delegates:
+        if waiter is not self._speaker(waiter.pid) and not delegates and not self._processes[waiter.pid].stacks_failed:
             return []
         question = waiter.pid, delegates, self.stack(waiter) is not None
         if question not in self._guesses:

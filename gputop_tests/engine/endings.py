@@ -97,8 +97,10 @@ class Endings:
             except StopIteration:
                 self._under_way.remove(entry)
                 self._report_survivors(watch, alive)
+                self._run.dying.intersection_update(self._run.table.parents)
 
     def _start(self, watch: Watch, family: Callable[[], _Processes], stack_signal: int | None) -> None:
+        self._run.dying |= watch.family
         self._under_way.append((watch, actions.end_family(watch.handle, family, stack_signal), []))
         self.step()
 

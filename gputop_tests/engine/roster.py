@@ -143,7 +143,7 @@ class Roster:
     def _add(self, runner: Runner, job: Job) -> None:
         run = self._run
         rival = run.watches.get(job.pid)
-        if rival and self._runners.index(rival.runner) < self._runners.index(runner):
+        if job.pid in run.dying or (rival and self._runners.index(rival.runner) < self._runners.index(runner)):
             return
         # A worker that has come and gone between two polls still has its tests recorded.
         handle = run.table.tracked[job.pid].handle if run.table.adopt(job.pid) else None

@@ -40,6 +40,8 @@ class Run:
     # By pid.
     watches: dict[int, Watch] = field(default_factory=dict)
     gpu_history: deque[tuple[float, tuple[Gpu, ...]]] = field(default_factory=lambda: deque(maxlen=30))
+    # The families that are being ended. Once its parent has gone, a forked child looks like a worker of its own.
+    dying: set[int] = field(default_factory=set)
     # The end of the run's own output.
     last_output: str = ""
     # The kinds of limit that the run has come near.

@@ -131,6 +131,7 @@ class Traffic:
     received_bytes: int
     sent_bytes: int
     received_segments: int
+    sent_segments: int
 
 
 @dataclass(frozen=True, slots=True)

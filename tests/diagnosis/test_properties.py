@@ -6,21 +6,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gputop_tests.diagnosis import trails
-from gputop_tests.diagnosis.case import Case, Level
+from gputop_tests.diagnosis import policy, trails
+from gputop_tests.diagnosis.case import Case, Grade, Level
+from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.diagnosis.progress import Meter
 from gputop_tests.diagnosis.verdict import diagnose
 from gputop_tests.model.gpus import Gpu, GpuUse
 from gputop_tests.model.processes import Awaited, Call, Process, Scene, Thing, Thread, Usage, Wait
+from gputop_tests.model.settings import Settings
 from gputop_tests.model.stacks import Frame, ThreadStack
 
-HANG_AFTER_S = 60.0
+HANG_AFTER_S, PATIENCE_S = 60.0, 600.0
 WORKER, CHILD, OUTSIDER = PIDS = (100, 200, 300)
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 
 _THINGS = {
     Call.FUTEX: [None, None, Thing.MUTEX, Thing.SHARED_MEMORY],
     Call.READ: [Thing.PIPE_DATA, Thing.SOCKET, Thing.REMOTE, Thing.TERMINAL],
+    Call.ACCEPT: [Thing.LISTENER],
     Call.WRITE: [Thing.PIPE_ROOM],
     Call.POLL: [Thing.PIPE_DATA, Thing.SOCKET],
     Call.CHILD: [Thing.CHILD],
@@ -41,6 +44,8 @@ def waits(draw, pid, tids):
     if thing is Thing.MUTEX:
         owner = draw(st.sampled_from([*tids, None]))
         awaited = [Awaited(thing, pids=(pid,), tid=owner) if owner else Awaited(thing, dead=True)]
+    elif thing is Thing.LISTENER:
+        awaited = [Awaited(thing, "127.0.0.1:80")]
     elif thing in (Thing.REMOTE, Thing.TERMINAL):
         awaited = [Awaited(thing, hidden=True)]
     else:
@@ -52,22 +57,19 @@ def waits(draw, pid, tids):
 @st.composite
 def processes(draw, pid):
     tids = list(range(pid, pid + draw(st.integers(1, 3))))
-    threads = tuple(Thread(pid, tid, "", draw(waits(pid, tids)), runs=1) for tid in tids)
+    # The last of several threads may be one that runs no Python.
+    native = tids[1:][-1:] if draw(st.booleans()) else []
+    name, library = draw(st.sampled_from([("", "libcuda.so.1"), ("pt_nccl_watchdg", ""), ("", "libother.so")]))
+    threads = tuple(
+        Thread(pid, tid, name * (tid in native), draw(waits(pid, tids)), runs=1, library=library * (tid in native))
+        for tid in tids
+    )
     if threads[0].wait.call is Call.STOPPED:
         threads = tuple(replace(thread, wait=threads[0].wait) for thread in threads)
-    frames = st.sampled_from([(Frame("f", "test.py", 1, own=True),), (Frame("join", "threading.py", 1),)])
-    stacks = [
-        ThreadStack(
-            pid,
-            tid,
-            "",
-            draw(frames),
-            may_wake=draw(st.booleans()),
-            has_waker=draw(st.booleans()),
-            retries=draw(st.booleans()),
-        )
-        for tid in tids
-    ]
+    own, join = Frame("f", "test.py", 1, own=True), Frame("join", "threading.py", 1)
+    frames = st.sampled_from([(own,), (join, own), (Frame("sync", "fsspec/asyn.py", 1), own)])
+    beats = st.sampled_from([False, False, False, True])
+    stacks = [ThreadStack(pid, tid, "", draw(frames), only_beats=draw(beats)) for tid in tids if tid not in native]
     return Process(pid, WORKER if pid == CHILD else 1, "python", threads, stacks=tuple(stacks))
 
 
@@ -100,19 +102,24 @@ def at(process, now_s):
     return replace(process, threads=tuple(map(aged, process.threads)))
 
 
+def judge_scenes(scenes, quiet_s, gpus=()):
+    memory, family = trails.Memory(), frozenset([WORKER, CHILD])
+    for now_s, processes in scenes:
+        memory = trails.extend(memory, Scene(now_s, {each.pid: each for each in processes}), family, 2.5)
+    limits = quiet_s, HANG_AFTER_S, PATIENCE_S
+    return diagnose(Case("gw0", WORKER, WORKER, "t", "call", family, *limits, memory.scene, memory.trails, gpus=gpus))
+
+
 def judge(world, gpus=(), quiet_s=HANG_AFTER_S, blur=lambda process: process):
-    history = trails.Trails()
-    for now_s in range(6, 61, 6):
-        history = trails.extend(history, Scene(now_s, {each.pid: blur(at(each, now_s)) for each in world}))
-    family = frozenset([WORKER, CHILD])
-    return diagnose(Case("gw0", WORKER, WORKER, "t", "call", family, quiet_s, HANG_AFTER_S, 600, history, gpus=gpus))
+    times = [turn * max(quiet_s, HANG_AFTER_S) / 10 for turn in range(1, 11)]
+    return judge_scenes([(now_s, [blur(at(each, now_s)) for each in world]) for now_s in times], quiet_s, gpus)
 
 
 def confidence(finding):
     return (finding.level is Level.HANG) + finding.certain
 
 
-def test_the_scenes_include_every_level():
+def test_the_scenes_include_every_grade():
     seen = set()
 
     @seeded
@@ -120,10 +127,10 @@ def test_the_scenes_include_every_level():
     def collect(world, gpus):
         finding = judge(world, gpus)
         assert finding.summary
-        seen.add((finding.level, finding.certain))
+        seen.add(finding.grade)
 
     collect()
-    assert seen == {(level, False) for level in Level} | {(Level.HANG, True)}
+    assert seen == set(Grade) - {Grade.PROGRESS}
 
 
 @seeded
@@ -134,9 +141,9 @@ def test_recent_progress_never_yields_a_verdict(world, gpus, quiet_s):
 
 @seeded
 @given(worlds, gpu_sets)
-def test_a_working_gpu_never_yields_a_verdict(world, gpus):
-    working = GpuUse(Gpu(1, "GPU", busy_pct=90, power_w=250, power_cap_w=300))
-    assert judge(world, (*gpus, working)).level is Level.HEALTHY
+def test_beside_a_busy_gpu_only_a_proof_is_a_hang(world, gpus):
+    finding = judge(world, (*gpus, GpuUse(Gpu(1, "GPU", busy_pct=1))), PATIENCE_S)
+    assert finding.certain or finding.level is Level.SUSPECT
 
 
 @settings(seeded, max_examples=50)
@@ -158,26 +165,35 @@ def test_a_heartbeat_is_not_work():
 
 @pytest.mark.parametrize("first_stack_at_s", [30, 36, 60])
 def test_a_wait_that_expired_before_any_stack_was_read_is_not_taken_for_a_loop(first_stack_at_s):
-    history = trails.Trails()
-    for now_s in range(6, 61, 6):
+    def scene(now_s):
         turn = now_s > 28
         thread = Thread(WORKER, WORKER, "", Wait(Call.FUTEX, (1, 1), True, 90.0 if turn else 28.0), runs=1 + turn)
         stack = ThreadStack(WORKER, WORKER, "", (Frame("f", "test.py", 1 + turn, own=True),))
-        process = Process(WORKER, 1, "python", (thread,), stacks=(stack,) * (now_s >= first_stack_at_s))
-        history = trails.extend(history, Scene(now_s, {WORKER: process}))
-    finding = diagnose(Case("gw0", WORKER, WORKER, "t", "call", frozenset([WORKER]), 60, HANG_AFTER_S, 600, history))
-    assert (finding.level, finding.kind) == (Level.WAITING, "timer")
+        return now_s, [Process(WORKER, 1, "python", (thread,), stacks=(stack,) * (now_s >= first_stack_at_s))]
+
+    assert judge_scenes(map(scene, range(6, 61, 6)), HANG_AFTER_S).kind is Kind.TIMER
 
 
 def without_stacks(process):
     return replace(process, stacks=(), stacks_failed=True)
 
 
-def test_a_ticking_child_whose_stack_cannot_be_read_may_end_the_wait():
-    worker = Process(WORKER, 1, "python", (Thread(WORKER, WORKER, "", Wait(Call.FUTEX), runs=1),))
-    child = Process(CHILD, WORKER, "python", (Thread(CHILD, CHILD, "", Wait(Call.SLEEP, (1, 1), True, 5.0), runs=1),))
-    assert judge([worker, child]).level is Level.HANG
-    assert judge([worker, without_stacks(child)]).level is Level.SUSPECT
+def without_names(process):
+    return replace(process, threads=tuple(replace(each, name="", library="") for each in process.threads))
+
+
+def respelled(process):
+    """Its loops do the same, in words that prove nothing."""
+    return replace(process, stacks=tuple(replace(each, only_beats=False) for each in process.stacks))
+
+
+def installed(process):
+    def moved(frame):
+        return replace(frame, file=f"package/{frame.file}", own=False) if frame.own else frame
+
+    return replace(
+        process, stacks=tuple(replace(each, frames=tuple(map(moved, each.frames))) for each in process.stacks)
+    )
 
 
 def without_call_arguments(process):
@@ -192,18 +208,35 @@ def without_call_arguments(process):
 
 def without_other_ends(process):
     def blurred(wait):
-        ends = [
-            each if each.thing is Thing.MUTEX else Awaited(each.thing, "name", hidden=True) for each in wait.awaited
-        ]
+        ends = [each if each.thing is Thing.MUTEX else Awaited(Thing.OTHER, hidden=True) for each in wait.awaited]
         return replace(wait, awaited=tuple(ends))
 
     return replace(process, threads=tuple(replace(each, wait=blurred(each.wait)) for each in process.threads))
 
 
+blurs = st.sampled_from([without_stacks, without_names, respelled, without_call_arguments, without_other_ends])
+quiet_times = st.sampled_from([HANG_AFTER_S, PATIENCE_S])
+
+
 @settings(seeded, max_examples=500)
-@given(worlds, gpu_sets, st.sampled_from([without_stacks, without_call_arguments, without_other_ends]))
-def test_an_unknown_reading_of_a_process_never_raises_confidence(world, gpus, blur):
-    assert confidence(judge(world, gpus, blur=blur)) <= confidence(judge(world, gpus))
+@given(worlds, gpu_sets, blurs, quiet_times)
+def test_ignorance_only_delays(world, gpus, blur, quiet_s):
+    assert confidence(judge(world, gpus, quiet_s, blur)) <= confidence(judge(world, gpus, quiet_s))
+
+
+@seeded
+@given(worlds, gpu_sets, quiet_times)
+def test_where_code_is_installed_changes_no_grade(world, gpus, quiet_s):
+    assert judge(world, gpus, quiet_s, installed).grade is judge(world, gpus, quiet_s).grade
+
+
+@seeded
+@given(worlds, gpu_sets, blurs | st.just(installed))
+def test_nothing_is_silent_for_ever(world, gpus, blur):
+    first, last = (judge(world, gpus, quiet_s, blur) for quiet_s in (HANG_AFTER_S, PATIENCE_S))
+    assert first.level in (Level.HANG, Level.SUSPECT) or first.kind is Kind.TIMER
+    assert last.level in (Level.HANG, Level.SUSPECT)
+    assert policy.ends(Settings(on_hang="kill", on_suspect="kill"), last.level, is_out_of_patience=True)
 
 
 @seeded

@@ -46,12 +46,13 @@ def test_verdicts_and_stacks_come_from_what_can_be_read(project, workers):
     project.write("conftest.py", UNTRACEABLE)
     project.write("test_it.py", SUITE)
     tests = ["-k", "stuck or timer"] if workers == "0" else []
-    options = ["--out=out", "--hang-after=2", "--on-hang=kill"]
+    options = ["--out=out", "--hang-after=2", "--patience=10", "--on-hang=kill", "--on-suspect=kill"]
     command = [*MONITOR, "run", *options, "--", *PYTEST, f"-n{workers}", "--junitxml=junit.xml", *tests]
     assert project.finish(project.start(unprivileged(command))) == 1
     assert project.read("log.err").count("--cap-add SYS_PTRACE") == 1
-    (hang,) = project.events("hang")
-    assert hang["test"] == "test_it.py::test_stuck"
-    assert "test_it.py:5" in hang["summary"]
-    assert "threading.Event().wait()" in project.read(f"out/{hang['evidence']}")
+    assert project.events("hang") == []
+    (kill,) = project.events("kill")
+    assert kill["test"] == "test_it.py::test_stuck"
+    assert "test_it.py:5" in kill["summary"]
+    assert "threading.Event().wait()" in project.read(f"out/{kill['evidence']}")
     assert [name for name, outcome in project.junit() if outcome != "passed"] == ["test_stuck"]

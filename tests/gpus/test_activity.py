@@ -3,13 +3,14 @@
 import pytest
 from gpu_trees import GIB
 
-from gputop_tests.diagnosis.gpu import GpuWarnings, activity, describe
+from gputop_tests.diagnosis.gpu import activity, describe
+from gputop_tests.diagnosis.gpu_warnings import AfterKills, GpuWarnings
 from gputop_tests.model.gpus import Gpu, GpuUse
 
 OTHER = ("pid 7 (python)",)
 
 
-def use(busy, watts=250, cap=300, fault=None, partition=False, **more):
+def use(busy, watts=None, cap=300, fault=None, partition=False, **more):
     return GpuUse(Gpu(0, "card", busy, power_w=watts, power_cap_w=cap, fault=fault, shared_load=partition), **more)
 
 
@@ -17,19 +18,19 @@ def use(busy, watts=250, cap=300, fault=None, partition=False, **more):
     ("given", "state", "words"),
     [
         (use(0, held_bytes=2 * GIB), "idle", "GPU 0 at 0% with 2.0 GiB held"),
-        (use(3, neighbours=OTHER, confirmed=False), "idle", "GPU 0 at 3%"),
-        (use(20, watts=40), "working", "GPU 0 at 20%"),
-        (use(100), "working", "GPU 0 at 100%"),
-        (use(100, watts=None), "working", "GPU 0 at 100%"),
-        (use(100, watts=21), "pinned", "GPU 0 at 100% but idle power (21 W of 300 W)"),
-        (use(100, watts=21, own_busy_pct=99), "pinned", "GPU 0 at 100% but idle power (21 W of 300 W)"),
-        (use(99, watts=4, cap=None, idle_power_w=3), "pinned", "GPU 0 at 99% but idle power (4 W)"),
-        (use(99, watts=30, cap=None, idle_power_w=3), "working", "GPU 0 at 99%"),
+        (use(1, watts=None), "busy", "GPU 0 at 1%"),
+        (use(100, watts=250), "busy", "GPU 0 at 100% (250 W of 300 W)"),
+        (use(100, watts=21), "busy", "GPU 0 at 100% but idle power (21 W of 300 W)"),
+        (use(99, watts=4, cap=None, idle_power_w=3), "busy", "GPU 0 at 99% but idle power (4 W)"),
+        (use(99, watts=30, cap=None, idle_power_w=3), "busy", "GPU 0 at 99% (30 W)"),
+        (use(0, own_copying=True), "busy", "GPU 0 at 0% but copying"),
+        (GpuUse(Gpu(0, "card", 0, copying=True), own_busy_pct=0), "busy", "GPU 0 at 0% but copying"),
+        (GpuUse(Gpu(0, "card", 0, memory_busy_pct=35)), "busy", "GPU 0 at 0% but its memory at 35%"),
         (use(90, neighbours=OTHER), "shared", "GPU 0 at 90%, shared with pid 7 (python)"),
         (use(90, partition=True), "shared", "GPU 0 at 90%, a load shared by all of its card's partitions"),
         (use(90, confirmed=False), "shared", "GPU 0 at 90%, a load that may be another process's"),
         (use(90, own_busy_pct=0, neighbours=OTHER), "idle", "GPU 0 at 0% for this worker (90% from pid 7 (python))"),
-        (use(90, own_busy_pct=1, neighbours=OTHER), "working", "GPU 0 at 90%, 1% its own, shared with pid 7 (python)"),
+        (use(90, own_busy_pct=1, neighbours=OTHER), "busy", "GPU 0 at 90%, 1% its own, shared with pid 7 (python)"),
         (use(None), "unknown", "GPU 0 at an unknown load"),
         (use(0, fault="lost", own_busy_pct=0), "faulty", "GPU 0 lost"),
     ],
@@ -73,3 +74,19 @@ def test_a_gpu_outside_the_visible_set_is_reported_once_for_each_life_of_a_worke
     assert warnings.check("gw1", 1, uses) == []
     warnings.forget("gw1")
     assert len(warnings.check("gw1", 0, uses)) == 1
+
+
+@pytest.mark.parametrize(
+    ("unclaimed", "fault", "kinds"),
+    [
+        (GIB, None, []),
+        (None, None, []),
+        (9 * GIB, None, ["vram-not-returned"]),
+        (None, "lost", ["gpu-fault-after-kill"]),
+    ],
+)
+def test_what_a_kill_leaves_behind_is_reported_once_the_driver_has_had_its_time(unclaimed, fault, kinds):
+    after, gpus = AfterKills(), [use(0, fault=fault).gpu]
+    after.expect(100, "gw1", 41, [use(0, held_bytes=8 * GIB)], lambda index: GIB)
+    found = [[each.kind for each in after.check(now_s, gpus, lambda index: unclaimed)] for now_s in (101, 120, 140)]
+    assert found == [[], kinds, []]

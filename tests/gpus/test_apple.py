@@ -46,7 +46,7 @@ def test_the_load_is_the_last_submitters_and_in_doubt_for_everyone_else(bench):
     install(bench, "ioreg", f"cat '{output}'")
     (gpu,) = bench.watch()
     assert (gpu.name, gpu.busy_pct, gpu.vram_used, gpu.vram_total) == ("Apple M1 Max", 88, 4096, None)
-    bench.use(submitter, state=GpuActivity.WORKING)
+    bench.use(submitter, state=GpuActivity.BUSY)
     bench.use(other, state=GpuActivity.SHARED)
 
 

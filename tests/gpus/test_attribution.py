@@ -1,5 +1,6 @@
 """Whose GPU is it? Real processes, beside made-up KFD lists and plain files named like devices."""
 
+import itertools
 import os
 import shutil
 import signal
@@ -20,7 +21,7 @@ from gputop_tests.sources.gpus.attribution import Attribution
 from gputop_tests.sources.gpus.readings import Client, Watched
 
 pytestmark = linux_only
-WORKING, IDLE, SHARED = GpuActivity.WORKING, GpuActivity.IDLE, GpuActivity.SHARED
+BUSY, IDLE, SHARED = GpuActivity.BUSY, GpuActivity.IDLE, GpuActivity.SHARED
 # ROCm opens every GPU, whichever it goes on to use.
 ROCM = ("kfd", "dri/renderD128", "dri/renderD129")
 
@@ -39,7 +40,7 @@ def test_a_family_uses_the_gpus_that_the_driver_lists_for_it(bench, tree):
     assert describe(bench.use(parent, child, state=IDLE)) == "GPU 1 at 0% with 2.0 GiB held"
     assert bench.watcher.uses({bystander}) == ()
     tree.set_load(95, gpu=1)
-    bench.use(parent, child, state=WORKING)
+    bench.use(parent, child, state=BUSY)
     tree.release(parent)
     tree.release(child)
     tree.write(tree.process(parent) / "vram_40001", 0)
@@ -66,7 +67,7 @@ def test_a_neighbours_load_is_not_our_progress_until_it_dies(bench, tree):
     assert f"shared with pid {neighbour} (python" in describe(bench.use(worker, state=SHARED))
     os.kill(neighbour, signal.SIGKILL)
     os.waitpid(neighbour, 0)
-    bench.use(worker, state=WORKING)
+    bench.use(worker, state=BUSY)
 
 
 def test_a_partitions_neighbours_are_those_of_its_card(bench):
@@ -79,29 +80,48 @@ def test_a_partitions_neighbours_are_those_of_its_card(bench):
     assert bench.use(worker, state=SHARED).neighbours == (f"pid {HOST_PID} (not visible from here)",)
 
 
-def test_occupancy_tells_processes_apart_only_where_it_shows_work(bench):
+def test_occupancy_can_show_work_but_never_its_absence(bench):
     tree = AmdTree.build(bench.sysfs, partitions=2)
     worker, neighbour = bench.process(), bench.process()
     tree.use(worker, occupancy=0)
     tree.use(neighbour, gpu=1, occupancy=76)
     tree.set_load(90)
     bench.watch()
+    assert bench.use(neighbour, state=BUSY).own_busy_pct == 50
+    assert bench.use(worker, state=SHARED).own_busy_pct is None
+
+
+def test_rising_time_on_the_copy_engines_is_not_idleness(bench, tree):
+    worker, total = bench.process(), itertools.count(1)
+    tree.use(worker)
+    bench.watch()
     bench.use(worker, state=IDLE)
-    assert bench.use(neighbour, state=WORKING).own_busy_pct == 50
-    tree.use(neighbour, gpu=1, occupancy=0)
-    bench.use(worker, state=SHARED)
+    copy_time = tree.process(worker) / f"sdma_{tree.gpu_id(0)}"
+    bench.uses(worker, until=lambda uses: tree.write(copy_time, next(total)) or activity(uses[0]) is BUSY)
+    bench.use(worker, state=IDLE)
 
 
-def test_in_a_container_the_only_client_is_the_only_process_with_the_device_open(bench, tree):
+def test_memory_is_unclaimed_once_its_process_is_dead(bench, tree):
+    worker = bench.process()
+    tree.use(worker, held=2 * GIB)
+    bench.watch()
+    bench.until(lambda: bench.watcher.unclaimed_bytes(0) == 0)
+    os.kill(worker, signal.SIGKILL)
+    os.waitpid(worker, 0)
+    bench.until(lambda: bench.watcher.unclaimed_bytes(0) == 2 * GIB)
+
+
+def test_in_a_container_the_only_client_may_be_the_only_process_with_the_device_open(bench, tree):
     family = bench.process(*ROCM, fork=True)
     tree.use(HOST_PID, gpu=1)
     tree.set_load(90, gpu=1)
     bench.watch()
-    use = bench.use(*family, state=WORKING)
-    assert (use.gpu.index, use.held_bytes) == (1, 2 * GIB)
+    (use,) = bench.uses(*family, until=lambda uses: uses and uses[0].held_bytes)
+    assert describe(use).endswith("with 2.0 GiB held, a load that may be another process's")
+    assert use.gpu.index == 1
     # The forked child has the files too, but cannot be the second client.
     tree.use(OTHER_HOST_PID, gpu=1)
-    assert not bench.use(*family, state=SHARED).confirmed
+    bench.uses(*family, until=lambda uses: uses[0].held_bytes is None)
 
 
 def test_in_a_container_two_workers_cannot_both_claim_one_client(bench, tree):
@@ -122,7 +142,7 @@ def test_in_a_container_visible_devices_tell_workers_apart(bench, tree):
     tree.set_load(90, gpu=1)
     bench.watch()
     assert bench.use(first, state=IDLE).gpu.index == 0
-    assert bench.use(second, state=WORKING).gpu.index == 1
+    assert bench.use(second, state=SHARED).gpu.index == 1
 
 
 def test_a_variable_that_the_driver_contradicts_does_not_hide_a_busy_gpu(bench, tree):
@@ -135,7 +155,7 @@ def test_a_variable_that_the_driver_contradicts_does_not_hide_a_busy_gpu(bench, 
     # Once the witness's variables are in, so are the worker's.
     tree.use(witness, gpu=0)
     bench.uses(witness, until=lambda uses: uses and uses[0].excluded_by)
-    assert [(use.gpu.index, activity(use)) for use in bench.uses(worker)] == [(1, WORKING)]
+    assert [(use.gpu.index, activity(use)) for use in bench.uses(worker)] == [(1, SHARED)]
 
 
 def test_a_client_that_is_older_than_the_worker_is_not_the_worker(bench, tree):
@@ -144,7 +164,7 @@ def test_a_client_that_is_older_than_the_worker_is_not_the_worker(bench, tree):
     bench.watch()
     worker = bench.process(*ROCM)
     tree.use(OTHER_HOST_PID, gpu=0)
-    (use,) = bench.uses(worker, until=lambda uses: uses and uses[0].confirmed)
+    (use,) = bench.uses(worker, until=lambda uses: uses and uses[0].held_bytes)
     assert (use.gpu.index, activity(use)) == (0, IDLE)
 
 
@@ -171,7 +191,7 @@ def test_in_a_container_a_host_pid_may_happen_to_name_an_unrelated_process(bench
     tree.use(namesake)
     tree.set_load(80)
     bench.watch()
-    bench.use(worker, state=WORKING)
+    assert bench.uses(worker, until=lambda uses: uses and uses[0].held_bytes)[0].neighbours == ()
 
 
 @pytest.mark.parametrize("node", ["dri/renderD140", "kfd", "nvidia0", "dxg", "accel/accel0"])
@@ -232,4 +252,4 @@ def test_fdinfo_places_workers_that_a_container_hides(bench, tree):
     attribution = Attribution(str(tree.root), 1.0)
     attribution.update(0.0, devices, [Gpu(0, "a", busy_pct=0), Gpu(1, "b", busy_pct=90)], clients, {})
     found = [[(use.gpu.index, activity(use), use.held_bytes) for use in attribution.uses({pid})] for pid in workers]
-    assert found == [[(0, IDLE, 2 * GIB)], [(1, WORKING, 2 * GIB)]]
+    assert found == [[(0, IDLE, 2 * GIB)], [(1, BUSY, 2 * GIB)]]

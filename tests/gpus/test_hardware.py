@@ -64,8 +64,8 @@ def test_real_work_is_never_idle_and_is_idle_once_it_stops(watcher, project):
         watcher.poll()
         return {activity(use) for use in watcher.uses({worker.pid})}
 
-    seen = wait_for(lambda: states() - {GpuActivity.IDLE, GpuActivity.PINNED})
-    if seen != {GpuActivity.WORKING}:
+    seen = wait_for(lambda: states() - {GpuActivity.IDLE})
+    if seen != {GpuActivity.BUSY}:
         pytest.skip("the GPU is shared or partitioned, so it may never go idle")
     worker.stdin.write(b"\n")
     worker.stdin.flush()

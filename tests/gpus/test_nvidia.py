@@ -12,8 +12,8 @@ def test_readings_and_versions(bench):
     nvml = bench.nvidia(cards=2)
     nvml.set(1, busy=64, milliwatts=412_500, temperature="!4", memory=None)
     assert bench.watch() == (
-        Gpu(0, "NVIDIA H100", 0, 500 * MIB, 81920 * MIB, 70, 700, 40, "NVIDIA", "0000:41:00.0"),
-        Gpu(1, "NVIDIA H100", 64, None, None, 412.5, 700, None, "NVIDIA", "0000:42:00.0"),
+        Gpu(0, "NVIDIA H100", 0, 500 * MIB, 81920 * MIB, 70, 700, 40, "NVIDIA", "0000:41:00.0", memory_busy_pct=0),
+        Gpu(1, "NVIDIA H100", 64, None, None, 412.5, 700, None, "NVIDIA", "0000:42:00.0", memory_busy_pct=0),
     )
     assert bench.watcher.versions().items() >= {"NVIDIA driver": "590.48.01", "CUDA driver": "13.1"}.items()
 
@@ -25,7 +25,7 @@ def test_per_process_figures_tell_a_hung_worker_from_its_busy_neighbour(bench):
     assert describe(bench.use(worker, state=GpuActivity.IDLE)).startswith(
         f"GPU 0 at 0% for this worker with 2.0 GiB held (100% from pid {neighbour} ("
     )
-    assert bench.use(neighbour, state=GpuActivity.WORKING).neighbours == ()
+    assert bench.use(neighbour, state=GpuActivity.BUSY).neighbours == ()
 
 
 @pytest.mark.parametrize(
@@ -44,8 +44,31 @@ def test_in_a_container_the_open_device_file_finds_the_client(bench):
     nvml, worker = bench.nvidia(cards=2), bench.process("nvidiactl", "nvidia-uvm", "nvidia1")
     nvml.set(1, busy=100, milliwatts=620_000, compute={HOST_PID: 300 * MIB}, samples={HOST_PID: 98})
     bench.watch()
-    use = bench.use(worker, state=GpuActivity.WORKING)
+    use = bench.use(worker, state=GpuActivity.SHARED)
     assert (use.gpu.index, use.held_bytes, use.own_busy_pct) == (1, 300 * MIB, 98)
+
+
+def test_a_library_with_only_the_older_process_lists(bench):
+    nvml, worker = bench.nvidia(lists="_v2"), bench.process()
+    nvml.set(compute={worker: 300 * MIB})
+    bench.watch()
+    assert bench.use(worker, state=GpuActivity.IDLE).held_bytes == 300 * MIB
+
+
+def test_the_load_of_an_mps_server_may_be_that_of_a_client_which_is_not_listed(bench):
+    nvml, worker, server = bench.nvidia(), bench.process("nvidia0"), bench.process("nvidia0")
+    nvml.set(busy=95, compute={server: MIB}, samples={server: 95})
+    bench.watch()
+    bench.use(worker, state=GpuActivity.SHARED)
+
+
+def test_traffic_over_pcie_is_not_idleness(bench):
+    nvml, worker = bench.nvidia(), bench.process()
+    nvml.set(compute={worker: MIB}, pcie_bytes_per_s=12 * 10**9)
+    bench.watch()
+    assert "copying" in describe(bench.use(worker, state=GpuActivity.BUSY))
+    nvml.set(pcie_bytes_per_s=10**5)
+    bench.use(worker, state=GpuActivity.IDLE)
 
 
 def test_memory_that_the_driver_does_not_count_is_unknown(bench):

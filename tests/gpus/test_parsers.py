@@ -1,10 +1,12 @@
 """Whatever a driver or a tool prints, a parser gives a sound value or none."""
 
+import socket
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gputop_tests.model.text import one_line
-from gputop_tests.sources.gpus import files, readings
+from gputop_tests.sources.gpus import debuggers, files, nccl_ras, readings
 from gputop_tests.sources.gpus.amd_fdinfo import parse_fdinfo
 from gputop_tests.sources.gpus.amd_names import parse_ids
 from gputop_tests.sources.gpus.amd_sensors import parse_metrics
@@ -96,3 +98,33 @@ def test_size_limits(tmp_path):
     deep = "".join(f"\n{' ' * (6 + depth)}1 f{depth}  (in x)" for depth in range(2 * MAX_FRAMES))
     (stack,) = parse_report(f"Call graph:\n    1 Thread_1{deep}", 1)
     assert (len(stack.frames), stack.frames[0].function) == (MAX_FRAMES, f"f{2 * MAX_FRAMES - 1}")
+
+
+def test_nccls_status_gives_the_ranks_behind_and_no_host():
+    status = """
+        Rank 9 -- GPU 1 managed by process 9 on node 10.1.2.3
+        #0-0 (27a0) MISMATCH
+          Communicator ranks have different AllGather operation counts
+          6 ranks have launched up to operation 41
+          2 ranks have launched up to operation 40
+          Rank 2 -- GPU 2 managed by process 12 on node 10.1.2.3
+          Rank 5 -- GPU 5 managed by process 15 on node 10.1.2.3
+    """
+    assert nccl_ras.telling_lines(status)[1:] == [
+        "6 ranks have launched up to operation 41",
+        "2 ranks have launched up to operation 40: 2, 5",
+    ]
+
+
+def test_a_silent_ras_service_is_given_up_on():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        assert nccl_ras.ask(f"127.0.0.1:{server.getsockname()[1]}", 0.2) == []
+
+
+def test_rocgdbs_waves_name_their_kernel_once():
+    waves = """
+      1    Thread 0x7f (LWP 41) "python" 0x00007f in ioctl () from /lib/libc.so.6
+      7    AMDGPU Wave 1:2:1:1 (0,0,0)/0 "scan" 0x00007f0b in scan<8>(int*) () from memory://41
+    * 8    AMDGPU Wave 1:2:1:2 (1,0,0)/0 "scan" scan<8> (n=...) at scan.hip:8
+    """
+    assert debuggers.kernels_in(debuggers.ROCGDB, waves) == ["scan<8>"]

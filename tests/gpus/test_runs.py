@@ -90,7 +90,7 @@ def test_on_a_shared_nvidia_gpu_only_the_idle_worker_is_hung(bench):
     project.write("go", "")
     hang = project.first("hang")
     assert (hang["pid"], hang["kind"], gpu_loads(hang)) == (stuck, "futex-gpu-idle", [(0, 100)])
-    assert len(project.events("hang", "suspect")) == 1
+    assert (project.first("suspect")["pid"], len(project.events("hang"))) == (computing, 1)
     nvml.set(busy=0, milliwatts=70_000, samples={})
     wait_for(lambda: computing in [event["pid"] for event in project.events("hang")], "the second hang")
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import PYTEST, Project, linux_only, running, wait_for, with_py_spy
+from harness import PYTEST, Project, keep_cases, linux_only, running, wait_for, with_py_spy
 
 from gputop_tests.sources.stacks import tools
 
@@ -13,7 +13,7 @@ pytestmark = linux_only
 SUITES = Path(__file__).with_name("suites")
 
 
-def start_suite(factory, name, outsiders, workers):
+def start_suite(factory, name, outsiders, workers, options=()):
     project = Project(factory.mktemp(name))
     shutil.copy(SUITES / f"{name}.py", project.folder / "test_it.py")
     shutil.copy(SUITES / "outside.py", project.folder)
@@ -21,7 +21,7 @@ def start_suite(factory, name, outsiders, workers):
         project.start([sys.executable, "outside.py", outsider], log=outsider)
         wait_for((project.folder / f"{outsider}.ready").exists, outsider)
     command = [*PYTEST, f"-n{workers}", "--dist=worksteal", "--junitxml=junit.xml", "test_it.py"]
-    return project, project.watch(*command, options=["--on-hang=kill"])
+    return project, project.watch(*command, options=["--on-hang=kill", *options])
 
 
 def about(project, test, *types):
@@ -30,11 +30,12 @@ def about(project, test, *types):
 
 STUCK = {
     "test_native_lock_cycle": ("deadlock", "certain", "waits for a mutex held by thread"),
-    "test_python_lock_cycle": ("lock-order", "likely", "2 of these threads are blocked taking a lock"),
+    "test_python_lock_cycle": ("lock-order", "likely", "is blocked on a lock too"),
     "test_mutex_owner_exited": ("dead-owner", "certain", "does not exist in its process"),
     "test_another_thread_is_stuck_with_the_gil": ("deadlock", "certain", "waits for the GIL, held by thread"),
     "test_queue_beside_a_heartbeat": ("futex", "likely", "get (queue.py)"),
-    "test_event_beside_a_timer_that_only_beats": ("futex", "likely", "no timeout"),
+    "test_event_beside_a_timer_that_only_beats": ("futex", "likely", "not ended the wait"),
+    "test_event_beside_an_open_listener": ("futex", "likely", "waits for a connection"),
     "test_join_beside_a_heartbeat": ("futex", "likely", "(stuck)"),
     "test_timed_wait_made_again": ("futex", "likely", "keeps timing out"),
     "test_distant_timeout": ("futex", "likely", "times out within"),
@@ -68,9 +69,10 @@ STUCK = {
 @pytest.fixture(scope="module")
 def stuck(tmp_path_factory):
     outsiders = ["idle_record_lock", "inherited_lock", "deaf_unix_server", "stuck_http_server"]
-    project, monitor = start_suite(tmp_path_factory, "stuck", outsiders, workers=4)
+    project, monitor = start_suite(tmp_path_factory, "stuck", outsiders, workers=4, options=["--patience=8"])
     try:
         project.finish(monitor, timeout_s=340)
+        keep_cases(project)
         yield project
     finally:
         project.close()
@@ -118,6 +120,7 @@ def healthy(tmp_path_factory):
     )
     try:
         project.finish(monitor, timeout_s=340)
+        keep_cases(project)
         yield project
     finally:
         project.close()
@@ -195,8 +198,13 @@ def test_a_wait_that_an_alarm_will_end_is_left_alone(project):
 
 
 UNCLEAR = {
-    "test_spin": ("spin", "with the same stack"),
-    "test_child_spins": ("spin", "Child"),
+    "test_spin": ("spin", "stand still"),
+    "test_child_spins": ("spin", "which burns"),
+    "test_python_spin": ("spin", "stand still"),
+    "test_yielding_spin_that_counts": ("spin", "stand still"),
+    "test_terminal": ("terminal-wait", "/dev/pts/"),
+    "test_keep_alives_are_not_data": ("poll-loop", "event loop"),
+    "test_child_only_logs": ("waking-thread", "wakes"),
     "test_long_sleep": ("long-sleep", "asleep for up to 24 h"),
     "test_stale_lock_file": ("poll-loop", "while lock_file.exists()"),
     "test_retries": ("retry-loop", "connection refused, attempt"),
@@ -214,4 +222,51 @@ def test_what_cannot_be_told_from_work_is_a_suspect(project, test):
     assert test in project.read(f"out/{suspect['evidence']}")
     seen = project.read("out/samples.jsonl").count('"sample"')
     wait_for(lambda: project.read("out/samples.jsonl").count('"sample"') > seen + 2, "a few more ticks")
-    assert project.events("kill", "cleared") == []
+    assert project.events("kill") == []
+    keep_cases(project)
+
+
+PATIENCE = """
+    import threading, time, pytest
+
+    def poll(seconds):
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            time.sleep(0.05)
+
+    def test_polls_for_ever():
+        poll(1e9)
+
+    def test_is_quiet_for_less_than_the_patience_again_and_again(tmp_path):
+        for _ in range(4):
+            poll(2.5)
+            (tmp_path / "data").write_bytes(bytes(1 << 20))
+
+    @pytest.mark.gputop(patience="5m")
+    def test_has_more_patience():
+        poll(9)
+
+    @pytest.mark.timeout(600)
+    def test_blocks_under_pytest_timeouts_alarm():
+        threading.Event().wait()
+"""
+
+
+def test_the_patience_counts_quiet_time_and_a_marker_changes_it(project):
+    project.write("test_it.py", PATIENCE)
+    ini = [
+        "gputop_hang_after=1",
+        "gputop_patience=6",
+        "gputop_on_hang=kill",
+        "gputop_on_suspect=kill",
+        "gputop_out=out",
+    ]
+    assert project.finish(project.start([*PYTEST, "--gputop", "-n4", *(f"-o{each}" for each in ini)])) == 1
+    kills = {kill["test"].partition("::")[2]: kill for kill in project.events("kill")}
+    assert {test: kill["reason"] for test, kill in kills.items()} == {
+        "test_polls_for_ever": "suspect",
+        "test_blocks_under_pytest_timeouts_alarm": "hang",
+    }
+    assert kills["test_polls_for_ever"]["summary"].startswith("The patience of 6 s ran out.")
+    assert "SIGALRM" not in kills["test_blocks_under_pytest_timeouts_alarm"]["summary"]
+    assert '"next_step":"kill"' in project.read("out/samples.jsonl")

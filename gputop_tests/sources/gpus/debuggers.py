@@ -14,7 +14,7 @@ _HOMES = {CUDA_GDB: ("CUDA_HOME", "/usr/local/cuda"), ROCGDB: ("ROCM_PATH", "/op
 _QUESTIONS = {CUDA_GDB: "info cuda kernels", ROCGDB: "info threads"}
 _KERNEL = {
     # After the grid's and the block's dimensions. A kernel's arguments are left out.
-    CUDA_GDB: re.compile(r"\(\d+,\d+,\d+\) +\(\d+,\d+,\d+\) +(\S.*?)\((?!anonymous)"),
+    CUDA_GDB: re.compile(r"\(\d+,\d+,\d+\) +\(\d+,\d+,\d+\) +(\S.*?)(?:\((?:\w+=|\)|\.\.\.)| *$)", re.M),
     ROCGDB: re.compile(r'AMDGPU Wave \S+ \S+ +(?:"[^"]*" +)?(?:0x[0-9a-f]+ in )?(\S.*?) ?\((?!anonymous)'),
 }
 _SETTINGS = ("auto-load off", "print frame-arguments none", "width 0")

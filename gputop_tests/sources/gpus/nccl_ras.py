@@ -13,10 +13,7 @@ from gputop_tests.model.text import one_line
 
 DEFAULT_PORT = 28028
 _MAX_BYTES, _MAX_LINES = 256 * 1024, 8
-# Its lines about single ranks go on to name hosts, which are left out of public logs.
-_TELLING = re.compile(
-    r"^\s*(.*?(?:launched|different|considered dead|[Mm]issing communicator data).*?)(?: -- .*)?$", re.M
-)
+_TELLING = re.compile("launched|different|considered dead|[Mm]issing communicator data")
 
 
 def port_of(pid: int) -> str:
@@ -43,4 +40,17 @@ def ask(address: str, timeout_s: float) -> list[str]:
         server.sendall(b"VERBOSE STATUS\n")
         while len(answer) < _MAX_BYTES and time.monotonic() < give_up_at and (data := receive(server)):
             answer += data
-    return [one_line(line, 200) for line in _TELLING.findall(answer.decode(errors="replace"))[:_MAX_LINES]]
+    return telling_lines(answer.decode(errors="replace"))
+
+
+def telling_lines(status: str) -> list[str]:
+    """What follows " -- " names a host, which is left out of public logs."""
+    groups: list[tuple[str, list[str]]] = []
+    ranks: list[str] = []
+    for line in (each.partition(" -- ")[0].strip() for each in status.splitlines()):
+        if rank := re.fullmatch(r"Rank (\d+)", line):
+            ranks.append(rank[1])
+        else:
+            ranks = []
+            groups += [(line, ranks)] if _TELLING.search(line) else []
+    return [one_line(f"{line}: {', '.join(ranks)}" if ranks else line, 200) for line, ranks in groups[:_MAX_LINES]]

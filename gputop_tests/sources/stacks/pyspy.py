@@ -79,7 +79,10 @@ def _state(pid: int, frames: list[dict[str, Any]]) -> int | None:
     """No variable is kept. The innermost line is left out, since a spin goes round a few."""
     if not frames or all(frame["locals"] is None for frame in frames):
         return None
-    frames = [each for each in frames if not is_plumbing(shortened(each["filename"]))][:_FRAMES_IN_STATE]
+    files = ((each, shortened(each["filename"])) for each in frames)
+    frames = [each for each, file in files if not is_plumbing(file) and not file.startswith("asyncio/")][
+        :_FRAMES_IN_STATE
+    ]
     variables = [each for frame in frames for each in frame["locals"] or ()]
     values = [(each["addr"], each["repr"], _length(pid, each)) for each in variables]
     return hash((*(frame["name"] for frame in frames), *(frame["line"] for frame in frames[1:]), *values))

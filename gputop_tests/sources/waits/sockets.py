@@ -12,8 +12,8 @@ from dataclasses import dataclass
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST, _ERROR, _DONE = 4, 20, 0x301, 2, 3
 _TIME_WAIT, _LISTEN = 6, 10
 _TCP_INFO = 2
-# In struct tcp_info: tcpi_bytes_acked, tcpi_bytes_received and tcpi_data_segs_in.
-_TCP_TOTALS = struct.Struct("120xQQ16xI")
+# In struct tcp_info: tcpi_bytes_acked, tcpi_bytes_received, tcpi_data_segs_in and tcpi_data_segs_out.
+_TCP_TOTALS = struct.Struct("120xQQ16xII")
 _UNIX_NAME, _UNIX_PEER, _UNIX_BACKLOG = 0, 2, 3
 _UNIX_SHOW = 0x01 | 0x04 | 0x08
 
@@ -29,8 +29,8 @@ class Socket:
     listening: bool = False
     # The other end is, or for a listener may be, on another machine.
     remote: bool = False
-    # For TCP: bytes received, bytes sent, and segments received that held data.
-    totals: tuple[int, int, int] | None = None
+    # For TCP: bytes received and sent, then segments with data received and sent.
+    totals: tuple[int, ...] | None = None
 
 
 def read_sockets() -> dict[int, Socket]:
@@ -50,8 +50,8 @@ def _tcp_sockets() -> dict[int, Socket]:
             ports = struct.unpack_from(">HH", reply, 4)
             near, far = (_address(family, reply[at : at + 16], port) for at, port in zip((8, 24), ports, strict=True))
             info = _attributes(reply, 72).get(_TCP_INFO, b"")
-            sent, received, segments = _TCP_TOTALS.unpack_from(info.ljust(_TCP_TOTALS.size, b"\0"))
-            moved = received, sent, segments
+            sent, received, *segments = _TCP_TOTALS.unpack_from(info.ljust(_TCP_TOTALS.size, b"\0"))
+            moved = received, sent, *segments
             rows.append((struct.unpack_from("I", reply, 68)[0], reply[1], near, far, moved))
     ends = {(near, far): inode for inode, state, near, far, _ in rows if state != _LISTEN}
     listeners = {near[1]: inode for inode, state, near, _, _ in rows if state == _LISTEN}

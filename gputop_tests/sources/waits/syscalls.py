@@ -127,9 +127,9 @@ def _call_and_files(
             return Call.CONNECT, ((fd, True),)
         case "poll" | "ppoll":
             count = min(signed(arguments[1]), MAX_POLLED_FILES)
-            entries = struct.iter_unpack("ihh", procfs.memory(pid, arguments[0], 8 * count) if count > 0 else b"")
+            entries = list(struct.iter_unpack("ihh", procfs.memory(pid, arguments[0], 8 * count) if count > 0 else b""))
             files = tuple((each, bool(events & select.POLLOUT)) for each, events, _ in entries if each >= 0)
-            return Call.POLL if files or count <= 0 else Call.UNKNOWN, files
+            return Call.POLL if entries or count <= 0 else Call.UNKNOWN, files
         case "select" | "pselect6":
             return Call.POLL, _selected(pid, min(fd, MAX_POLLED_FILES), arguments[1], arguments[2])
         case "epoll_wait" | "epoll_pwait" | "epoll_pwait2" | "io_uring_enter":

@@ -1,4 +1,4 @@
-"""Waits beside an alarm. They have a file of their own, since an alarm casts doubt on every wait in its file."""
+"""Waits beside an alarm. They run apart, since the handler that they leave casts doubt on later waits."""
 
 import signal
 import threading

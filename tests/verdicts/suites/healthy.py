@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import fcntl
+import hashlib
 import multiprocessing
 import os
 import queue
@@ -49,24 +50,12 @@ def test_sleeps_on_different_lines():
     never.wait(SLOW_S / 3)
 
 
-def test_timer_ends_the_wait():
-    done = threading.Event()
-    threading.Timer(SLOW_S, done.set).start()
-    assert done.wait()
-
-
 def test_asyncio_sleep():
     asyncio.run(asyncio.sleep(SLOW_S))
 
 
 def test_child_sleeps():
     subprocess.run(["sleep", str(SLOW_S)], check=True)
-
-
-def test_stopped_child_is_resumed():
-    child = subprocess.Popen(["sh", "-c", "kill -STOP $$"])
-    threading.Timer(SLOW_S, os.kill, (child.pid, signal.SIGCONT)).start()
-    assert child.wait() == 0
 
 
 def test_timeout_ends_a_stuck_command():
@@ -124,7 +113,54 @@ def test_download():
     assert len(connect("trickle").makefile("rb").read()) == SLOW_S * 5 * 4096
 
 
+def test_drip_with_a_socket_timeout():
+    assert len(connect("drip", timeout=5).makefile("rb").read()) == SLOW_S * 2
+
+
+def test_lines_trickle_down_a_pipe():
+    with subprocess.Popen(f"for n in $(seq {SLOW_S * 2}); do echo $n; sleep 0.5; done", shell=True, stdout=-1) as child:
+        assert len(list(child.stdout)) == SLOW_S * 2
+
+
+def test_one_long_native_call():
+    began = time.process_time()
+    hashlib.pbkdf2_hmac("sha256", b"key", b"salt", 100_000)
+    hashlib.pbkdf2_hmac("sha256", b"key", b"salt", int(50_000 * SLOW_S / (time.process_time() - began)))
+
+
+def test_sleep_is_stopped_and_continued():
+    with subprocess.Popen(["sleep", str(SLOW_S)]) as child:
+        time.sleep(0.5)
+        child.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, child.pid, os.WSTOPPED)
+        child.send_signal(signal.SIGCONT)
+
+
 # From outside, the rest cannot be told from a loop that will never end. They may be suspects, but never hangs.
+
+
+def test_unclear_timer_ends_the_wait():
+    done = threading.Event()
+    threading.Timer(SLOW_S, done.set).start()
+    assert done.wait()
+
+
+def test_unclear_stopped_child_is_resumed():
+    child = subprocess.Popen(["sh", "-c", "kill -STOP $$"])
+    threading.Timer(SLOW_S, os.kill, (child.pid, signal.SIGCONT)).start()
+    assert child.wait() == 0
+
+
+def test_unclear_countdown_with_no_comparison():
+    def count(left):
+        while left:
+            time.sleep(0.25)
+            left -= 1
+        done.set()
+
+    done = threading.Event()
+    threading.Thread(target=count, args=[SLOW_S * 4]).start()
+    assert done.wait()
 
 
 def test_unclear_asyncio_ticks():
@@ -348,10 +384,6 @@ def test_unclear_process_pool_of_naps():
 
 def test_unclear_shell_loop():
     subprocess.run(NAPPING_SHELL, shell=True, check=True)
-
-
-def test_unclear_drip_with_a_socket_timeout():
-    assert len(connect("drip", timeout=5).makefile("rb").read()) == SLOW_S * 2
 
 
 def test_unclear_native_thread_waits_for_a_sleepy_server():

@@ -91,6 +91,11 @@ def test_event_beside_a_timer_that_only_beats():
     never.wait()
 
 
+def test_event_beside_an_open_listener():
+    background(socket.create_server(("127.0.0.1", 0)).accept)
+    threading.Event().wait()
+
+
 def test_join_beside_a_heartbeat():
     def stuck():
         threading.Event().wait()

@@ -1,0 +1,62 @@
+"""Each file in cases/ is the input of a verdict on real processes, and is named LEVEL.KIND after that verdict."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from gputop_tests.diagnosis.case import Grade, Level
+from gputop_tests.diagnosis.kinds import Kind
+from gputop_tests.diagnosis.verdict import diagnose
+from gputop_tests.model.processes import Process, Thread
+from gputop_tests.model.stacks import Frame, ThreadStack
+from gputop_tests.recording import saved_cases
+from gputop_tests.recording.writer import Recorder
+
+FOLDER = Path(__file__).with_name("cases")
+STORED = sorted(path.stem for path in FOLDER.glob("*.json"))
+KINDS = list(Kind)
+
+
+def load(name):
+    return saved_cases.load(FOLDER / f"{name}.json")
+
+
+def test_every_kind_of_verdict_has_a_case():
+    assert {name.split(".")[1] for name in STORED} == {kind.value for kind in KINDS[KINDS.index(Kind.DEADLOCK) :]}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_stored_case_gets_its_verdict_again(name):
+    finding = diagnose(load(name))
+    assert [finding.level.value, finding.kind.value] == name.split(".")[:2]
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_no_verdict_comes_early_and_only_stirring_hardens(name):
+    case = load(name)
+    assert diagnose(replace(case, quiet_s=case.hang_after_s / 2)).level is Level.WAITING
+    late = diagnose(replace(case, quiet_s=case.patience_s))
+    assert late.level is (Level.SUSPECT if diagnose(case).grade is Grade.MAY_BE_WORKING else Level.HANG)
+
+
+def test_a_saved_case_holds_no_variables_and_no_other_programs_code():
+    case = load("hang.futex")
+    stack = ThreadStack(
+        7, 7, "", (Frame("secret", "secret.py", 1, own=True, source="secret"),), loop="secret", state=4242424242
+    )
+    outsider = Process(7, 1, "python", (), "secret", (stack,))
+    text = saved_cases.dumps(replace(case, scene=replace(case.scene, processes={**case.scene.processes, 7: outsider})))
+    assert "secret" not in text
+    assert "4242424242" not in text
+
+
+def test_a_case_that_is_too_large_is_left_out(tmp_path):
+    case, recorder = load("hang.futex"), Recorder(tmp_path, pytest.fail)
+    worker = case.scene.processes[case.pid]
+    threads = tuple(Thread(case.pid, tid, "", worker.threads[0].wait) for tid in range(3000))
+    crowded = replace(case, scene=replace(case.scene, processes={case.pid: replace(worker, threads=threads)}))
+    saved_cases.save(recorder, "evidence/small.txt", case)
+    saved_cases.save(recorder, "evidence/large.txt", crowded)
+    recorder.close()
+    assert [path.name for path in (tmp_path / "evidence").iterdir()] == ["small.case.json"]

@@ -1,0 +1,142 @@
+"""Tests in processes that look like CUDA's, HIP's and NCCL's. Each has a made-up card of its own."""
+
+import ctypes
+import os
+import socket
+import threading
+import time
+
+import pytest
+from gpu_trees import AmdTree
+
+WORK_S = 8
+FOR_EVER, A_WHILE = ctypes.c_double(1e9), ctypes.c_double(WORK_S)
+cuda, nccl, torch, hsa, other = (
+    ctypes.CDLL(os.path.abspath(name))
+    for name in ("libcuda.so.1", "libnccl.so.2", "libtorch_cuda.so", "libhsa-runtime64.so.1", "libother.so")
+)
+tree = AmdTree("sysfs")
+RAS_STATUS = b"""Communicator ranks have different AllReduce operation counts
+  Rank 0 has launched up to operation 8 -- GPU 0 managed by process 41 on node 10.1.2.3
+  Rank 1 has launched up to operation 7 -- GPU 1 managed by process 42 on node 10.1.2.3
+"""
+
+
+@pytest.fixture(autouse=True)
+def card(request):
+    card = [name for name in globals() if name.startswith("test_")].index(request.node.name)
+    tree.use(gpu=card)
+    cuda.start_service(b"cuda-EvtHandlr", os.eventfd(0), 100)
+    cuda.start_service(b"", os.eventfd(0), 1000)
+    yield card
+    tree.set_load(0, gpu=card)
+    tree.release()
+
+
+def listener():
+    return socket.create_server(("127.0.0.1", 0)).detach()
+
+
+def start_a_process_group():
+    nccl.start_service(b"", listener(), 500)
+    torch.start_service(b"pt_nccl_watchdg", -1, 100)
+    torch.start_service(b"pt_tcpstore_uv", listener(), -1)
+
+
+def launch_and_wait(length, wait=cuda.cuStreamSynchronize):
+    cuda.cuLaunchKernel(length)
+    wait()
+
+
+def test_fence_beside_a_process_group():
+    start_a_process_group()
+    threading.Event().wait()
+
+
+def test_fence_beside_a_spinning_event_thread():
+    hsa.start_service(b"", -1, 0)
+    threading.Event().wait()
+
+
+def test_synchronise_beside_an_idle_gpu():
+    start_a_process_group()
+    launch_and_wait(FOR_EVER)
+
+
+def test_fence_while_another_thread_synchronises():
+    threading.Thread(target=launch_and_wait, args=[FOR_EVER, cuda.hipDeviceSynchronize], daemon=True).start()
+    threading.Event().wait()
+
+
+def test_fence_beside_a_thread_named_by_the_user():
+    other.start_service(b"metrics-exporter-thread", -1, 100)
+    threading.Event().wait()
+
+
+def test_fence_beside_an_unknown_thread():
+    other.start_service(b"", -1, 100)
+    threading.Event().wait()
+
+
+def test_nameless_wait_beside_an_idle_gpu():
+    launch_and_wait(FOR_EVER, cuda.wait_without_a_known_name)
+
+
+def test_endless_kernel_at_full_power(card):
+    tree.set_load(100, gpu=card)
+    launch_and_wait(FOR_EVER)
+
+
+def test_stuck_collective(card):
+    def answer(server):
+        while True:
+            with server.accept()[0] as client, client.makefile("rwb", 0) as stream:
+                while b"STATUS" not in stream.readline():
+                    stream.write(b"OK\n")
+                stream.write(RAS_STATUS)
+
+    start_a_process_group()
+    server = socket.create_server(("127.0.0.1", int(os.environ["NCCL_RAS_ADDR"].rpartition(":")[2])))
+    threading.Thread(target=answer, args=[server], daemon=True).start()
+    tree.set_load(100, watts=30, gpu=card)
+    launch_and_wait(FOR_EVER)
+
+
+def test_loop_of_short_waits_at_idle_power(card):
+    tree.set_load(100, watts=30, gpu=card)
+    for _ in range(WORK_S * 20):
+        launch_and_wait(ctypes.c_double(0.05))
+
+
+def test_loop_in_which_no_variable_changes(card):
+    tree.set_load(100, gpu=card)
+    end, length = time.monotonic() + WORK_S, ctypes.c_double(0.5)
+    while time.monotonic() < end:
+        cuda.cuLaunchKernel(length)
+        cuda.cuStreamSynchronize()
+
+
+def test_native_loop(card):
+    tree.set_load(100, gpu=card)
+    other.run_native_loop(A_WHILE, cuda.cuLaunchKernel, cuda.cuStreamSynchronize)
+
+
+def test_paced_launches(card):
+    tree.set_load(30, gpu=card)
+    end = time.monotonic() + WORK_S
+    while time.monotonic() < end:
+        time.sleep(0.1)
+
+
+def test_compile_in_the_driver():
+    cuda.cuModuleLoadData(A_WHILE)
+
+
+def test_unclear_light_kernels(card):
+    tree.set_load(2, gpu=card)
+    launch_and_wait(A_WHILE)
+
+
+def test_unclear_memory_load(card):
+    tree.write(tree.card(card) / "mem_busy_percent", 30)
+    launch_and_wait(A_WHILE)
