@@ -35,6 +35,8 @@ class Case:
     restless_gpu: GpuUse | None = None
     gpus_idle_s: float = 0.0
     repeated_line: str | None = None
+    # No thread may be stopped to read its registers.
+    readonly: bool = False
     # The user's additions to the catalogue.
     housekeeping: tuple[str, ...] = ()
     # The run's other workers that have something to do, and so get verdicts of their own.

@@ -101,6 +101,9 @@ DEVICE_WAITS = (
     "*hsa_signal_wait_*", "clFinish", "clWaitForEvents", "vkQueueWaitIdle", "vkDeviceWaitIdle",
 )  # fmt: skip
 
+# A thread that is mostly in these, and changes next to no memory, is waiting: the vDSO only reads the clock.
+SPINNING_LIBRARIES = ("[[]vdso]", "libnccl*", "librccl*", *GPU_RUNTIMES)
+
 # Native functions that compile, inside the same libraries.
 COMPILES = ("cuModuleLoad*", "cuLibraryLoad*", "cuLink*", "hipModuleLoad*")
 

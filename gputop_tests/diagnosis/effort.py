@@ -21,7 +21,8 @@ _FEW_WORDS = 4
 _STARVED_DEMAND = 0.8
 _BUSY_SHARE, _MOST_FOR_TICKS, _NOTICEABLE_SHARE = 0.1, 0.25, 0.01
 _TICK_S, _EMPTY_TICK_S = 0.003, 0.00025
-_POLLING_KERNEL_SHARE = 0.2
+_POLLING_KERNEL_SHARE, _FEW_FAULTS_PER_S = 0.2, 200
+_NOVELTY_OF_WORK = 0.25
 
 
 class Effort(Enum):
@@ -93,6 +94,14 @@ def shows_plain_work(case: Case) -> bool:
     )
 
 
+def need_registers(case: Case) -> list[Thread]:
+    """The threads for which nothing else is left to tell a spin from a tight computation."""
+    found = account(case)
+    threads = (case.scene.threads[tid] for tid, each in found.efforts.items() if each is Effort.UNSURE)
+    unsure = [each for each in threads if each.motion and _changes(case, case.scene.processes[each.pid], each) == 0]
+    return unsure if found.overall is Effort.UNSURE and case.trails.window_s else []
+
+
 def needs_native_frames(case: Case, process: Process) -> bool:
     """Only they can tell a device wait from work that moves as little. They take a pause, so all else comes first."""
     return bool(case.gpus) and any(
@@ -136,7 +145,7 @@ def _busy_effort(case: Case, process: Process, thread: Thread, motion: Motion, i
     rates, changes = case.trail(thread).rates, _changes(case, process, thread)
     gpu_works = any(activity(use) is not GpuActivity.IDLE for use in case.gpus)
     # It keeps asking the kernel, as a loop around sched_yield does. What it counts or logs now and then is not work.
-    polls = is_alone and not rates.faults and rates.kernel >= _POLLING_KERNEL_SHARE * rates.cpu > 0
+    polls = is_alone and rates.faults < _FEW_FAULTS_PER_S and rates.kernel >= _POLLING_KERNEL_SHARE * rates.cpu > 0
     if changes is None:
         return Effort.WORK if motion.changed >= PLENTY_OF_MOTION else Effort.UNSURE
     if device_wait(motion, motion.held) or (gpu_works and _stays_in_runtime(motion)):
@@ -145,20 +154,24 @@ def _busy_effort(case: Case, process: Process, thread: Thread, motion: Motion, i
         return Effort.WORK
     if polls or _stays_in_runtime(motion):
         return Effort.SPIN
-    # Another language's program may compute in registers, or on a stack of its own making.
-    if not case.gpus and not process.stacks and (process.pid != case.pid or case.test is None):
+    if _compiles(motion):
         return Effort.WORK
-    # A device wait may keep a stopwatch, and without its frames that cannot be told from a computation's results.
-    computes = motion.churning and (motion.frames or not case.gpus)
-    return Effort.WORK if computes or motion.drifted else Effort.SPIN
+    if motion.novelty is None:
+        # Nothing is ended under --readonly, so there a guess costs only an alert.
+        return Effort.SPIN if case.readonly and not motion.changed else Effort.UNSURE
+    spinning = sum(matches(library, catalogue.SPINNING_LIBRARIES) for library in motion.caught_in)
+    is_spin = motion.novelty < _NOVELTY_OF_WORK or spinning > len(motion.caught_in) / 2
+    return Effort.SPIN if is_spin else Effort.WORK
+
+
+def _compiles(motion: Motion) -> bool:
+    return any(matches(frame.function, catalogue.COMPILES) for frame in motion.frames[::-1][: motion.held])
 
 
 def _stays_in_runtime(motion: Motion) -> bool:
     """A launch waits too once the queue is full, and a stripped program's waits have no names."""
-    held = motion.frames[::-1][: motion.held]
-    if motion.changed >= PLENTY_OF_MOTION or any(matches(frame.function, catalogue.COMPILES) for frame in held):
-        return False
-    return any(matches(frame.file, catalogue.GPU_RUNTIMES) for frame in held)
+    in_runtime = any(matches(frame.file, catalogue.GPU_RUNTIMES) for frame in motion.frames[::-1][: motion.held])
+    return in_runtime and motion.changed < PLENTY_OF_MOTION and not _compiles(motion)
 
 
 def _changes(case: Case, process: Process, thread: Thread) -> int | None:

@@ -124,6 +124,8 @@ class Phrases:
         if wait.call in _PIPE_CALLS and wait.awaited and all(each.pids == (thread.pid,) for each in wait.awaited):
             return f"waits on {_socket(wait.awaited[0])} whose other end is in its own process{self._inside(thread)}"
         if wait.call is Call.SLEEP:
+            if self._case.trail(thread).looping:
+                return self.state(thread, polling=True)
             return f"is asleep{self._time_left(thread, ' for up to {} more')}"
         kernel = f" ({wait.kernel})" if wait.kernel and wait.call in (Call.GPU, Call.DISK) else ""
         name = "an event loop with nothing to do" if wait.call is Call.EVENT_LOOP else _a(wait.call.value)

@@ -85,6 +85,9 @@ def receives_data(seen: Situation) -> Ruling | None:
 def is_handed_data(seen: Situation) -> Ruling | None:
     """By a library's thread, as with gRPC. Keep-alives show one of these signs, and a stream two or all three."""
     case, lead = seen.case, seen.lead
+    connections = {each.inode for each in case.scene.processes[case.pid].connections}
+    if any(each.inode in connections for each in lead.wait.awaited):
+        return None
     signs = (case.pid in case.trails.receiving, seen.was_just_woken(lead), bool(case.trail(lead).changes))
     return _if(sum(signs) >= 2 and lead.wait.call not in (Call.SLEEP, Call.RUNNING), Kind.WORKING, seen)
 

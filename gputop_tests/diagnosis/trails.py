@@ -34,6 +34,8 @@ class Trail:
     still_since_s: float
     # When the present wait times out, at the latest.
     expires_s: float | None = None
+    # The soonest that it can.
+    earliest_s: float | None = None
     # Its present wait is one that it has made before.
     looping: bool = False
     # In how many scenes it was found to have moved.
@@ -113,7 +115,9 @@ def extend(memory: Memory, scene: Scene, family: frozenset[int], window_s: float
             known = memory.places.get(tid, _Places())
             role = (process.name, thread.wait.call, tid == process.pid or thread.wait.site[1:])
             if was := before.threads.get(tid):
-                trail = _continue(memory.trails.threads[tid], known, was, thread, stack, scene.at_s, process.disturbed)
+                trail = _continue(
+                    memory.trails.threads[tid], known, was, thread, stack, before.at_s, scene.at_s, process.disturbed
+                )
                 trail = _with_data(trail, was, thread, traffic, scene.at_s)
             else:
                 trail = Trail(scene.at_s, scene.at_s, thread.wait.expires_s, looping=role in departed)
@@ -133,7 +137,14 @@ def is_brief(thread: Thread, now_s: float) -> bool:
 
 
 def _continue(
-    trail: Trail, known: _Places, was: Thread, thread: Thread, stack: ThreadStack | None, now_s: float, disturbed: bool
+    trail: Trail,
+    known: _Places,
+    was: Thread,
+    thread: Thread,
+    stack: ThreadStack | None,
+    then_s: float,
+    now_s: float,
+    disturbed: bool,
 ) -> Trail:
     wait, same_site = thread.wait, _site(thread) == _site(was)
     overdue = trail.expires_s is not None and now_s > trail.expires_s + 1
@@ -148,13 +159,16 @@ def _continue(
         return replace(trail, looping=trail.looping and not unproven, advanced=False)
     brief = is_brief(thread, now_s)
     new_place = new_line or (_site(thread) not in known.sites and len(known.sites) < _MAX_PLACES)
-    early = was.wait.exact and trail.expires_s is not None and now_s < trail.expires_s
+    soonest_s = trail.expires_s if was.wait.exact else trail.earliest_s
+    early = soonest_s is not None and now_s < soonest_s
     woken = was.wait.call not in (Call.RUNNING, Call.SLEEP) and (was.wait.timed is False or early)
     return replace(
         trail,
         still_since_s=now_s,
         moves=trail.moves + 1,
         expires_s=wait.expires_s,
+        # It began after the last scene.
+        earliest_s=None if wait.expires_s is None else wait.expires_s - (now_s - then_s),
         looping=((brief and trail.looping) or not new_place) and not unproven,
         woken_at=(*trail.woken_at[-1:], now_s) if woken else trail.woken_at,
         advanced=new_place and not brief and bool(known.sites),
@@ -173,8 +187,8 @@ def _with_data(trail: Trail, was: Thread, thread: Thread, traffic: Mapping[int, 
         > (_KEEP_ALIVE_BYTES * each.received_segments if may_be_keep_alive and each.sent_segments else 0)
         for each in arrivals
     )
-    # recv leaves no trace in the counters, but nothing else ends a read that has no timeout.
-    got_an_answer = thread.wait.call is Call.READ and now_s in trail.woken_at and Thing.SOCKET in things
+    # recv leaves no trace in the counters, but nothing else ends a wait on one socket before its time.
+    got_an_answer = now_s in trail.woken_at and things == {Thing.SOCKET} and thread.wait.call in (Call.READ, Call.POLL)
     return replace(
         trail,
         received=received,

@@ -103,6 +103,7 @@ class Judge:
             restless_gpu=restless_gpu,
             gpus_idle_s=now - restless_at if restless_gpu else 0.0,
             repeated_line=watch.tests.repeats.repeating(now, watch.hang_after_s / 2),
+            readonly=run.settings.readonly,
             housekeeping=run.settings.housekeeping,
             # A coordinator defers to nobody: it is judged only when the others are idle or wait for it.
             colleagues={} if job.coordinator else {each.job.pid: each.name for each in others if not each.job.idle},

@@ -16,7 +16,7 @@ from gputop_tests.diagnosis.case import Case
 from gputop_tests.diagnosis.progress import MAX_WINDOW_S
 from gputop_tests.engine import actions
 from gputop_tests.engine.journal import Journal
-from gputop_tests.model.processes import Call, Motion, Process, Scene
+from gputop_tests.model.processes import Call, Motion, Process, Scene, Thread
 from gputop_tests.model.stacks import ThreadStack
 from gputop_tests.sources.counters import cpu_clock_s
 from gputop_tests.sources.runners.base import Job
@@ -98,8 +98,13 @@ class Observer:
             scene = inspect()
         if wanted:
             case, memory = task.seeing(self._complete(scene, motions, stacks, task))
+        may_pause = task.may_pause and not self._readonly
+        if may_pause and (unsure := effort.need_registers(case)):
+            case, memory = task.seeing(
+                self._complete(scene, motions | self._read_registers(unsure, task), stacks, task)
+            )
         self._scene_at = first.at_s
-        if task.may_pause and not self._readonly:
+        if may_pause:
             self._read_native_frames(case, task.handles)
         return case, memory
 
@@ -200,6 +205,14 @@ class Observer:
         return Scene(
             scene.at_s, processes, self._inspector.lock_files(self._job.pid, stack.loop) if stack and polls else ()
         )
+
+    def _read_registers(self, threads: list[Thread], task: Assignment) -> dict[int, Motion]:
+        motions, give_up_at = {}, time.monotonic() + _STEP_BUDGET_S
+        for pid in {thread.pid for thread in threads} & task.handles.keys():
+            if time.monotonic() < give_up_at and task.handles[pid].is_running():
+                known = {each.tid: each.motion for each in threads if each.pid == pid and each.motion}
+                motions.update(self._motion[pid].with_registers(known))
+        return motions
 
     def _read_native_frames(self, case: Case, handles: Mapping[int, psutil.Process]) -> None:
         """They serve from the next look on."""

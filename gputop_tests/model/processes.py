@@ -105,13 +105,10 @@ class Wait:
 
 @dataclass(frozen=True, slots=True)
 class Motion:
-    """How a busy thread's stack memory changed over several reads. Readings of the clock are left out."""
+    """What changes in a busy thread while it is watched."""
 
-    # Words that changed at all, and those of them that had a new value at nearly every read.
+    # Words of its stack memory.
     changed: int = 0
-    churning: int = 0
-    # Words that stood still, but not at the value that they had at the last look.
-    drifted: int = 0
     # Its native frames when it was last paused, innermost first; empty if it has not been.
     frames: tuple[Frame, ...] = ()
     # How many of the outermost of those it has stayed inside since the last look, and been seen inside at all.
@@ -119,6 +116,10 @@ class Motion:
     visited: int = 0
     # Words that changed well below those frames, where only a deeper call would write.
     deeper: int = 0
+    # The share of samples in which its registers held a value not seen before; None if they were not read.
+    novelty: float | None = None
+    # The library whose code it was running at each of those samples.
+    caught_in: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,13 +59,17 @@ class AddressSpace:
         end = min(mapping.end, stack_pointer + _SCANNED_BYTES // 8) if mapping else stack_pointer
         return self._first_library(self._words(stack_pointer, end))
 
+    def library_at(self, address: int) -> str:
+        """The file whose code is there."""
+        mapping = self._at(address)
+        if mapping is None or "x" not in mapping.permissions:
+            return ""
+        path = mapping.path.removesuffix(" (deleted)")
+        return INTERPRETER if _INTERPRETER.search(path) else os.path.basename(path)
+
     def _first_library(self, words: Iterable[int]) -> str:
-        for word in words:
-            if word > 0xFFFF and (mapping := self._at(word)) and "x" in mapping.permissions:
-                name = os.path.basename(mapping.path).removesuffix(" (deleted)")
-                if name and not _SYSTEM.match(name):
-                    return INTERPRETER if _INTERPRETER.search(mapping.path) else name
-        return ""
+        libraries = (self.library_at(word) for word in words if word > 0xFFFF)
+        return next((name for name in libraries if name and not _SYSTEM.match(name)), "")
 
     def _words(self, start: int, end: int) -> memoryview:
         return memoryview(procfs.memory(self._pid, start & ~7, (end - start) & ~7)).cast("Q")

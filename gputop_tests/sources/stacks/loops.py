@@ -13,6 +13,7 @@ _HEADER = re.compile(r"\s*(?:(while|for|async for)|def|async def|class)\b")
 _HARMLESS_CALL = re.compile(
     r"print|str|round|len|int|(time\.)?(sleep|time|monotonic|perf_counter|strftime|ctime)|(datetime\.)+now"
     r"|sys\.(__)?std(out|err)(__)?\.(write|flush)|([\w.]+\.)?_?(?i:log|logger|logging)\.(debug|info|warning|error)"
+    r"|logging\.getLogger(\(.*\)\.(debug|info|warning|error))?"
 )
 _SIMPLE_STATEMENTS = (ast.Expr, ast.Pass, ast.If, ast.Assign, ast.AugAssign)
 _OTHER_EFFECTS = (ast.Await, ast.Yield, ast.YieldFrom)

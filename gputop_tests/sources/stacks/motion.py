@@ -1,21 +1,25 @@
-"""Watches the stack memory of busy threads, without a pause. Work keeps changing it, and a spin does not."""
+"""Watches the stack memory of busy threads, without a pause. It tells one long wait from many short ones."""
 
 from __future__ import annotations
 
+import math
 import random
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from gputop_tests.model.processes import Motion
 from gputop_tests.model.stacks import Frame
 from gputop_tests.sources import procfs
+from gputop_tests.sources.stacks import registers
 from gputop_tests.sources.stacks.address_space import AddressSpace
 from gputop_tests.sources.stacks.native import Unwound
 
 MAX_THREADS = 64
 _READS, _FEWEST_READS, _LONGEST_BURST_S = 12, 6, 0.6
+# Enough, nearly always, to catch a loop that is outside its wait 1% of the time.
+_GLIMPSES = 400
 # A wait's own calls stay within this much of where it was caught.
 _SCRATCH_WORDS = 512
 _CHUNK_BYTES, _MAX_STACK_BYTES, _BLOCK_BYTES = 32 * 1024, 1024 * 1024, 512
@@ -26,8 +30,6 @@ class _Stack:
     """Places are counted in words, from the top of the stack."""
 
     last: bytes = b""
-    # The places that changed within the last look.
-    restless: set[int] = field(default_factory=set)
     # From the last pause, outermost first: each frame, and the place and value of the return address out of it.
     frames: tuple[Frame, ...] = ()
     exits: list[tuple[int, int]] = field(default_factory=list)
@@ -39,6 +41,7 @@ class MotionReader:
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._stacks: dict[int, _Stack] = {}
+        self._register_values: set[int] = set()
 
     def read(self, tids: Collection[int], enough: int) -> dict[int, Motion]:
         """It stops early for a thread in which ``enough`` words have changed."""
@@ -46,6 +49,7 @@ class MotionReader:
         memory = AddressSpace(self._pid)
         spans = {tid: span for tid in self._stacks if (span := self._used(memory.stack(tid)))}
         reads: dict[int, list[bytes]] = {tid: [] for tid in spans}
+        tops = {tid: span.stop for tid, span in spans.items()}
         ran: dict[int, str] = {}
         found: dict[int, Motion] = {}
         give_up_at = time.monotonic() + _LONGEST_BURST_S
@@ -58,13 +62,35 @@ class MotionReader:
                     ran[tid] = mark
                     reads[tid].append(data)
                     if len(reads[tid]) == 2 and (count := len(_differences(*reads[tid]))) >= enough:
-                        found[tid], self._stacks[tid] = Motion(count, count), _Stack()
+                        found[tid], self._stacks[tid] = Motion(count), _Stack()
                 if tid in found or len(reads[tid]) >= _READS:
                     del spans[tid]
             # At a fixed pace, the reads could all fall in the same part of a loop.
             time.sleep(random.uniform(0.001, 0.008) if spans else 0)
         enough_reads = (tid for tid in reads if tid not in found and len(reads[tid]) >= _FEWEST_READS)
-        return found | {tid: _compare(self._stacks[tid], reads[tid]) for tid in enough_reads}
+        return found | {tid: self._compare(self._stacks[tid], reads[tid], tops[tid]) for tid in enough_reads}
+
+    def _compare(self, stack: _Stack, reads: Sequence[bytes], top: int) -> Motion:
+        moved = set[int]().union(*(_differences(reads[0], each) for each in reads[1:]))
+        ever, stack.last = moved | _differences(stack.last, reads[0]), reads[-1]
+        if not stack.exits:
+            return Motion(len(moved))
+        inside = [_frames_entered(stack, each) for each in reads]
+        held = min(*inside, 1 + sum(place < min(ever, default=math.inf) for place, _ in stack.exits))
+        deepest = stack.exits[-1][0] + 1
+        for _ in range(_GLIMPSES):
+            if data := procfs.memory(self._pid, top - 8 * deepest, 8 * deepest):
+                held = min(held, _frames_entered(stack, data))
+            time.sleep(random.uniform(0, 0.0006) / len(self._stacks))
+        deeper = sum(place > deepest + _SCRATCH_WORDS for place in ever)
+        return Motion(len(moved), stack.frames, held, max(inside), deeper)
+
+    def with_registers(self, motions: Mapping[int, Motion]) -> dict[int, Motion]:
+        """This alone stops the threads, for a moment each."""
+        return {
+            tid: replace(motions[tid], novelty=samples.novelty, caught_in=tuple(samples.libraries))
+            for tid, samples in registers.sample(self._pid, motions, self._register_values).items()
+        }
 
     def learn_frames(self, unwound: Mapping[int, Unwound]) -> None:
         """Find where each frame's return address lies. While it stays there, the thread has not left that frame."""
@@ -94,23 +120,6 @@ class MotionReader:
         return range(start, stack.stop) if stack.stop - start < _MAX_STACK_BYTES else range(0)
 
 
-def _compare(stack: _Stack, reads: Sequence[bytes]) -> Motion:
-    moved = set[int]().union(*(_differences(reads[0], each) for each in reads[1:]))
-    since = _differences(stack.last, reads[0]) if stack.last else set()
-    top = min(moved | since, default=len(reads[0]))
-    clocks = _clocks(reads, moved | since)
-    changed = moved - clocks
-    churning = sum(len({_word(each, place) for each in reads}) > 0.6 * len(reads) for place in changed)
-    drifted = since - moved - clocks - stack.restless
-    stack.last, stack.restless = reads[-1], moved
-    if not stack.exits:
-        return Motion(len(changed), churning, len(drifted))
-    inside = [_frames_entered(stack, each) for each in reads]
-    held = min(*inside, 1 + sum(place < top for place, _ in stack.exits))
-    deeper = sum(place > stack.exits[-1][0] + _SCRATCH_WORDS for place in moved | since)
-    return Motion(len(changed), churning, len(drifted), stack.frames, held, max(inside), deeper)
-
-
 def _frames_entered(stack: _Stack, data: bytes) -> int:
     """The outermost frame cannot be left."""
     return 1 + [*(_word(data, place) == value for place, value in stack.exits), False].index(False)
@@ -124,15 +133,6 @@ def _differences(one: bytes, other: bytes) -> set[int]:
     )
     offsets = (at for block in blocks for at in range(block, min(block + _BLOCK_BYTES, length), 8))
     return {(length - at) // 8 - 1 for at in offsets if one[at : at + 8] != other[at : at + 8]}
-
-
-def _clocks(reads: Sequence[bytes], places: Collection[int]) -> set[int]:
-    """Both halves of each struct timespec or timeval that holds the present time."""
-    clocks = (time.monotonic(), time.time())
-    seconds = {int(now) + step for now in clocks for step in (-1, 0, 1)}
-    near = {*places, *(place + 1 for place in places)}
-    whole = {place for place in near if any(_word(each, place) in seconds for each in reads)}
-    return whole | {place - 1 for place in whole}
 
 
 def _word(data: bytes, place: int) -> int:

@@ -1,0 +1,84 @@
+"""Samples a busy thread's registers. A computation keeps filling them with new values, and a spin does not.
+
+Each sample stops that one thread for some microseconds. No signal is involved, so if the monitor dies, it runs on.
+"""
+
+from __future__ import annotations
+
+import os
+import platform
+import random
+import time
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from gputop_tests.sources import procfs
+from gputop_tests.sources.stacks.address_space import AddressSpace
+
+# Where the program counter and the flags are in struct user_regs_struct.
+_LAYOUT = {"x86_64": (16, 18), "aarch64": (32, 33)}.get(platform.machine())
+_DETACH, _GET_REGISTERS, _SEIZE, _INTERRUPT, _GENERAL_REGISTERS, _ANY_THREAD = 17, 0x4204, 0x4206, 0x4207, 1, 0x40000000
+# Only the last samples count: the first ones show what values a spin goes round.
+_SAMPLES, _COUNTED, _LONGEST_S = 60, 20, 1.5
+_LEAST_RUN_NS, _MAX_VALUES = 200_000, 20_000
+
+
+@dataclass
+class Samples:
+    were_new: list[bool] = field(default_factory=list)
+    libraries: list[str] = field(default_factory=list)
+    cpu_ns: int = 0
+
+    @property
+    def novelty(self) -> float:
+        return sum(self.were_new[-_COUNTED:]) / _COUNTED
+
+
+def sample(pid: int, tids: Collection[int], seen: set[int]) -> dict[int, Samples]:
+    """A thread that may not be traced, or that hardly gets a CPU meanwhile, is left out.
+
+    ``seen`` holds the values that the process's registers have had so far, and is added to.
+    """
+    if len(seen) > _MAX_VALUES:
+        seen.clear()
+    found: dict[int, Samples] = defaultdict(Samples)
+    memory, left, give_up_at = AddressSpace(pid), set(tids), time.monotonic() + _LONGEST_S
+    while _LAYOUT and left and time.monotonic() < give_up_at:
+        for tid in list(left):
+            samples, folder = found[tid], f"/proc/{pid}/task/{tid}"
+            # A thread in a system call might see it fail.
+            if procfs.stat(folder)[procfs.STATE : procfs.STATE + 1] != ["R"]:
+                continue
+            registers = _read(tid)
+            cpu_ns = int(procfs.read(f"{folder}/schedstat").partition(" ")[0] or 0)
+            # One that has not had its turn since shows the same again.
+            if registers and (cpu_ns == 0 or cpu_ns - samples.cpu_ns >= _LEAST_RUN_NS):
+                values = {value for place, value in enumerate(registers) if place not in _LAYOUT}
+                samples.were_new.append(not values <= seen)
+                samples.libraries.append(memory.library_at(registers[_LAYOUT[0]]))
+                seen |= values
+                samples.cpu_ns = cpu_ns
+            if not registers or len(samples.were_new) >= _SAMPLES:
+                left.remove(tid)
+        time.sleep(random.uniform(0.0005, 0.003))
+    return {tid: samples for tid, samples in found.items() if len(samples.were_new) >= _SAMPLES}
+
+
+def _read(tid: int) -> list[int]:
+    import ctypes
+
+    def ptrace(request: int, address: int = 0, data: int = 0) -> bool:
+        return bool(libc.ptrace(*map(ctypes.c_long, (request, tid, address, data))) == 0)
+
+    libc, words = ctypes.CDLL(None), (ctypes.c_uint64 * 34)()
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(words), ctypes.sizeof(words))
+    if not ptrace(_SEIZE):
+        return []
+    ptrace(_INTERRUPT)
+    status = os.waitpid(tid, _ANY_THREAD)[1]
+    was_read = ptrace(_GET_REGISTERS, _GENERAL_REGISTERS, ctypes.addressof(vector))
+    # A signal that came first stopped it in our place, and has to be passed on.
+    is_signal = os.WIFSTOPPED(status) and not status >> 16
+    ptrace(_DETACH, data=os.WSTOPSIG(status) if is_signal else 0)
+    return list(words) if was_read else []
