@@ -15,7 +15,7 @@ class Role(Enum):
     GPU_FEEDER = auto()
     # Its ticks and its listener mean nothing, but the test may be waiting for the other end of its connections.
     TRANSPORT = auto()
-    # It wakes only to see whether the other side is still alive, so it counts as blocked.
+    # Its timer only serves to check that something else is still alive, so it counts as blocked.
     LIVENESS_POLL = auto()
     # A library makes this short wait over and over, so it is not about to time out.
     RENEWED_WAIT = auto()
@@ -42,13 +42,13 @@ CUDA, ROCM = ("libcuda.so*",), ("libhsa-runtime64*", "libamdhip64*", "libhsakmt*
 GPU_RUNTIMES = (*CUDA, *ROCM)
 
 ROWS = (
-    Row(Role.EVENT_THREAD, "backtraces in NVIDIA/nccl 901 and 1550", ("cuda-EvtHandlr", "cuda0000*"), CUDA),
+    Row(Role.EVENT_THREAD, "seen on an H100, driver 580", ("cuda-EvtHandlr", "cuda0000*"), CUDA),
     Row(Role.EVENT_THREAD, "ROCR-Runtime core/runtime/runtime.cpp, AsyncEventsLoop", libraries=ROCM),
-    Row(Role.HOUSEKEEPING, "nccl src/proxy.cc and src/ras/ras.cc", ("NCCL *",), ("libnccl*",)),
+    Row(Role.HOUSEKEEPING, "nccl src/proxy.cc and src/ras/ras.cc; seen with 2.28", ("NCCL *",), ("libnccl*",)),
     Row(Role.HOUSEKEEPING, "RCCL is a fork of NCCL; its own source was not read", libraries=("librccl*",)),
-    Row(Role.HOUSEKEEPING, "pytorch ProcessGroupNCCL.cpp", ("pt_nccl_watchdg", "pt_nccl_heartbt")),
-    Row(Role.HOUSEKEEPING, "pytorch TCPStoreLibUvBackend.cpp and TCPStoreBackend.cpp", ("pt_tcpstore*",)),
-    Row(Role.TRANSPORT, "gloo transport/tcp/loop.cc", ("gloo_tcp_loop",)),
+    Row(Role.HOUSEKEEPING, "pytorch ProcessGroupNCCL.cpp; seen with 2.11", ("pt_nccl_watchdg", "pt_nccl_heartbt")),
+    Row(Role.HOUSEKEEPING, "seen with torch 2.11", ("pt_tcpstore*",)),
+    Row(Role.TRANSPORT, "seen with torch 2.13", ("gloo_tcp_loop",)),
     Row(Role.GPU_FEEDER, "iree hal/drivers/hip/dispatch_thread.c and cleanup_thread.c", ("iree-hal-hip-*",)),
     Row(Role.GPU_FEEDER, "the thread names in iree-base-runtime 3.14", ("iree-hip-queue-", "iree-pro*")),
     Row(Role.HOUSEKEEPING, "jemalloc src/background_thread.c", ("jemalloc_bg_thd",)),
@@ -61,8 +61,13 @@ ROWS = (
     ),
     Row(
         Role.HOUSEKEEPING,
-        "torch/_inductor/compile_worker/utils.py: it watches for its parent's death",
-        callers=("torch/_inductor/compile_worker/utils.py:run",),
+        "torch.compile's pool: one watches for its parent's death, and one shuts the idle pool down",
+        callers=("torch/_inductor/compile_worker/utils.py:run", "torch/_inductor/compile_worker/timer.py:check"),
+    ),
+    Row(
+        Role.LIVENESS_POLL,
+        "seen with JAX 0.11 on an H100: the only timers are StreamStatusMonitor's and SlowOperationAlarm's",
+        libraries=("xla_cuda_plugin.so",),
     ),
     Row(
         Role.LIVENESS_POLL,

@@ -14,9 +14,10 @@ from gputop_tests.diagnosis.progress import CPU_SHARE
 from gputop_tests.diagnosis.roles import matches, role_of
 from gputop_tests.model.processes import Call, Motion, Process, Thread
 
-# Words of stack memory. A spin changes a handful, and a compiler hundreds.
+# Words of stack memory. libcuda's spin changes about 15, and a compiler hundreds.
 PLENTY_OF_MOTION = 128
-_FEW_WORDS = 4
+# On an H100, one long wait changed 2 words below its own loop each second, and each turn of a loop of waits 17.
+_WORDS_OF_A_LAUNCH = 8
 # A thread that wants a CPU this much of the time is working, however little it gets.
 _STARVED_DEMAND = 0.8
 _BUSY_SHARE, _MOST_FOR_TICKS, _NOTICEABLE_SHARE = 0.1, 0.25, 0.01
@@ -149,7 +150,7 @@ def _busy_effort(case: Case, process: Process, thread: Thread, motion: Motion, i
     if changes is None:
         return Effort.WORK if motion.changed >= PLENTY_OF_MOTION else Effort.UNSURE
     if device_wait(motion, motion.held) or (gpu_works and _stays_in_runtime(motion)):
-        return Effort.WORK if changes or (gpu_works and motion.deeper >= _FEW_WORDS) else Effort.DEVICE_WAIT
+        return Effort.WORK if changes or (gpu_works and motion.deeper >= _WORDS_OF_A_LAUNCH) else Effort.DEVICE_WAIT
     if changes > polls or motion.changed >= PLENTY_OF_MOTION or (gpu_works and device_wait(motion, motion.visited)):
         return Effort.WORK
     if polls or _stays_in_runtime(motion):

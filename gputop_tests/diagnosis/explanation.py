@@ -169,7 +169,7 @@ def _facts(seen: Situation, finding: Finding, say: Phrases) -> list[str]:
         facts.append(
             f"Its thread sleeps{' uninterruptibly' * lead.uninterruptible} in the kernel's {lead.wait.kernel}."
         )
-    moving = [each for each in seen.family if case.trail(each).looping and each is not lead]
+    moving = [each for each in seen.family if case.trail(each).looping and each is not lead and not each.motion]
     for label, known in (("Waking up without working", False), ("Known housekeeping", True)):
         if names := [say.who(each) for each in moving if (seen.graph.role(each) in CHORES) is known][:6]:
             facts.append(f"{label}: {', '.join(names)}.")

@@ -44,7 +44,7 @@ def pattern_for(thread: Thread, stack: ThreadStack | None, process_name: str) ->
     if stack and stack.name and thread.tid != thread.pid:
         return re.sub(r"\d+", "*", re.sub(r"[\[\]?*]", "?", stack.name))
     if stack:
-        return stack.caller.file if stack.caller else None
+        return stack.caller.file if stack.caller and not stack.caller.own else None
     if thread.name != process_name or thread.tid == thread.pid:
         return thread.name
     return thread.library if thread.library not in ("", INTERPRETER) else None

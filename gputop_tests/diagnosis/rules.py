@@ -101,7 +101,10 @@ def gets_results_from_its_gpu(seen: Situation) -> Ruling | None:
     drivers = {each.pid for each in seen.family if matches(each.library, catalogue.GPU_RUNTIMES)} or case.family
     for thread in (each for each in seen.family if each.pid in drivers):
         trail, call, stack = case.trail(thread), thread.wait.call, seen.graph.stack(thread)
-        if seen.graph.role(thread) not in (None, Role.GPU_FEEDER) or call in (Call.RUNNING, Call.DEVICE):
+        if seen.graph.role(thread) not in (None, Role.GPU_FEEDER, Role.LIVENESS_POLL) or call in (
+            Call.RUNNING,
+            Call.DEVICE,
+        ):
             continue
         in_runtime = matches(thread.inner_library, catalogue.GPU_RUNTIMES)
         if stack and thread.tid not in (case.tid, thread.pid) and not in_runtime:

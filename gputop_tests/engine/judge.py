@@ -65,7 +65,9 @@ class Judge:
         quiet_s, hang_after_s, observer = watch.quiet_s(now), watch.hang_after_s, self._observer(watch)
         last_began_at, inspection.under_way, inspection.began_at = inspection.began_at, True, now
         stale = now - inspection.stacks_at >= min(hang_after_s / 8, 3)
-        all_stacks = quiet_s >= hang_after_s or (quiet_s >= hang_after_s / 2 and stale)
+        all_stacks = quiet_s >= hang_after_s or (
+            stale and (quiet_s >= hang_after_s / 2 or bool(inspection.dependencies))
+        )
         task = self.assignment(watch, all_stacks, may_signal=quiet_s >= hang_after_s, may_pause=True)
 
         def work() -> _Look:
@@ -227,7 +229,8 @@ def _is_due(watch: Watch, now: float) -> bool:
         # It uses CPU, and that may be a spin.
         return min(since_s, now - readings.moved_at) >= min(hang_after_s / 5, 5)
     if quiet_s < min(hang_after_s / 4, 5) and not inspection.cpu_is_idle:
-        return False
+        # What it waited for may work on long after it has gone to another wait.
+        return bool(inspection.dependencies) and min(since_s, now - readings.moved_at) >= hang_after_s / 4
     if watch.proceedings.verdict:
         patience_ran_out = quiet_s - since_s < watch.patience_s <= quiet_s
         return patience_ran_out or since_s >= min(hang_after_s / 6, 2 if watch.awaits_kill(now) else math.inf)

@@ -135,7 +135,7 @@ class Sampler:
         readings.meter.add(now, usage, printed_bytes, watch.hang_after_s, readings.rss_bytes - rss_before)
         self._weigh_outsiders(readings.dependency_meter, watch.inspection.dependencies, now, watch.hang_after_s)
         self._weigh_outsiders(readings.bystander_meter, watch.inspection.bystanders, now, watch.hang_after_s)
-        readings.moved_at = max(readings.moved_at, readings.meter.moved_data_at, readings.dependency_meter.worked_at)
+        readings.moved_at = max(readings.moved_at, readings.meter.moved_data_at)
 
     def _weigh_outsiders(self, meter: Meter, pids: frozenset[int], now: float, hang_after_s: float) -> None:
         if pids:

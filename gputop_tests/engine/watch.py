@@ -61,7 +61,7 @@ class Readings:
     # The job's count of boundaries, and when that last changed or the worker was last not judged.
     steps: int
     restarted_at: float
-    # The last progress that needed no closer look: a boundary, data, memory, or work by what it waits for.
+    # The last progress that needed no closer look: a boundary, data or memory.
     moved_at: float
     meter: Meter
     dependency_meter: Meter = field(default_factory=lambda: Meter(-math.inf))
@@ -157,7 +157,7 @@ class Watch:
         """CPU time counts until a look shows that it is not work."""
         readings, inspection = self.readings, self.inspection
         computed_at = -math.inf if inspection.cpu_is_idle else readings.meter.computed_at
-        return max(readings.moved_at, inspection.worked_at, computed_at)
+        return max(readings.moved_at, readings.dependency_meter.worked_at, inspection.worked_at, computed_at)
 
     @property
     def cancelled(self) -> bool:

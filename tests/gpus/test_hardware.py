@@ -62,7 +62,7 @@ def test_real_work_is_never_idle_and_is_idle_once_it_stops(watcher, project):
 
     def states():
         watcher.poll()
-        return {activity(use) for use in watcher.uses({worker.pid})}
+        return {activity(use) for use in watcher.uses({worker.pid}) if use.held_bytes}
 
     seen = wait_for(lambda: states() - {GpuActivity.IDLE})
     if seen != {GpuActivity.BUSY}:

@@ -22,6 +22,8 @@ pytestmark = [
 HANGS = {
     "test_fence_beside_a_context": "futex-gpu-idle",
     "test_fence_beside_an_nccl_group": "futex-gpu-idle",
+    "test_fence_after_torch_compile": "futex-gpu-idle",
+    "test_fence_after_jax": "futex-gpu-idle",
     "test_synchronise_on_a_blocked_stream": "sync-gpu-idle",
     "test_item_on_a_blocked_stream": "sync-gpu-idle",
 }
@@ -68,6 +70,8 @@ def test_work_is_left_alone(run, test):
 
 @pytest.mark.parametrize("test", HANGS)
 def test_a_wait_beside_an_idle_gpu_is_ended_before_the_patience(run, test):
+    if (test, "skipped") in run.junit():
+        pytest.skip("needs JAX")
     hang = about(run, test, "hang")[0]
     assert hang["kind"] == HANGS[test]
     assert hang["quiet_s"] < 16

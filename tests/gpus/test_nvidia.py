@@ -67,7 +67,7 @@ def test_traffic_over_pcie_is_not_idleness(bench):
     nvml.set(compute={worker: MIB}, pcie_bytes_per_s=12 * 10**9)
     bench.watch()
     assert "copying" in describe(bench.use(worker, state=GpuActivity.BUSY))
-    nvml.set(pcie_bytes_per_s=10**5)
+    nvml.set(pcie_bytes_per_s=16 * 10**6)
     bench.use(worker, state=GpuActivity.IDLE)
 
 

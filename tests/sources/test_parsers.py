@@ -1,9 +1,12 @@
 """No input makes a parser raise anything that its caller does not expect, and what is written reads back whole."""
 
+import ctypes
 import dataclasses
 import json
 import os
+import platform
 import shutil
+import struct
 import sys
 import typing
 
@@ -18,6 +21,7 @@ from gputop_tests.logformats.crashes import fatal_report, signal_in
 from gputop_tests.model import codec, text
 from gputop_tests.model import events as ev
 from gputop_tests.model.durations import seconds
+from gputop_tests.model.processes import Call
 from gputop_tests.model.state import RunState
 from gputop_tests.probe import protocol
 from gputop_tests.recording.reader import Recording
@@ -259,3 +263,22 @@ def test_the_duration_of_timeout_is_found_among_its_options(command, duration_s)
 @given(st.lists(st.text("-ks0129.mh", max_size=4), max_size=6))
 def test_any_arguments_of_timeout_give_a_duration_or_none(words):
     assert (timers.timeout_in("\0".join(["timeout", *words, ""])) or 0) >= 0
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="uses x86-64's call numbers")
+@pytest.mark.parametrize(("milliseconds", "timed"), [(9000, True), (0xFFFFFFFE, False), (0xFFFFFFFF, False)])
+def test_a_kfd_waits_timeout_is_in_its_argument(milliseconds, timed):
+    argument = ctypes.create_string_buffer(struct.pack("QIIII", 0, 1, 0, milliseconds, 0))
+    line = f"16 0x3 0xc0184b0c {ctypes.addressof(argument):#x} 0x0 0x0 0x0 0x7ffc0 0x7f000"
+    wait = syscalls.decode(os.getpid(), line, "kfd_wait_on_events")
+    assert (wait.call, wait.timed, wait.expires_s is not None) == (Call.GPU, timed, timed)
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="uses x86-64's call numbers")
+@pytest.mark.parametrize("kernel", ["do_syscall_64", "hrtimer_nanosleep_restart", ""])
+def test_a_sleep_that_was_stopped_and_continued_is_still_a_sleep(kernel):
+    length = ctypes.create_string_buffer(struct.pack("qq", 5, 0))
+    wait = syscalls.decode(
+        os.getpid(), f"219 0x0 0x0 {ctypes.addressof(length):#x} 0x0 0x0 0x0 0x7ffc0 0x7f000", kernel
+    )
+    assert (wait.call, wait.timed, wait.resumed) == (Call.SLEEP, True, True)

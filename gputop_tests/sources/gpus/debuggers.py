@@ -26,7 +26,9 @@ def find(debugger: str) -> str | None:
 
 
 def running_kernels(debugger: str, pid: int, timeout_s: float) -> list[str]:
-    settings = [word for setting in _SETTINGS for word in ("-iex", f"set {setting}")]
+    # cuda-gdb names kernels without the host libraries' symbols, and then in half the time.
+    wanted = (*_SETTINGS, *["auto-solib-add off"] * (debugger == CUDA_GDB))
+    settings = [word for setting in wanted for word in ("-iex", f"set {setting}")]
     arguments = ["-nx", "-batch", *settings, "-p", str(pid), "-ex", _QUESTIONS[debugger]]
     return kernels_in(debugger, tools.run(find(debugger) or debugger, arguments, timeout_s))
 

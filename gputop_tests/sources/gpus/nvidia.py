@@ -36,8 +36,8 @@ _IDENTIFY_S = 3.0
 _MEMORY_V2 = 0x02000028
 # Running totals, each with its unit in bytes: PCIe sent and received, then NVLink's data, over all links.
 _TRAFFIC_FIELDS = {197: 1, 198: 1, (138, 0xFFFFFFFF): 1024, (139, 0xFFFFFFFF): 1024}
-# An idle card's link carries the driver's own polling.
-_COPYING_BYTES_PER_S = 8 * 2**20
+# An idle H100's link carries 1 MB/s, and 16 MB/s while a stream polls host memory for its turn. Copies move GB/s.
+_COPYING_BYTES_PER_S = 128 * 2**20
 _UNSIGNED_INT, _NOT_AVAILABLE, _MAX_PROCESSES = 1, 2**64 - 1, 1024
 
 
@@ -240,7 +240,7 @@ class _Card:
             for each, unit in zip(fields, _TRAFFIC_FIELDS.values(), strict=False)
         ]
         before, self._traffic = self._traffic, (time.monotonic(), totals)
-        # A counter that has wrapped round has moved too.
+        # PCIe's counters have 32 bits, so during a copy they wrap round many times a second.
         pairs = zip(before[1], totals, strict=False) if before else ()
         moved = [
             (new - old) % 2**32 if new < old else new - old for old, new in pairs if old is not None and new is not None

@@ -67,6 +67,12 @@ class AddressSpace:
         path = mapping.path.removesuffix(" (deleted)")
         return INTERPRETER if _INTERPRETER.search(path) else os.path.basename(path)
 
+    def heap_words(self, address: int, size: int) -> Iterable[int]:
+        """Nothing unless it is plain memory: a device's may not take kindly to being read."""
+        mapping = self._at(address)
+        is_heap = mapping is not None and mapping.permissions == "rw-p" and mapping.path in ("", "[heap]")
+        return self._words(address, address + size) if is_heap else ()
+
     def _first_library(self, words: Iterable[int]) -> str:
         libraries = (self.library_at(word) for word in words if word > 0xFFFF)
         return next((name for name in libraries if name and not _SYSTEM.match(name)), "")

@@ -20,8 +20,8 @@ MAX_THREADS = 64
 _READS, _FEWEST_READS, _LONGEST_BURST_S = 12, 6, 0.6
 # Enough, nearly always, to catch a loop that is outside its wait 1% of the time.
 _GLIMPSES = 400
-# A wait's own calls stay within this much of where it was caught.
-_SCRATCH_WORDS = 512
+# A wait's own loop stays within this much of where it was caught. libcuda's takes 70 words.
+_SCRATCH_WORDS = 192
 _CHUNK_BYTES, _MAX_STACK_BYTES, _BLOCK_BYTES = 32 * 1024, 1024 * 1024, 512
 
 

@@ -15,4 +15,6 @@ def main() -> None:
 
 
 def _row(frame: Any) -> tuple[int, str, str, str, str]:
-    return frame.address, frame.symbol, frame.library, frame.path, str(frame.linenumber)
+    # Without debug data, its path is the library's.
+    source = frame.path if frame.linenumber else ""
+    return frame.address, frame.symbol, frame.library, source, str(frame.linenumber)

@@ -21,7 +21,7 @@ _LAYOUT = {"x86_64": (16, 18), "aarch64": (32, 33)}.get(platform.machine())
 _DETACH, _GET_REGISTERS, _SEIZE, _INTERRUPT, _GENERAL_REGISTERS, _ANY_THREAD = 17, 0x4204, 0x4206, 0x4207, 1, 0x40000000
 # Only the last samples count: the first ones show what values a spin goes round.
 _SAMPLES, _COUNTED, _LONGEST_S = 60, 20, 1.5
-_LEAST_RUN_NS, _MAX_VALUES = 200_000, 20_000
+_LEAST_RUN_NS, _MAX_VALUES, _OBJECT_BYTES = 200_000, 20_000, 32
 
 
 @dataclass
@@ -55,6 +55,8 @@ def sample(pid: int, tids: Collection[int], seen: set[int]) -> dict[int, Samples
             # One that has not had its turn since shows the same again.
             if registers and (cpu_ns == 0 or cpu_ns - samples.cpu_ns >= _LEAST_RUN_NS):
                 values = {value for place, value in enumerate(registers) if place not in _LAYOUT}
+                # An interpreter keeps its numbers in objects, and only their addresses in registers.
+                values |= {word for value in values for word in memory.heap_words(value, _OBJECT_BYTES)}
                 samples.were_new.append(not values <= seen)
                 samples.libraries.append(memory.library_at(registers[_LAYOUT[0]]))
                 seen |= values

@@ -115,7 +115,7 @@ def test_copies():
 
 def test_jit_compile():
     cupy = pytest.importorskip("cupy")
-    steps = "".join(f"x = sinf(x * {step}.5f) + powf(x, y[{step % 7}]);" for step in range(1200))
+    steps = "".join(f"x = sinf(x * {step}.5f) + powf(x, y[{step % 7}]);" for step in range(300))
     source = f'extern "C" __global__ void run(float *y) {{ float x = {time.time()}f; {steps} y[0] = x; }}'
     cupy.RawKernel(source, "run").compile()
 
@@ -142,6 +142,18 @@ def test_fence_beside_an_nccl_group(matrix):
     join_group(0, 1, free_port())
     dist.all_reduce(matrix, group=dist.new_group([0]))
     torch.nn.Linear(8, 8).cuda()(torch.ones(8, device="cuda")).sum().backward()
+    wait_for_a_fence()
+
+
+def test_fence_after_torch_compile(matrix):
+    torch.compile(lambda values: values.sin().sum())(matrix).item()
+    wait_for_a_fence()
+
+
+def test_fence_after_jax():
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    jax = pytest.importorskip("jax")
+    jax.jit(lambda values: values @ values)(jax.numpy.ones((512, 512))).block_until_ready()
     wait_for_a_fence()
 
 

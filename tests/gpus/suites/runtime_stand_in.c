@@ -34,7 +34,7 @@ static void translate(double length) {
 void cuLaunchKernel(double length) {
     static long launches;
     volatile long packet[2048];
-    for (int word = 0; word < 8; word++) packet[word] = ++launches;
+    for (int word = 0; word < 16; word++) packet[word] = ++launches;
     queue_drains_at = seconds() + length;
 }
 

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from operator import methodcaller
@@ -126,6 +127,19 @@ def test_one_long_native_call():
     began = time.process_time()
     hashlib.pbkdf2_hmac("sha256", b"key", b"salt", 100_000)
     hashlib.pbkdf2_hmac("sha256", b"key", b"salt", int(50_000 * SLOW_S / (time.process_time() - began)))
+
+
+def test_loop_that_only_counts_in_an_attribute():
+    counter = types.SimpleNamespace(turns=0, going=True)
+    threading.Timer(SLOW_S, setattr, [counter, "going", False]).start()
+    while counter.going:
+        counter.turns += 1
+
+
+def test_loop_that_only_changes_registers():
+    data, end = bytes(1 << 26), time.monotonic() + SLOW_S
+    while time.monotonic() < end:
+        hashlib.sha256(data)
 
 
 def test_sleep_is_stopped_and_continued():

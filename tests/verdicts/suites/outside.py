@@ -102,6 +102,11 @@ def busy_server():
     client.sendall(b"!")
 
 
+def endless_server():
+    with accept_one():
+        compute(600)
+
+
 def proxy():
     client = accept_one()
     upstream = socket.create_connection(("127.0.0.1", int(Path("busy_server.ready").read_text())))
