@@ -88,7 +88,7 @@ OPTIONS = {
     "readonly": Option(_switch, "", "never signal or pause a process"),
     "status-every": Option(seconds, "T", "headless: print a status line after this much silence (default 60s)"),
     "webhook": Option(str, "URL", "send alerts there; repeatable", repeatable=True),
-    "hang-hook": Option(str, "CMD", "run this on a hang, before any kill, with the event as JSON on its stdin"),
+    "hang-hook": Option(str, "CMD", "run this on a hang, and before a suspect is ended, with the event on its stdin"),
     "metrics-file": Option(_path, "FILE", "keep Prometheus text metrics there"),
     "preflight": Option(_switch, "", "run doctor first, and start nothing if a check fails"),
     "require-gpus": Option(count, "N", "fail the check unless N GPUs respond"),

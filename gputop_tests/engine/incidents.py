@@ -69,6 +69,7 @@ class Incidents:
         title: str,
         then: Callable[[ev.Dump, str], None] | None = None,
         patience_s: float = _DUMP_PATIENCE_S,
+        hook_output: str = "",
     ) -> None:
         """Save evidence, then call ``then`` with it. After ``patience_s``, what has been read must do."""
         run, test = self._run, watch.job.test or (watch.tests.running.test if watch.tests.running else None)
@@ -102,6 +103,7 @@ class Incidents:
             if finished:
                 return
             finished, evidence = True, best[0]
+            evidence.hook_output = hook_output
             self.pending_dumps -= 1
             watch.proceedings.collecting = False
             text = evidences.render(run, watch, title, evidence)
@@ -124,17 +126,29 @@ class Incidents:
             self._endings.end(watch, reason, watch.proceedings.verdict, watch.proceedings.report)
             return
 
-        def then(dump: ev.Dump, text: str) -> None:
-            watch.proceedings.doomed = False
+        def is_still_due() -> bool:
             self._roster.poll()
             has_recovered = reason == "suspect" and (
                 watch.has_moved_on or watch.quiet_s(time.monotonic()) < watch.patience_s
             )
-            if watch.tests.running is running and watch.job.test == test and not has_recovered:
+            return watch.tests.running is running and watch.job.test == test and not has_recovered
+
+        def then(dump: ev.Dump, text: str) -> None:
+            watch.proceedings.doomed = False
+            if is_still_due():
                 self._endings.end(watch, reason, dump, text, title)
 
+        def hooked(output: str | None) -> None:
+            watch.proceedings.doomed = is_still_due()
+            if watch.proceedings.doomed:
+                self.dump(watch, reason, title, then, hook_output=output or "")
+
         watch.proceedings.doomed = True
-        self.dump(watch, reason, title, then)
+        # A hang had its hook with its verdict. Most suspects recover, so theirs waits for the kill.
+        if reason == "suspect" and (hook := self._hook) and (suspect := watch.proceedings.verdict):
+            self._hooks.submit(lambda: hook(suspect), hooked)
+        else:
+            self.dump(watch, reason, title, then)
 
     def on_finding(self, watch: Watch, case: Case, finding: Finding) -> None:
         verdict, report, now = watch.proceedings.verdict, watch.proceedings.report, time.monotonic()

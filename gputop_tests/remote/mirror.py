@@ -31,7 +31,7 @@ class Mirror(Journal):
         # By engine and its name for the file.
         self._evidence: dict[tuple[float | None, str], str] = {}
         self._uncleared_hangs: set[int] = set()
-        self._unhooked: dict[float, ev.Hang] = {}
+        self._unhooked: dict[float, ev.Verdict] = {}
 
     @property
     def saw_lasting_hang(self) -> bool:
@@ -39,9 +39,10 @@ class Mirror(Journal):
 
     def take(self, event: ev.Event) -> None:
         for each in self._stitcher.take(self._localised(event)):
+            if isinstance(each, ev.Verdict):
+                self._unhooked = dict([*self._unhooked.items(), (each.time, each)][-_MAX_UNHOOKED:])
             if isinstance(each, ev.Hang):
                 self._uncleared_hangs.add(each.id)
-                self._unhooked = dict([*self._unhooked.items(), (each.time, each)][-_MAX_UNHOOKED:])
             elif isinstance(each, ev.Cleared):
                 self._uncleared_hangs.discard(each.id)
             if self.alerts and self.state.start and each.time >= self.joined_at:
@@ -60,9 +61,9 @@ class Mirror(Journal):
         if self.recorder.save(name, plain(evidence.text[: wire.MAX_EVIDENCE_CHARACTERS])):
             self._evidence[key] = name
 
-    def claim_for_hook(self, hang: ev.Event) -> ev.Hang | None:
-        """This side's copy of the hang, if it is this run's and no hook has had it."""
-        return self._unhooked.pop(hang.time, None)
+    def claim_for_hook(self, verdict: ev.Event) -> ev.Verdict | None:
+        """This side's copy of the verdict, if it is this run's and no hook has had it."""
+        return self._unhooked.pop(verdict.time, None)
 
     def warn(self, kind: str, summary: str, worker: str | None = None) -> None:
         """At the run's own time, since the two clocks may differ."""

@@ -180,7 +180,7 @@ class HostRuns:
             run.mirror.warn("refused", f"Nothing was done: there is no connection to {self._label}.", command.worker)
 
     def _start_hook(self, event: ev.Event, number: int) -> None:
-        """The hook gets the event as it was recorded here, so it runs only for a hang that was reported."""
+        """The hook gets the event as it was recorded here, so it runs only for a verdict that was reported."""
         hook, send = self._outlets.hook, self._send
 
         def work(verdict: ev.Event, mirror: Mirror) -> None:
@@ -188,7 +188,7 @@ class HostRuns:
             with self._hooks, mirror.guard("the hook"):
                 send(wire.pack("hooked", wire.Text(hook(verdict, mirror.warn)[: wire.MAX_HOOK_CHARACTERS]), number))
 
-        for run in self.live if hook and isinstance(event, ev.Hang) else ():
+        for run in self.live if hook and isinstance(event, ev.Verdict) else ():
             if verdict := run.mirror.claim_for_hook(event):
                 with contextlib.suppress(RuntimeError):
                     threading.Thread(target=work, args=(verdict, run.mirror), name="hook", daemon=True).start()

@@ -59,6 +59,18 @@ def test_a_hang_reaches_the_hook_the_webhook_github_and_the_report(project):
     assert "lock.acquire()" in project.read("report.html") and "the hook saw" in project.read("report.html")
 
 
+def test_a_suspect_reaches_the_hook_just_before_it_is_ended(project):
+    project.write("test_a.py", "import time\n\ndef test_stuck():\n    time.sleep(3600)")
+    project.write("hook.py", HOOK)
+    options = ["--on-suspect=kill", "--patience=4", "--hang-hook=python hook.py"]
+    assert project.finish(project.watch(*PYTEST, "-n1", options=options)) == 1
+
+    kill = project.first("kill")
+    assert kill["reason"] == "suspect"
+    assert f"the hook saw {STUCK} sleeping" in project.read(f"out/{kill['evidence']}")
+    assert "the hook saw" not in project.read(f"out/{project.first('suspect')['evidence']}")
+
+
 def test_a_dead_webhook_costs_a_healthy_run_one_warning(project):
     project.write("test_a.py", "def test_fine(): pass")
     with dead_url() as url:
