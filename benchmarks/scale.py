@@ -35,7 +35,7 @@ SUITE = """
             if os.path.exists("hang"):
                 threading.Event().wait()
 """
-# The monitor reads the source of the stacks it sees, and real test files reach 10,000 lines.
+# The monitor shows the source lines of the stacks it sees, and real test files reach 10,000 lines.
 HELPERS = "".join(
     f"""
     def check_{number}(array, expected):

@@ -342,7 +342,7 @@ import os, time
 from gputop_tests.engine.roster import Roster
 read_output = Roster.read_output
 def late(self, watch, now):
-    if watch.running:
+    if watch.tests.running:
         open("go", "w").close()
         while not os.path.exists("printed"):
             time.sleep(0.01)

@@ -294,7 +294,7 @@ def test_a_worker_starved_of_cpu_raises_nothing(project):
 @linux_only
 def test_a_verdict_is_withdrawn_when_progress_resumes(project):
     project.write("test_it.py", "import os\ndef test_it():\n    os.mkfifo('fifo')\n    open('fifo').read()")
-    monitor = project.watch(*PYTEST, hang_after=1)
+    monitor = project.watch(*PYTEST, hang_after=1, options=["--patience=1"])
     hang = project.first("hang")
     assert "test_it" in project.read(f"out/{hang['evidence']}")
     project.write("fifo", "")

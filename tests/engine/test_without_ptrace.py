@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from harness import MONITOR, PYTEST, linux_only
+from harness import MONITOR, PYTEST, keep_cases, linux_only
 
 pytestmark = linux_only
 
@@ -49,6 +49,7 @@ def test_verdicts_and_stacks_come_from_what_can_be_read(project, workers):
     options = ["--out=out", "--hang-after=2", "--patience=10", "--on-hang=kill", "--on-suspect=kill"]
     command = [*MONITOR, "run", *options, "--", *PYTEST, f"-n{workers}", "--junitxml=junit.xml", *tests]
     assert project.finish(project.start(unprivileged(command))) == 1
+    keep_cases(project)
     assert project.read("log.err").count("--cap-add SYS_PTRACE") == 1
     assert project.events("hang") == []
     (kill,) = project.events("kill")

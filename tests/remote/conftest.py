@@ -35,8 +35,8 @@ class Suite:
         (self._project.folder / "gate").write_text("")
 
     def attach(self, *options, headless=True):
-        """The command that watches it."""
-        fixed = ["--hang-after=2", f"--sysfs={self._project.folder}/sysfs", "--out=out"]
+        """The command that watches it. Anybody may open the gate, so it is a hang only after the patience."""
+        fixed = ["--hang-after=2", "--patience=2", f"--sysfs={self._project.folder}/sysfs", "--out=out"]
         return [*MONITOR, "attach", *["--headless"] * headless, *fixed, *options]
 
     def _started(self):

@@ -73,7 +73,7 @@ def test_a_dropped_link_reconnects_alerts_once_and_leaves_the_run_alone(project,
 
 def test_a_silent_link_goes_stale_and_a_run_that_ended_meanwhile_is_closed(project, suite, runner):
     run = suite.start()
-    monitor = project.start(suite.attach(*runner.options(), "--hang-after=1h", run.pid))
+    monitor = project.start(suite.attach(*runner.options(), "--hang-after=1h", "--patience=1h", run.pid))
     project.first("test_start")
     for session in runner.sessions():
         session.suspend()
