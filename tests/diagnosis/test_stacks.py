@@ -55,9 +55,11 @@ def test_an_iree_fence_beside_an_idle_gpu(project):
     hang = project.first("hang")
     assert (hang["kind"], hang["confidence"], hang["gpus"][0]["busy_pct"]) == ("futex-gpu-idle", "likely", 0)
     assert hang["headline"].endswith("GPU 0 at 0% with 2.0 GiB held")
-    assert any(frame["native"] and "_runtime" in frame["file"] for frame in hang["stacks"][0]["frames"])
+    # On a busy machine the verdict does not wait for native stacks, and a dump brings them.
+    stacks = project.events("hang", "dump")[-1]["stacks"]
+    assert any(frame["native"] and "_runtime" in frame["file"] for frame in stacks[0]["frames"])
     if shutil.which("eu-stack") or shutil.which("gdb"):
-        assert any("iree-" in member for group in hang["stacks"] for member in group["members"])
+        assert any("iree-" in member for group in stacks for member in group["members"])
     for words in ("test_it.py::test_warm_up", "load %", "pytest frames", "create_at(never_signalled, 1).wait()"):
         assert words in project.read("log.out")
 
