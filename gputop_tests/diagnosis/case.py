@@ -9,7 +9,7 @@ from enum import Enum
 from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.diagnosis.trails import Trail, Trails
 from gputop_tests.model.gpus import GpuUse
-from gputop_tests.model.processes import Scene, Thread
+from gputop_tests.model.processes import Process, Scene, Thread
 from gputop_tests.model.stacks import Frame
 
 
@@ -50,6 +50,10 @@ class Case:
     runner_has_alarm: bool = False
     # Something that a background thread waits for has been working.
     bystander_works: bool = False
+
+    @property
+    def family_processes(self) -> list[Process]:
+        return [process for pid, process in self.scene.processes.items() if pid in self.family]
 
     def trail(self, thread: Thread) -> Trail:
         return self.trails.threads[thread.tid]

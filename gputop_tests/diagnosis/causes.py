@@ -63,7 +63,7 @@ def kind_of_hang(seen: Situation) -> Kind:
 
 
 def family_stacks(case: Case) -> list[ThreadStack]:
-    return [stack for pid, each in case.scene.processes.items() if pid in case.family for stack in each.stacks]
+    return [stack for each in case.family_processes for stack in each.stacks]
 
 
 def lock_takers(seen: Situation) -> list[Thread]:

@@ -47,7 +47,7 @@ class Account:
 
 def account(case: Case) -> Account:
     efforts, shares, demand = {}, dict.fromkeys(Effort, 0.0), 0.0
-    for process in _family(case):
+    for process in case.family_processes:
         active = [each for each in process.threads if case.trail(each).rates.demand or each.motion]
         unlisted = [case.trail(each).rates for each in active if role_of(case, each) is None]
         # Threads that take turns at the GIL each look like a timer's.
@@ -90,7 +90,7 @@ def shows_plain_work(case: Case) -> bool:
         and thread.motion.changed >= PLENTY_OF_MOTION
         and (case.trail(thread).rates.cpu >= _MOST_FOR_TICKS or not case.trails.window_s)
         and not device_wait(thread.motion, thread.motion.held)
-        for process in _family(case)
+        for process in case.family_processes
         for thread in process.threads
     )
 
@@ -178,7 +178,3 @@ def _stays_in_runtime(motion: Motion) -> bool:
 def _changes(case: Case, process: Process, thread: Thread) -> int | None:
     """A thread that runs no Python has no variables to change."""
     return case.trail(thread).changes if thread.tid in case.scene.stacks or process.stacks_failed else 0
-
-
-def _family(case: Case) -> list[Process]:
-    return [process for pid, process in case.scene.processes.items() if pid in case.family]

@@ -157,7 +157,7 @@ def _links(chain: Chain, say: Phrases, end_state: str) -> tuple[str, ...]:
 
 def _facts(seen: Situation, finding: Finding, say: Phrases) -> list[str]:
     case, lead = seen.case, seen.lead
-    family = [process for pid, process in case.scene.processes.items() if pid in case.family]
+    family = case.family_processes
     size = f"{plural(len(family), 'process')}, {plural(sum(len(each.threads) for each in family), 'thread')}"
     if seen.account.overall is Effort.CHORE and case.cpu_pct >= 5:
         facts = [f"No test or phase boundary, data moved or memory growth for {duration(case.quiet_s)} ({size})."]

@@ -9,10 +9,10 @@ import psutil
 
 from gputop_tests.diagnosis import catalogue, policy
 from gputop_tests.diagnosis.case import Case
-from gputop_tests.diagnosis.gpu import GpuActivity, activity
+from gputop_tests.diagnosis.gpu import may_be_own_work
 from gputop_tests.diagnosis.roles import matches
 from gputop_tests.engine import actions
-from gputop_tests.model.processes import Call, Process, Thing
+from gputop_tests.model.processes import Call, Thing
 from gputop_tests.sources.gpus import debuggers, nccl_ras
 from gputop_tests.sources.stacks.tools import StackError
 
@@ -21,7 +21,7 @@ RAS_TIMEOUT_S, DEBUGGER_TIMEOUT_S = 4.0, 15.0
 
 def ranks_behind(case: Case) -> list[str]:
     """The port may be another job's, so it is only asked where the family itself listens."""
-    for process in _family(case) if _gpu_is_busy(case) else ():
+    for process in case.family_processes if _gpu_is_busy(case) else ():
         port = nccl_ras.port_of(process.pid)
         ends = (each for thread in process.threads for each in thread.wait.awaited if each.thing is Thing.LISTENER)
         if address := next((each.name for each in ends if each.name.endswith(f":{port}")), None):
@@ -31,7 +31,9 @@ def ranks_behind(case: Case) -> list[str]:
 
 def running_kernels(case: Case, handles: Mapping[int, psutil.Process]) -> list[str]:
     """A GPU debugger can crash its target, so this is only for a worker that is about to be ended."""
-    busiest_first = sorted(_family(case), key=lambda each: all(t.wait.call is not Call.RUNNING for t in each.threads))
+    busiest_first = sorted(
+        case.family_processes, key=lambda each: all(t.wait.call is not Call.RUNNING for t in each.threads)
+    )
     for process in busiest_first if _gpu_is_busy(case) else ():
         libraries = {thread.library for thread in process.threads}
         for runtime, debugger in ((catalogue.CUDA, debuggers.CUDA_GDB), (catalogue.ROCM, debuggers.ROCGDB)):
@@ -45,8 +47,4 @@ def running_kernels(case: Case, handles: Mapping[int, psutil.Process]) -> list[s
 
 
 def _gpu_is_busy(case: Case) -> bool:
-    return any(activity(use) not in (GpuActivity.IDLE, GpuActivity.FAULTY) for use in case.gpus)
-
-
-def _family(case: Case) -> list[Process]:
-    return [process for pid, process in case.scene.processes.items() if pid in case.family]
+    return any(map(may_be_own_work, case.gpus))
