@@ -198,6 +198,8 @@ class Incidents:
         def work() -> Evidence:
             evidence = evidences.thorough(watch, observer, case, finding, handles, care)
             evidence.changes = run.past_runs.changes(test, run.journal.state) if test else ()
+            if test and (precedent := run.past_runs.precedent(test, finding.place, run.journal.state)):
+                evidence.add_facts([precedent])
             if not run.settings.readonly:
                 evidence.add_facts(gpu_evidence.ranks_behind(case))
             saved_cases.save(run.journal.recorder, name, case)

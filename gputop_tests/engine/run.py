@@ -10,6 +10,7 @@ from gputop_tests.engine.target import Target
 from gputop_tests.engine.watch import Watch
 from gputop_tests.model.gpus import Gpu
 from gputop_tests.model.settings import Settings
+from gputop_tests.model.stacks import Frame
 from gputop_tests.model.state import RunState
 from gputop_tests.sources.process_table import ProcessTable
 from gputop_tests.sources.waits.holders import Holders
@@ -27,6 +28,10 @@ class PastRuns:
     def changes(self, test: str, state: RunState) -> tuple[str, ...]:
         """What differs from the last run in which the test passed, a line each. It may block briefly."""
         return ()
+
+    def precedent(self, test: str, place: Frame | None, state: RunState) -> str | None:
+        """A sentence on how often the test has hung before. It may block briefly."""
+        return None
 
 
 @dataclass

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from gputop_tests.model.events import Event
 
@@ -70,6 +71,8 @@ class Job:
     output_files: tuple[int, ...] = ()
     # Where the runner will write its JUnit file.
     junit_path: str | None = None
+    # What its probe has seen that may explain a later hang, each with its Unix time. None of it is progress.
+    clues: deque[tuple[float, dict[str, Any]]] = field(default_factory=lambda: deque(maxlen=50))
 
 
 @dataclass(slots=True)

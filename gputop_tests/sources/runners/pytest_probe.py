@@ -116,6 +116,9 @@ class ProbedPytest(Runner):
         if process is None:
             return ()
         job = process.job
+        if kind == "clue":
+            job.clues.append((at, _checked(dict, values[0])))
+            return ()
         job.steps += 1
         if kind in _PHASES:
             job.phase = kind
