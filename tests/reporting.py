@@ -1,8 +1,10 @@
 """Events to feed to reporters, and a local receiver for their alerts."""
 
 import contextlib
+import html
 import http.server
 import json
+import os
 import re
 import shutil
 import socket
@@ -167,6 +169,39 @@ def dead_url():
 
 def program(*names):
     return next(filter(None, map(shutil.which, names)), None) or pytest.skip(f"needs {names[0]} on PATH")
+
+
+# Run beside the page, which has no script of its own, to ask the browser what it drew.
+_INSPECTOR = """<!doctype html><iframe src="report.html" width="1200" height="900"></iframe><pre></pre><script>
+onload = () => {
+  const frame = document.querySelector("iframe"), page = frame.contentDocument;
+  const box = (selector) => page.querySelector(selector).getBoundingClientRect();
+  const found = {
+    ...QUESTIONS,
+    text: page.body.innerText,
+    foreign: page.querySelectorAll("img, script, #forged").length,
+    deadLinks: [...page.links].filter((link) => !page.querySelector(link.hash)).length,
+    overflow: [1200, 390].map((width) => {
+      frame.width = width;
+      return page.documentElement.scrollWidth - page.documentElement.clientWidth;
+    }),
+  };
+  document.querySelector("pre").textContent = JSON.stringify(found);
+};
+</script>"""
+
+
+def in_browser(project, questions="{}"):
+    """What Chromium drew of report.html. ``questions`` is a JavaScript object that may use ``page`` and ``box``."""
+    browser = program("chromium", "chromium-browser", "google-chrome")
+    quiet = ["gpu", "quic", "background-networking", "component-update", "sync", "dev-shm-usage"]
+    flags = ["--headless", "--no-first-run", "--allow-file-access-from-files", *(f"--disable-{x}" for x in quiet)]
+    flags += ["--no-sandbox"] if os.geteuid() == 0 else []
+    inspector = project.write("inspector.html", _INSPECTOR.replace("QUESTIONS", questions)).as_uri()
+    done = project.call([browser, *flags, f"--user-data-dir={project.folder}/profile", "--dump-dom", inspector])
+    found = re.search(r"<pre>(.+?)</pre>", done.stdout, re.DOTALL)
+    assert found, done.stderr
+    return json.loads(html.unescape(found[1]))
 
 
 def github_commands(log):

@@ -20,9 +20,10 @@ COMMANDS = {
     "demo": "watch a bundled pytest run that really hangs",
     "doctor": "check the GPUs, limits and permissions before a run",
     "replay": "open a recording in the TUI",
-    "report": "summarise a recording, as text or HTML",
+    "report": "summarise a recording, as text, JSON or HTML",
     "explain": "say where a saved CI log stalled or died",
     "repro": "find the shortest test order that hangs again",
+    "trends": "say which tests hang, crash and fail across recordings",
     "diff": "show what changed between two runs",
 }
 
@@ -90,6 +91,8 @@ def _main_of(command: str) -> Callable[[list[str]], int]:
             from gputop_tests.cli.explain import main
         case "repro":
             from gputop_tests.cli.repro import main
+        case "trends":
+            from gputop_tests.cli.trends import main
         case "diff":
             from gputop_tests.cli.diff import main
         case _:

@@ -13,6 +13,7 @@ from gputop_tests.engine.environment import EnvironmentRecorder
 from gputop_tests.engine.journal import Journal
 from gputop_tests.engine.run import PastRuns
 from gputop_tests.model import events as ev
+from gputop_tests.model.stacks import Frame
 from gputop_tests.model.state import RunState
 from gputop_tests.recording import changes, home
 
@@ -58,6 +59,13 @@ class ProjectPastRuns(PastRuns):
             return ("no recorded version or setting",)
         return tuple(lines)
 
+    def precedent(self, test: str, place: Frame | None, state: RunState) -> str | None:
+        if self._history is None:
+            return None
+        from gputop_tests.recording import precedent
+
+        return precedent.sentence(self._history, test, place)
+
     def handle(self, event: ev.Event, state: RunState) -> None:
         self._environment.handle(event, state)
 
@@ -80,7 +88,8 @@ class ProjectPastRuns(PastRuns):
         recording = self._journal.recorder.folder
         if self._history:
             self._history.close()
-        if recording and self._journal.state.outcomes["passed"]:
+        state = self._journal.state
+        if recording and (state.finished_tests or state.incidents):
             from gputop_tests.recording import history
 
             history.add(self._folder, [recording])

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from gputop_tests.model.text import one_line
+from gputop_tests.model.text import one_line, plural
 
 Facts = Mapping[str, Mapping[str, str]]
 
@@ -56,6 +56,11 @@ def compare(before: Facts, after: Facts) -> list[Change]:
         ]
     # Within each group, a new version is a likelier cause than something that came or went.
     return sorted(changes, key=lambda each: (not each.gpu_related, None in (each.before, each.after)))
+
+
+def in_brief(changes: Sequence[Change]) -> str:
+    """The likeliest cause among them, like "torch 2.3 -> 2.4 and 2 other changes"."""
+    return f"{changes[0]} and {plural(len(changes) - 1, 'other change')}" if len(changes) > 1 else str(changes[0])
 
 
 def _is_gpu_related(section: str, name: str) -> bool:

@@ -9,13 +9,14 @@ from gputop_tests.model import events as ev
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.state import RunState
 from gputop_tests.recording import changes, layout
+from gputop_tests.recording.outcomes import CRASHED, HUNG, PASSING, TIMED_OUT, UNFINISHED, badness, is_rank
 from gputop_tests.recording.reader import Recording
 
 # A test is much slower when it takes both this many times as long and this much longer.
 SLOWER_FACTOR, SLOWER_BY_S = 2.0, 1.0
 
-HUNG, CRASHED, SUSPECT, ENDED, UNFINISHED = "hung", "crashed", "suspect", "timed out", "unfinished"
-_STUCK = (HUNG, CRASHED, SUSPECT, ENDED, UNFINISHED)
+SUSPECT = "suspect"
+_STUCK = (HUNG, CRASHED, SUSPECT, TIMED_OUT, UNFINISHED)
 _RAN_THROUGH = ("passed", "xpassed", "xfailed", "unknown")
 
 
@@ -58,19 +59,24 @@ class Comparison:
 def load(folder: Path) -> RunResults:
     recording, state = Recording(folder, [layout.EVENTS]), RunState()
     tests: dict[str, Result] = {}
+    of_ranks: dict[tuple[str, str], Result] = {}
     for event in recording.read():
         state.apply(event)
-        if isinstance(event, ev.TestStart):
-            tests[event.test] = Result(UNFINISHED)
-        elif isinstance(event, ev.TestEnd):
-            tests[event.test] = Result(event.outcome, event.duration_s)
+        if isinstance(event, ev.TestStart | ev.TestEnd):
+            result = Result(event.outcome, event.duration_s) if isinstance(event, ev.TestEnd) else Result(UNFINISHED)
+            if is_rank(event.worker):
+                of_ranks[event.test, event.worker] = result
+            else:
+                tests[event.test] = result
+    for (test, _), result in of_ranks.items():
+        tests[test] = max(tests.get(test, result), result, key=lambda each: badness(each.outcome))
     if state.start is None:
         raise UserError(f"The recording in {folder} is empty or damaged: it does not say how its run started.")
     for incident in state.incidents:
         event = incident.event
         name = event.test or f"(outside any test, in {getattr(event, 'phase', 'the run')})"
         known = tests.get(name, Result(UNFINISHED))
-        if incident.outcome != "cleared" and known.outcome not in ("passed", "xpassed"):
+        if incident.outcome != "cleared" and known.outcome not in PASSING:
             tests[name] = Result(_word_for(event), known.duration_s)
     return RunResults(recording.folder, state.start, state.environment, tests, recording.damaged_lines)
 
@@ -103,5 +109,5 @@ def _lost_s(change: TestChange) -> float:
 
 def _word_for(event: ev.Event) -> str:
     if isinstance(event, ev.Kill):
-        return {"test-timeout": ENDED, "suspect": SUSPECT}.get(event.reason, UNFINISHED)
+        return {"test-timeout": TIMED_OUT, "suspect": SUSPECT}.get(event.reason, UNFINISHED)
     return CRASHED if isinstance(event, ev.Crash) else HUNG if isinstance(event, ev.Hang) else SUSPECT

@@ -10,20 +10,22 @@ import contextlib
 import fcntl
 import json
 import os
-import re
 import shutil
 import sqlite3
 import threading
 import time
 import zlib
-from collections.abc import Generator, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from gputop_tests.model import codec
 from gputop_tests.model import events as ev
-from gputop_tests.recording import changes, home, layout
+from gputop_tests.recording import home, layout, summary_store
+from gputop_tests.recording.reader import start_of
+from gputop_tests.recording.summary import Result, Summariser, Summary
 from gputop_tests.recording.writer import open_private
 
 VERSION = 1
@@ -31,11 +33,6 @@ MAX_TESTS, MAX_RUNS, MAX_KEY_CHARACTERS = 200_000, 500, 300
 _LOCK_PATIENCE_S = 1.0
 # Of recordings at a time, so that a run spends only a moment on a lost history.
 _CATCH_UP_BYTES = 8 * 1024 * 1024
-
-# A run waits at its exit for its passes to be read, and this is several times quicker than decoding each line.
-_PLAIN_PASS = re.compile(
-    rb'"test":"([ !#-\[\]-~]{0,%d})","outcome":"passed","duration_s":(\d{1,9}(?:\.\d+)?)[,}]' % MAX_KEY_CHARACTERS
-)
 
 _SCHEMA = f"""
 CREATE TABLE runs (
@@ -46,6 +43,9 @@ CREATE TABLE tests (
 ) WITHOUT ROWID;
 PRAGMA user_version = {VERSION};
 """
+_WHOLE = "SELECT run FROM summaries WHERE whole"
+_RESULTS = "SELECT results FROM summaries WHERE run = ?"
+_ALL_SUMMARISED = "SELECT (SELECT max(id) FROM runs) = (SELECT max(run) FROM summaries)"
 
 
 @dataclass(frozen=True)
@@ -87,15 +87,68 @@ class History:
                 return codec.from_plain(PastRun, fields)
         return None
 
+    @property
+    def is_open(self) -> bool:
+        return self._database is not None
+
+    @property
+    def is_sound(self) -> bool:
+        return self._rows("PRAGMA quick_check(1)") == [("ok",)]
+
+    @property
+    def needs_migration(self) -> bool:
+        return bool(self._rows("SELECT 1 FROM runs LIMIT 1")) and self._rows(_ALL_SUMMARISED) != [(1,)]
+
+    def migrate_privately(self) -> None:
+        """Go on with a migrated copy, and leave the file as it is. Raises sqlite3.Error or one of ``DAMAGE``."""
+        if self._database and self.needs_migration:
+            original, self._database = self._database, sqlite3.connect("", check_same_thread=False)
+            with contextlib.closing(original):
+                original.backup(self._database)
+            summary_store.migrate(self._database)
+
+    def summaries(self, most: int = MAX_RUNS) -> list[tuple[int, Summary | None]]:
+        """The latest runs' numbers and summaries, oldest first. A damaged summary is None."""
+        query = "SELECT run, facts FROM summaries JOIN runs ON run = id WHERE facts NOT NULL ORDER BY started DESC"
+        found: dict[int, Summary | None] = {}
+        for run, facts in reversed(self._rows(f"{query} LIMIT ?", most)):
+            found[run] = None
+            with contextlib.suppress(*summary_store.DAMAGE):
+                found[run] = summary_store.summary_in(facts)
+        return list(found.items())
+
+    def results(self, run: int) -> list[Result] | None:
+        """None if they are damaged."""
+        for (packed,) in self._rows(_RESULTS, run):
+            with contextlib.suppress(*summary_store.DAMAGE):
+                return summary_store.results_in(packed)
+        return None
+
+    def outcomes(self, run: int, test: str) -> list[str]:
+        for (packed,) in self._rows(_RESULTS, run):
+            with contextlib.suppress(*summary_store.DAMAGE):
+                return summary_store.outcomes_in(packed, test)
+        return []
+
+    def fuller_recordings(self) -> list[Path]:
+        """Of the runs that have only their passes here, the recordings that are still where they were written."""
+        whole = set(self._rows(_WHOLE))
+        rows = [row for row in self._rows("SELECT started, pid, folder, id FROM runs") if row[3:] not in whole]
+        starts, folders = {row[:2] for row in rows}, {Path(str(row[2])) for row in rows}
+        # A later run with the same --out has moved a recording into a subfolder.
+        found = (each for folder in sorted(folders) for each in (*home.recordings(folder), folder))
+        return [each for each in found if (start := start_of(each)) and (start.time, start.pid) in starts]
+
     def lacks(self, folder: Path) -> bool:
         """Whether that recording is still to be added."""
-        start = _start_of(folder)
-        if start is None or self.too_new:
+        start = start_of(folder)
+        if start is None or self.too_new or home.is_rehearsal(folder, start.cwd):
             return False
         runs = self._rows("SELECT started, pid FROM runs ORDER BY id DESC LIMIT ?", MAX_RUNS)
         # Once runs are being forgotten, an older one may be among them.
         forgotten = len(runs) == MAX_RUNS and all(isinstance(at, float) and start.time < at for at, _ in runs)
-        return (start.time, start.pid) not in runs and not forgotten
+        whole = f"SELECT 1 FROM runs WHERE started = ? AND pid = ? AND id IN ({_WHOLE})"
+        return not forgotten and not self._rows(whole, start.time, start.pid)
 
     def close(self) -> None:
         with self._lock:
@@ -112,15 +165,15 @@ class History:
 
 
 def catch_up(folder: Path) -> bool:
-    """Add the newest of the finished recordings in the folder that are missing. Returns whether any was."""
+    """Add the newest of the finished recordings that are missing, and migrate. Returns whether the file changed."""
     missing: list[Path] = []
     with contextlib.closing(History(folder)) as history, contextlib.suppress(OSError):
-        total_bytes = 0
-        for recording in reversed(home.recordings(folder)[-MAX_RUNS:]):
+        total_bytes, needs_migration = 0, history.needs_migration
+        for recording in reversed(dict.fromkeys([*history.fuller_recordings(), *home.recordings(folder)[-MAX_RUNS:]])):
             if total_bytes < _CATCH_UP_BYTES and history.lacks(recording) and not home.in_use(recording):
                 total_bytes += os.path.getsize(recording / layout.EVENTS)
                 missing.insert(0, recording)
-    return bool(missing) and add(folder, missing)
+    return bool(missing or needs_migration) and add(folder, missing)
 
 
 def add(folder: Path, recordings: Sequence[Path]) -> bool:
@@ -179,43 +232,44 @@ def _fill(draft: Path, original: Path | None, recordings: Sequence[Path]) -> Non
             database.executescript(_SCHEMA)
         if database.execute("PRAGMA user_version").fetchone()[0] != VERSION:
             raise sqlite3.DatabaseError("not a history")
+        summary_store.migrate(database)
         for recording in recordings:
             _insert(database, recording)
         _trim(database)
+        summary_store.trim(database)
         database.commit()
 
 
 def _insert(database: sqlite3.Connection, folder: Path) -> None:
-    start = _start_of(folder)
-    known = "SELECT 1 FROM runs WHERE started = ? AND pid = ?"
-    if start is None or database.execute(known, (start.time, start.pid)).fetchone():
+    start = start_of(folder)
+    if start is None:
         return
+    summariser, packer = Summariser(folder), summary_store.Packer()
+    results = packer.through(summariser.results())
+    query = "SELECT id FROM runs WHERE started = ? AND pid = ?"
+    if known := database.execute(query, (start.time, start.pid)).fetchone():
+        # Its passes have been counted.
+        run = known[0]
+        deque(results, maxlen=0)
+    else:
+        run = _insert_passes(database, folder, start, results)
+        environment = json.dumps(summariser.summary.environment)
+        database.execute("UPDATE runs SET environment = ? WHERE id = ?", (environment, run))
+    packer.save(database, run, summariser.summary)
+
+
+def _insert_passes(database: sqlite3.Connection, folder: Path, start: ev.RunStart, results: Iterator[Result]) -> int:
     later = database.execute("SELECT id FROM runs WHERE started > ?", (start.time,)).fetchall()
-    run = database.execute(
-        "INSERT INTO runs (started, pid, folder) VALUES (?, ?, ?)", (start.time, start.pid, _storable(str(folder)))
-    ).lastrowid
-    environment: dict[str, dict[str, str]] = {}
-
-    def passes() -> Iterator[tuple[str, float]]:
-        for line in _lines(folder):
-            if b'"passed"' not in line and b'"environment"' not in line:
-                continue
-            if found := _PLAIN_PASS.search(line):
-                yield found[1].decode(), float(found[2])
-            elif isinstance(event := _decode(line), ev.TestEnd) and event.outcome == "passed":
-                yield _key(event.test), event.duration_s
-            elif isinstance(event, ev.Environment):
-                for section in event.facts.keys() & changes.SECTIONS:
-                    environment.setdefault(section, {}).update(event.facts[section])
-
+    row = (start.time, start.pid, _storable(str(folder)))
+    run = database.execute("INSERT INTO runs (started, pid, folder) VALUES (?, ?, ?)", row).lastrowid or 0
     # A recording that comes late does not displace a test's later pass.
     database.executemany(
         f"INSERT INTO tests (test, run, s1) VALUES (?, {run}, ?) ON CONFLICT (test) DO UPDATE"
         f" SET run = {run}, s1 = excluded.s1, s2 = s1, s3 = s2, s4 = s3, s5 = s4"
         f" WHERE run NOT IN ({', '.join(str(int(row[0])) for row in later)})",
-        passes(),
+        ((_key(test), duration_s) for test, outcome, duration_s in results if outcome == "passed"),
     )
-    database.execute("UPDATE runs SET environment = ? WHERE id = ?", (json.dumps(environment), run))
+    return run
 
 
 def _trim(database: sqlite3.Connection) -> None:
@@ -234,23 +288,3 @@ def _key(test: str) -> str:
 
 def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
-
-
-def _start_of(folder: Path) -> ev.RunStart | None:
-    with contextlib.closing(_lines(folder)) as lines:
-        # A warning can come first.
-        events = (_decode(line) for _, line in zip(range(20), lines, strict=False))
-        return next((event for event in events if isinstance(event, ev.RunStart)), None)
-
-
-def _lines(folder: Path) -> Generator[bytes]:
-    with contextlib.suppress(OSError), open(folder / layout.EVENTS, "rb") as file:
-        while line := file.readline(codec.MAX_LINE_BYTES):
-            yield line
-
-
-def _decode(line: bytes) -> ev.Event | None:
-    try:
-        return codec.decode(line)
-    except codec.BadLine:
-        return None

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 import time
 from pathlib import Path
 
 from gputop_tests.recording import layout
+from gputop_tests.recording.reader import began_at
 
 HISTORY = "history.sqlite"
 KEPT_RECORDINGS = 20
@@ -18,6 +20,7 @@ KEPT_BYTES = 500 * 1024 * 1024
 DISPOSABLE = ".disposable"
 # Where folders cannot be locked, as on NFS, one that has been written to this recently counts as in use.
 _RECENT_S = 24 * 3600
+_REPRO_FOLDER = re.compile(r"\d{8}-\d{6}-\d+-repro")
 
 
 def prepare(home: Path) -> None:
@@ -61,9 +64,17 @@ def recordings(home: Path) -> list[Path]:
     return sorted(found, key=lambda folder: _changed_at(folder / layout.EVENTS))
 
 
+def is_rehearsal(folder: Path, cwd: str) -> bool:
+    """Whether ``repro`` or ``demo`` made the recording, whose hangs then say nothing of the project's runs."""
+    return bool(_REPRO_FOLDER.fullmatch(folder.name)) or os.path.basename(cwd).startswith("gputop-demo-")
+
+
 def itself_or_newest(folder: Path) -> Path:
     """For a folder that is either a recording or holds some."""
-    return folder if os.path.exists(folder / layout.EVENTS) else [folder, *recordings(folder)][-1]
+    if os.path.exists(folder / layout.EVENTS):
+        return folder
+    # The files of downloaded artifacts have the time of the download.
+    return max(reversed(recordings(folder)), key=began_at, default=folder)
 
 
 def prune(home: Path) -> None:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from gputop_tests.model import codec
 from gputop_tests.model.errors import UserError
-from gputop_tests.model.events import Event
+from gputop_tests.model.events import Event, RunStart
 from gputop_tests.recording import layout
 
 ALL_FILES = (layout.EVENTS, layout.SAMPLES, layout.OLDER_OUTPUT, layout.OUTPUT)
@@ -73,3 +76,23 @@ class Recording:
                     continue
                 if event is not None:
                     yield event
+
+
+def start_of(folder: Path) -> RunStart | None:
+    return next((event for event in _opening(folder) if isinstance(event, RunStart)), None)
+
+
+def began_at(folder: Path) -> float:
+    """The time of its first event; 0 if none can be read."""
+    return next((event.time for event in _opening(folder)), 0.0)
+
+
+def _opening(folder: Path) -> Iterator[Event]:
+    """The first few events, since a warning can come before the start."""
+    path = folder / layout.EVENTS
+    if not os.path.isfile(path):
+        return
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        for line in islice(iter(partial(file.readline, codec.MAX_LINE_BYTES), b""), 20):
+            with contextlib.suppress(codec.BadLine):
+                yield from filter(None, [codec.decode(line)])

@@ -1,5 +1,6 @@
 import json
 
+from made_nights import Night
 from made_recordings import hung, ran, write
 
 from gputop_tests.cli import main
@@ -62,6 +63,13 @@ def test_json(tmp_path, capsys):
     first = {"section": "packages", "name": "iree-base-runtime", "before": "3.1.0", "after": "3.2.0"}
     assert found["changes"][0] == first | {"gpu_related": True}
     assert [(each["test"], each["after"]["outcome"]) for each in found["newly_stuck"]] == [("hangs", "hung")]
+
+
+def test_a_failure_on_one_rank_is_not_hidden_by_a_later_pass_on_another(tmp_path, capsys):
+    before = Night(0).ran("t").write(tmp_path / "a")
+    after = Night(1).start("t", "rank0").end("t", "failed", "rank0").start("t", "rank1").end("t", "passed", "rank1")
+    main(["diff", str(before), str(after.write(tmp_path / "b"))])
+    assert "t: passed in 1 s -> failed" in capsys.readouterr().out
 
 
 def test_a_run_against_itself_and_against_what_is_no_recording(tmp_path, capsys):

@@ -1,5 +1,6 @@
 import _ctypes
 import html
+import json
 import os
 import shutil
 import sys
@@ -7,6 +8,7 @@ import zipfile
 
 import pytest
 from harness import MONITOR, PYTEST, linux_only
+from made_nights import counts
 from made_recordings import ran, write
 
 from gputop_tests.recording import home
@@ -48,6 +50,18 @@ def test_an_upgrade_between_two_runs_shows_in_the_hangs_report(project):
     assert f"GPU-related changes\n  {change}\n" in project.call([*MONITOR, "diff", "good", "out"]).stdout
     assert "hunter2" not in project.read("out/events.jsonl")
     assert project.events()[-1]["type"] == "run_end"
+
+    # From here on the history is all that is left of those runs, as in a CI job with a cache.
+    shutil.rmtree(project.folder / "good")
+    shutil.rmtree(project.folder / "out")
+    project.finish(project.watch(*PYTEST, options=["--on-hang=kill"], hang_after=1))
+    # Where stacks are slow to read, the verdict goes out first and a dump completes it.
+    facts = [fact for event in project.events("hang", "dump") for fact in event["facts"]]
+    assert f"This test hung here in 1 of the last 2 runs, first after {change}." in facts
+    shutil.rmtree(project.folder / "out")
+    found = json.loads(project.call([*MONITOR, "trends", "--json"]).stdout)
+    assert (counts(found), found["damaged"]) == ({"test_a.py::test_a": (3, 2, 0, 0, 0)}, [])
+    assert found["tests"][0]["lost_s"] >= 2 and found["places"][0]["changes"][0]["after"] == "3.2.0"
 
 
 @pytest.mark.skipif(not hasattr(_ctypes, "__file__"), reason="needs a shared library to copy")

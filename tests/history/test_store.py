@@ -7,6 +7,7 @@ import pytest
 from harness import PATIENCE_S
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from made_nights import Night, write_all
 from made_recordings import ran, write
 
 from gputop_tests.recording import history, home
@@ -28,6 +29,13 @@ def test_usual_is_the_median_of_the_last_five_passes_each_counted_once(tmp_path)
         assert known.usual_s("t") == 4
         assert known.last_pass("t").environment == {"packages": {"x": "7"}}
         assert known.usual_s("other") is known.last_pass("other") is None
+
+
+def test_ranks_give_one_pass_and_only_if_all_of_them_passed(tmp_path):
+    night = Night(0).end("a", "passed", "rank0", "rank1", "rank2", took_s=9).end("b", "passed", "rank0")
+    night.end("b", "failed", "rank1").end("c", "passed", "rank0").start("c", "rank1").crash("c", "rank1")
+    history.add(tmp_path, write_all(tmp_path, [night, Night(1).ran("a", 2), Night(2).ran("a", 2)]))
+    assert [usual_s(tmp_path, test) for test in "abc"] == [2, None, None]
 
 
 def test_a_run_that_is_still_going_is_left_for_later(tmp_path):

@@ -1,4 +1,3 @@
-import html
 import json
 import os
 import re
@@ -6,7 +5,8 @@ import re
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reporting import HOSTILE, T0, TEST, dump, hang, hostile_run, kill, program, run_start
+from made_nights import Night
+from reporting import HOSTILE, T0, TEST, dump, hang, hostile_run, in_browser, kill, run_start
 
 from gputop_tests import cli
 from gputop_tests.model import codec
@@ -16,26 +16,12 @@ from gputop_tests.model.stacks import Frame, StackGroup
 from gputop_tests.reporters.report import page, text
 from gputop_tests.reporters.report.digest import Digest
 
-# Run beside the report, which has no script of its own, to ask the browser what it drew.
-INSPECTOR = """<!doctype html><iframe src="report.html" width="1200" height="900"></iframe><pre></pre><script>
-onload = () => {
-  const frame = document.querySelector("iframe"), page = frame.contentDocument;
-  const box = (selector) => page.querySelector(selector).getBoundingClientRect();
-  const track = box(".lanes .track"), stuck = box("a.stuck");
-  const found = {
-    text: page.body.innerText,
-    stuck: [(stuck.left - track.left) / track.width, stuck.width / track.width],
-    plot: page.querySelector("path.load")?.getBoundingClientRect().width / track.width,
-    foreign: page.querySelectorAll("img, script, #forged").length,
-    deadLinks: [...page.links].filter((link) => !page.querySelector(link.hash)).length,
-    overflow: [1200, 390].map((width) => {
-      frame.width = width;
-      return page.documentElement.scrollWidth - page.documentElement.clientWidth;
-    }),
-  };
-  document.querySelector("pre").textContent = JSON.stringify(found);
-};
-</script>"""
+TIMELINE = """{
+  stuck: [box("a.stuck").left - box(".lanes .track").left, box("a.stuck").width]
+    .map((x) => x / box(".lanes .track").width),
+  plot: box("path.load").width / box(".lanes .track").width,
+  clipped: [...page.querySelectorAll(".name")].filter((name) => name.scrollHeight > name.clientHeight).length,
+}"""
 
 
 def record(folder, events):
@@ -75,18 +61,6 @@ def report(capsys):
     return report
 
 
-def in_browser(project):
-    browser = program("chromium", "chromium-browser", "google-chrome")
-    quiet = ["gpu", "quic", "background-networking", "component-update", "sync", "dev-shm-usage"]
-    flags = ["--headless", "--no-first-run", "--allow-file-access-from-files", *(f"--disable-{x}" for x in quiet)]
-    flags += ["--no-sandbox"] if os.geteuid() == 0 else []
-    inspector = project.write("inspector.html", INSPECTOR).as_uri()
-    done = project.call([browser, *flags, f"--user-data-dir={project.folder}/profile", "--dump-dom", inspector])
-    found = re.search(r"<pre>(.+?)</pre>", done.stdout, re.DOTALL)
-    assert found, done.stderr
-    return json.loads(html.unescape(found[1]))
-
-
 def test_the_summary_has_the_incident_the_slowest_tests_and_idle_gpu_time(tmp_path, report):
     (record(tmp_path, hung_run()) / "e.txt").write_text("evidence")
     code, said = report(tmp_path)
@@ -100,11 +74,11 @@ def test_the_summary_has_the_incident_the_slowest_tests_and_idle_gpu_time(tmp_pa
 def test_the_page_in_a_real_browser(project, report):
     report(record(project.folder / "out", hung_run()), "--html", project.folder / "report.html")
     assert not re.search(r"https?:|src=|@import|url\(", project.read("report.html"))
-    drawn = in_browser(project)
+    drawn = in_browser(project, TIMELINE)
     for words in ("test_export[bf16] hung", "found_later", "t.py::before", "90% of 100 s", "load could not be read"):
         assert words in drawn["text"]
     assert drawn["stuck"] == pytest.approx([0.1, 0.8], abs=0.01) and drawn["plot"] == pytest.approx(1, abs=0.01)
-    assert (drawn["overflow"], drawn["deadLinks"]) == ([0, 0], 0)
+    assert (drawn["overflow"], drawn["deadLinks"], drawn["clipped"]) == ([0, 0], 0, 0)
 
 
 def test_text_from_the_run_stays_text(project, report):
@@ -152,10 +126,32 @@ def test_a_long_run_gives_a_small_page_that_still_shows_its_one_failure(tmp_path
     assert len(markup) < 100_000 and re.findall(r'"span failed" title="(\w+)', markup) == ["t4321"]
 
 
-def test_a_folder_of_recordings_means_the_newest(tmp_path, report):
-    os.utime(record(tmp_path / "b", hung_run()) / "events.jsonl", (1, 1))
-    record(tmp_path / "a", [run_start(), ev.RunEnd(time=T0 + 1, exit_code=0)])
-    assert report(tmp_path)[1].startswith("Passed, no hangs")
+def test_a_folder_of_recordings_means_the_last_to_start_and_points_to_trends(tmp_path, report):
+    record(tmp_path / "b", hung_run())
+    later = record(tmp_path / "a", [run_start(time=T0 + 500), ev.RunEnd(time=T0 + 501, exit_code=0)])
+    os.utime(later / "events.jsonl", (1, 1))
+    said = report(tmp_path)[1]
+    assert said.startswith("Passed, no hangs") and f"This is {later}, the newest of 2 recordings." in said
+    assert f"gputop-tests trends {tmp_path}\n" in said
+
+
+def test_json(tmp_path, capsys):
+    record(tmp_path / "only", hung_run())
+    assert cli.main(["report", "--json", str(tmp_path)]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["recording"], found["exit_code"]) == (str(tmp_path / "only"), 1)
+    assert found["outcomes"] == {"passed": 1, "failed": 1} and found["failures"][0]["test"] == TEST
+    (incident,) = found["incidents"]
+    assert (incident["type"], incident["outcome"], incident["place"]["line"]) == ("hang", "killed", 41)
+    assert [(gpu["mean_busy_pct"], gpu["idle_s"]) for gpu in found["gpus"]] == [(8, 90), (None, None)]
+
+
+def test_a_test_that_ranks_share_counts_once_and_fails_if_any_rank_did(tmp_path, report):
+    night = Night(0)
+    for test, outcomes in {"a": ("passed", "passed"), "b": ("failed", "passed"), "c": ("failed", "failed")}.items():
+        night.start(test, "rank0", "rank1").end(test, outcomes[0], "rank0").end(test, outcomes[1], "rank1")
+    said = report(night.write(tmp_path / "out"))[1]
+    assert "3 tests done (2 failed, 1 passed)" in said and "Failed tests\n  b\n  c\n\n" in said
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,12 +14,12 @@ from gputop_tests.model.stacks import StackGroup
 from gputop_tests.model.state import Incident, RunState
 from gputop_tests.model.text import plural, shorten
 from gputop_tests.recording import layout
+from gputop_tests.recording.gpu_time import MAX_SAMPLE_GAP_S
+from gputop_tests.recording.outcomes import UNFINISHED, badness, is_rank
 from gputop_tests.recording.reader import Recording
 from gputop_tests.reporters import wording
 from gputop_tests.reporters.report.series import Curve, Span, SpanRow
 
-# A reading stands for the time since the one before it, but not across a gap in the recording.
-MAX_SAMPLE_GAP_S = 30.0
 MAX_SLOWEST, MAX_FAILURES, MAX_EARLIER_TESTS = 15, 100, 5
 MAX_FAILURE_CHARS = 12_000
 _MAX_BYTES = 2**60
@@ -48,7 +48,7 @@ class Attempt:
     start_s: float
     usual_s: float | None = None
     duration_s: float = 0.0
-    outcome: str = "unfinished"
+    outcome: str = UNFINISHED
     detail: str = ""
     cpu_pct: Mean = field(default_factory=Mean)
     gpu_pct: Mean = field(default_factory=Mean)
@@ -90,6 +90,9 @@ class Digest:
         self._slowest: list[tuple[float, int, Attempt]] = []
         self._attempts = 0
         self._running: dict[str, Attempt] = {}
+        self._outcomes: Counter[str] = Counter()
+        # A test that several ranks ran counts once, at its worst.
+        self._of_ranks: dict[str, Attempt] = {}
         self._earlier: defaultdict[str, deque[str]] = defaultdict(lambda: deque(maxlen=MAX_EARLIER_TESTS))
         self._sampled_s: float | None = None
         self._read()
@@ -141,6 +144,9 @@ class Digest:
             raise UserError(f"The recording in {self.recording.folder} {why}: {layout.EVENTS} holds no event.")
         for worker in list(self._running):
             self._abandon(worker, self.length_s)
+        for attempt in self._of_ranks.values():
+            self._count(attempt)
+        self.state.outcomes = self._outcomes
 
     def _take(self, event: ev.Event) -> None:
         if self.began_at is None:
@@ -169,21 +175,31 @@ class Digest:
         else:
             attempt = Attempt(event.worker, event.test, min(max(at_s - event.duration_s, 0.0), at_s))
         attempt.duration_s, attempt.outcome = max(event.duration_s, 0.0), event.outcome
-        if event.outcome in ev.FAILING and len(self.failures) < MAX_FAILURES:
+        if event.outcome in ev.FAILING:
             attempt.detail = shorten(event.detail or "", MAX_FAILURE_CHARS, "\n...\n")
-            self.failures.append(attempt)
         self._earlier[event.worker].append(event.test)
         self._keep(attempt, at_s)
 
     def _abandon(self, worker: str, at_s: float) -> None:
         if attempt := self._running.pop(worker, None):
             attempt.duration_s = max(at_s - attempt.start_s, 0.0)
-            if len(self.unfinished) < MAX_FAILURES:
-                self.unfinished.append(attempt)
             self._keep(attempt, at_s)
 
     def _keep(self, attempt: Attempt, at_s: float) -> None:
         self.lanes[attempt.worker].add(Span(attempt.start_s, max(at_s, attempt.start_s), attempt.test, attempt.outcome))
+        if is_rank(attempt.worker):
+            known = self._of_ranks.get(attempt.test, attempt)
+            self._of_ranks[attempt.test] = max(known, attempt, key=lambda each: badness(each.outcome))
+        else:
+            self._count(attempt)
+
+    def _count(self, attempt: Attempt) -> None:
+        if attempt.outcome != UNFINISHED:
+            self._outcomes[attempt.outcome] += 1
+        elif len(self.unfinished) < MAX_FAILURES:
+            self.unfinished.append(attempt)
+        if attempt.outcome in ev.FAILING and len(self.failures) < MAX_FAILURES:
+            self.failures.append(attempt)
         self._attempts += 1
         heapq.heappush(self._slowest, (attempt.duration_s, self._attempts, attempt))
         if len(self._slowest) > MAX_SLOWEST:

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 import html
 from collections.abc import Iterable, Sequence
+from importlib import resources
 from typing import TypeAlias
 
 from gputop_tests.model.text import plain
+
+_HEAD = """\
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
+<link rel="icon" href="data:,">
+"""
 
 
 class Html(str):
@@ -51,3 +59,18 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[Content]]) -> Html:
 
 def folded(title: Content, *content: Content, unfolded: bool = False) -> Html:
     return tag("details", tag("summary", title), content, open="" if unfolded else None)
+
+
+def tile(name: str, value: Content, note: str, bar: Content = None) -> Html:
+    return tag("div.panel.tile", tag("span.label", name), tag("strong", value), tag("span.meta", note), bar)
+
+
+def meter(share: float, style: str) -> Html:
+    return tag("div.meter", tag(f"i.{style}", style=f"width:{share:.1%}"))
+
+
+def document(title: str, body: Html, more_style: str = "") -> str:
+    """One file that needs no other, no network and no script."""
+    style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8") + more_style
+    head = tag("head", Html(_HEAD), tag("title", f"{title} - gputop-tests"), tag("style", Html(style)))
+    return f"<!doctype html>\n{tag('html', head, tag('body', body), lang='en')}\n"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from importlib import resources
 
 from gputop_tests import __version__
 from gputop_tests.model import events as ev
@@ -11,23 +10,16 @@ from gputop_tests.model.text import clock, duration, one_line, plural, size
 from gputop_tests.reporters import wording
 from gputop_tests.reporters.report import cards, phrases
 from gputop_tests.reporters.report.digest import Attempt, Digest
-from gputop_tests.reporters.report.markup import Content, Html, folded, section, table, tag
+from gputop_tests.reporters.report.markup import Content, Html, document, folded, meter, section, table, tag, tile
 from gputop_tests.reporters.report.timeline import timeline
 
 MAX_ROWS_ABOVE_INCIDENTS = 16
 
-_HEAD = """\
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
-<link rel="icon" href="data:,">
-"""
 _TONES = {"passed": "good", "failed": "bad", "error": "bad", "unfinished": "warn"}
 
 
 def render(digest: Digest) -> str:
     headline, tone = phrases.headline(digest)
-    style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     chart = timeline(digest)
     stories = section("Incidents", cards.incident_cards(digest)), section("Dumps", cards.dump_cards(digest))
     body = tag(
@@ -50,8 +42,7 @@ def render(digest: Digest) -> str:
         section("Environment", _environment(digest)),
         tag("footer", f"Made by gputop-tests {__version__}. Times count from the start of the run."),
     )
-    head = tag("head", Html(_HEAD), tag("title", f"{headline} - gputop-tests"), tag("style", Html(style)))
-    return f"<!doctype html>\n{tag('html', head, tag('body', body), lang='en')}\n"
+    return document(headline, body)
 
 
 def _tiles(digest: Digest) -> Iterator[Html]:
@@ -61,33 +52,29 @@ def _tiles(digest: Digest) -> Iterator[Html]:
     bar = tag("div.bar", (tag(f"i.{_TONES.get(name, 'plain')}", style=f"flex:{count}") for name, count in outcomes))
     total = tag("small", f" of {state.total_tests:,}") if state.total_tests and state.total_tests > done else None
     counts = ", ".join(f"{count:,} {one_line(name, 20)}" for name, count in outcomes)
-    yield _tile("Tests", (f"{done:,}", total), counts or "none was seen to finish", bar if done else None)
+    yield tile("Tests", (f"{done:,}", total), counts or "none was seen to finish", bar if done else None)
 
     ending = "no end recorded" if state.end is None else "exit code unknown"
     if state.end and state.end.exit_code is not None:
         ending = f"exit code {state.end.exit_code}"
     if state.cancel:
         ending = f"cancelled by {wording.signal_name(state.cancel.signal)}"
-    yield _tile("Duration", duration(digest.length_s), ending)
+    yield tile("Duration", duration(digest.length_s), ending)
 
     stuck_s = sum(
         min(max(each.event.quiet_s + (each.closed_at or state.now) - each.event.time, 0), digest.length_s)
         for each in state.incidents
         if isinstance(each.event, ev.Verdict) and each.outcome != "cleared"
     )
-    yield _tile("Time stuck", duration(stuck_s) if stuck_s else "none", wording.tally(list(state.incidents)))
+    yield tile("Time stuck", duration(stuck_s) if stuck_s else "none", wording.tally(list(state.incidents)))
 
     if digest.gpu_measured_s:
         idle = digest.gpu_idle_s / digest.gpu_measured_s
         bar = tag("div.bar", tag("i.load", style=f"flex:{1 - idle:.3f}"), tag("i.plain", style=f"flex:{idle:.3f}"))
         over = f"{idle:.0%} of {duration(digest.gpu_measured_s)} on {plural(len(digest.gpus), 'GPU')}"
-        yield _tile("GPU time left idle", duration(digest.gpu_idle_s), over, bar)
+        yield tile("GPU time left idle", duration(digest.gpu_idle_s), over, bar)
     else:
-        yield _tile("GPU time left idle", "unknown", "load could not be read" if digest.gpus else "no GPU was seen")
-
-
-def _tile(name: str, value: Content, note: str, bar: Content = None) -> Html:
-    return tag("div.panel.tile", tag("span.label", name), tag("strong", value), tag("span.meta", note), bar)
+        yield tile("GPU time left idle", "unknown", "load could not be read" if digest.gpus else "no GPU was seen")
 
 
 def _warnings(digest: Digest) -> Html:
@@ -124,7 +111,7 @@ def _tests(attempts: list[Attempt]) -> Html:
             one_line(each.worker, 40),
             tag(f"span.outcome.{_TONES.get(each.outcome, 'plain')}", one_line(each.outcome, 20)),
             phrases.precise(each.duration_s),
-            _meter(each.duration_s / longest_s, _TONES.get(each.outcome, "plain")),
+            meter(each.duration_s / longest_s, _TONES.get(each.outcome, "plain")),
             "-" if each.usual_s is None else phrases.precise(each.usual_s),
             phrases.percent(each.cpu_pct.value),
             phrases.percent(each.gpu_pct.value),
@@ -145,17 +132,13 @@ def _gpus(digest: Digest) -> Html:
                 tag("span.meta", " the load is the whole card's") if record.gpu.shared_load else None,
             ),
             phrases.percent(load := record.busy_pct.value),
-            None if load is None else _meter(load / 100, "load"),
+            None if load is None else meter(load / 100, "load"),
             "-" if load is None else duration(record.idle_s),
             "-" if record.peak_vram is None else size(record.peak_vram),
         )
         for index, record in sorted(digest.gpus.items())
     )
     return table(["GPU.number", "Name.wide", "Mean load.number", ".gauge", "Idle.number", "Peak VRAM.number"], rows)
-
-
-def _meter(share: float, style: str) -> Html:
-    return tag("div.meter", tag(f"i.{style}", style=f"width:{share:.1%}"))
 
 
 def _environment(digest: Digest) -> Content:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gputop_tests.model import events as ev
@@ -14,12 +14,14 @@ from gputop_tests.reporters.report.digest import Digest, Story
 MAX_STORIES, MAX_DUMPS, MAX_TESTS, MAX_GPUS = 30, 16, 10, 16
 
 
-def render(digest: Digest) -> str:
+def render(digest: Digest, choice: Sequence[str] = ()) -> str:
+    """``choice`` says which recording of a folder this is."""
     opening = [
         f"{phrases.headline(digest)[0]}: {phrases.command(digest)}".rstrip(": "),
         phrases.whereabouts(digest),
         log_text.overview(digest.state),
         *digest.flaws,
+        *choice,
     ]
     sections = {
         "Incidents": _incidents(digest),

@@ -1,0 +1,19 @@
+"""A test counts once in a run, however many ranks ran it."""
+
+from __future__ import annotations
+
+HUNG, CRASHED, TIMED_OUT, UNFINISHED, SKIPPED = "hung", "crashed", "timed out", "unfinished", "skipped"
+PASSING = ("passed", "xpassed")
+# From best to worst. An outcome that this version does not know ranks as "unknown".
+ORDER = (SKIPPED, "unknown", "xfailed", "xpassed", "passed", UNFINISHED, "error", "failed", TIMED_OUT, CRASHED, HUNG)
+_BADNESS = {outcome: position for position, outcome in enumerate(ORDER)}
+
+
+def badness(outcome: str) -> int:
+    """The outcome's position in ``ORDER``."""
+    return _BADNESS.get(outcome, 1)
+
+
+def is_rank(worker: str) -> bool:
+    """Whether the worker is one of several that a launcher such as torchrun started to run the same tests."""
+    return worker.startswith("rank") and worker[4:5].isdigit()

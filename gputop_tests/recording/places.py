@@ -1,0 +1,38 @@
+"""Where an incident stuck, in terms that hold from one night and one checkout to the next."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from itertools import takewhile
+
+from gputop_tests.model.stacks import Frame, StackGroup
+
+# Every kind of wait passes through these.
+_SYSTEM_LIBRARY = re.compile(r"(lib(c|m|python[\d.]*|pthread|ffi|stdc\+\+|gcc_s|system\w*)|ld|python[\d.]*)([-.]|$)")
+
+
+def identity(place: Frame) -> tuple[str, str, str]:
+    """An edit moves a line but leaves its text, and only some stack readers name a method's class."""
+    file = os.path.basename(place.file) if os.path.isabs(place.file) else place.file
+    return file, place.function.rpartition(".")[2], place.source.strip() or str(place.line)
+
+
+def library_call(test: str | None, place: Frame | None, stacks: Sequence[StackGroup]) -> Frame | None:
+    """The spot within a library that the test itself called. Other tests reach it from lines of their own."""
+    if place and place.function.rpartition(".")[2] != (test or "").partition("[")[0].rpartition("::")[2]:
+        return None
+    inner = takewhile(lambda frame: not frame.own, stacks[0].frames) if place and stacks else ()
+    frames = [frame for frame in inner if _is_third_party(frame)]
+    # Native frames cannot always be read, so a Python frame keeps more incidents together.
+    return min(frames, key=lambda frame: frame.native, default=None)
+
+
+def _is_third_party(frame: Frame) -> bool:
+    package = re.split(r"[/.]", frame.file)[0]
+    if not frame.file or frame.file.startswith("<") or package in sys.stdlib_module_names:
+        return False
+    is_named = bool(frame.function) and not frame.function.startswith("(")
+    return is_named and not (frame.native and _SYSTEM_LIBRARY.match(frame.file))

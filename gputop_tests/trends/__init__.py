@@ -1,0 +1,1 @@
+"""What hangs, crashes and fails across many runs, and what that costs."""

@@ -1,0 +1,70 @@
+"""One bug, many tests: the incidents that stuck in one place, and what changed when that began."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from gputop_tests.model.stacks import Frame
+from gputop_tests.recording import changes, places
+from gputop_tests.recording.outcomes import CRASHED, PASSING
+from gputop_tests.recording.summary import Summary, baseline
+from gputop_tests.trends.tally import Incident, Tally
+
+
+@dataclass(frozen=True)
+class Group:
+    # None when no stack could be read; the incidents are then one test's.
+    place: Frame | None
+    # Oldest first.
+    incidents: list[Incident]
+    # The earlier run in which its first test passed, if there is one, and what differed after it.
+    good_run: Summary | None
+    changes: list[changes.Change]
+
+    @property
+    def first(self) -> Summary:
+        return self.incidents[0].run.summary
+
+    @property
+    def last(self) -> Summary:
+        return self.incidents[-1].run.summary
+
+    @property
+    def tests(self) -> Counter[str]:
+        return Counter(incident.test.test for incident in self.incidents)
+
+    @property
+    def hosts(self) -> Counter[str]:
+        return Counter(incident.run.summary.host for incident in self.incidents)
+
+    @property
+    def lost_s(self) -> float:
+        return sum(incident.loss.lost_s for incident in self.incidents)
+
+
+def by_place(tally: Tally) -> list[Group]:
+    """Costliest first."""
+    # Stacks are not read equally deep every night, so what one incident saw beneath a line holds for the others there.
+    losses = [incident.loss for incident in tally.incidents]
+    calls = {places.identity(loss.place): loss.library_call for loss in losses if loss.place and loss.library_call}
+    gathered: defaultdict[Hashable, list[Incident]] = defaultdict(list)
+    shown: dict[Hashable, Frame | None] = {}
+    for incident in tally.incidents:
+        loss = incident.loss
+        place = loss.library_call or (loss.place and calls.get(places.identity(loss.place), loss.place))
+        key = (loss.outcome == CRASHED, places.identity(place) if place else incident.test.test)
+        gathered[key].append(incident)
+        shown[key] = place
+    groups = [_group(tally, shown[key], incidents) for key, incidents in gathered.items()]
+    return sorted(groups, key=lambda group: -group.lost_s)
+
+
+def _group(tally: Tally, place: Frame | None, incidents: list[Incident]) -> Group:
+    first = incidents[0]
+    earlier = reversed(tally.runs[: tally.runs.index(first.run)])
+    good_outcomes = (None, *PASSING) if first.test.is_phase else PASSING
+    good_run = baseline(first.run.summary, (run.summary for run in earlier if run.outcome(first.test) in good_outcomes))
+    found = changes.compare(good_run.environment, first.run.summary.environment) if good_run else []
+    return Group(place, incidents, good_run, found)
