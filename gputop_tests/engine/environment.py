@@ -123,7 +123,7 @@ class EnvironmentRecorder:
         """Post what is new. An empty section is news too: it tells "none" from "not read"."""
         news: Facts = {}
         with self._lock:
-            for section, found in facts.items():
+            for section, found in self._journal.secrets.mask_all(facts).items():
                 known = self._facts.get(section)
                 fresh = {name: value for name, value in found.items() if (known or {}).get(name) != value}
                 if fresh or known is None:

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from gputop_tests.engine.censor import Censor
 from gputop_tests.model import events as ev
 from gputop_tests.model.ports import Sink
 from gputop_tests.model.state import RunState
@@ -30,9 +31,16 @@ class Journal:
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
         self._warned: set[object] = set()
-        self.recorder = Recorder(folder, lambda summary: self.warn("recording", summary))
+        self._censor = Censor()
+        self.secrets = self._censor.secrets
+        self.recorder = Recorder(folder, lambda summary: self.warn("recording", summary), self.secrets)
 
     def emit(self, event: ev.Event) -> None:
+        """The state and the sinks get it with its secrets masked, so a test's id there may differ from the runner's."""
+        for masked in self._censor.masked(event, self.state):
+            self._publish(masked)
+
+    def _publish(self, event: ev.Event) -> None:
         self.state.apply(event)
         for sink in (self.recorder, *self.sinks, *self.viewers):
             try:

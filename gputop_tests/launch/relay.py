@@ -8,8 +8,13 @@ import select
 import threading
 import time
 from collections import deque
+from typing import TYPE_CHECKING
 
 from gputop_tests.engine.target import Printout
+
+# This module loads before the command starts.
+if TYPE_CHECKING:
+    from gputop_tests.recording.masking import Secrets
 
 CHUNK_BYTES = 1 << 20
 _SMALL_BYTES, _GATHER_S = 512, 0.01
@@ -57,12 +62,27 @@ def merged(out: Printout, err: Printout = _NOTHING) -> Printout:
     return Printout(text, out.skipped_bytes + err.skipped_bytes, out.total_bytes + err.total_bytes)
 
 
+class _MaskedLog:
+    """Bytes that are not UTF-8 are kept as they are."""
+
+    def __init__(self, fd: int, secrets: Secrets) -> None:
+        self.fd = fd
+        self._stream = secrets.stream()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+
+    def masked(self, chunk: bytes, is_last: bool) -> bytes:
+        text = self._stream.feed(self._decoder.decode(chunk, is_last)) + (self._stream.finish() if is_last else "")
+        return text.encode(errors="surrogateescape")
+
+
 class Relay:
     def __init__(self, source: int, destination: int | None, tails: list[Tail]) -> None:
         self._source = source
         # None discards.
         self.destination = destination
         self.tails = tails
+        # While the destination is this one, what goes there is masked.
+        self._log: _MaskedLog | None = None
         self.mid_line = False
         # Why the destination was given up.
         self.failure: OSError | None = None
@@ -71,6 +91,12 @@ class Relay:
         self._copied_bytes = 0
         self._thread = threading.Thread(target=self._copy, name="relay", daemon=True)
         self._thread.start()
+
+    def log_to(self, fd: int, secrets: Secrets, earlier: Tail) -> None:
+        """Until ``destination`` is changed, copy to a file of the recording, starting with what ``earlier`` holds."""
+        with self.lock:
+            self.destination, self._log = fd, _MaskedLog(fd, secrets)
+            self._write(memoryview(self._outgoing(earlier.peek())))
 
     def drain(self) -> None:
         """Wait for the end of the stream, unless a daemon keeps it open. A slow reader is waited for."""
@@ -99,16 +125,21 @@ class Relay:
         # A chunk is read under the lock, so that it is always either in the stream or in the tails.
         while self._has_unread(None):
             with self.lock:
-                if not (chunk := self._read()):
+                chunk = self._read()
+                if not chunk:
+                    self._write(memoryview(self._outgoing(chunk, is_last=True)))
                     return
                 for tail in self.tails:
                     tail.add(chunk)
-                self._write(memoryview(chunk))
+                self._write(memoryview(self._outgoing(chunk)))
                 self.mid_line = not chunk.endswith(b"\n")
                 self._copied_bytes += len(chunk)
             if len(chunk) < _SMALL_BYTES:
                 # Waking a reader for each dot costs the writer more than a trivial test does.
                 time.sleep(_GATHER_S)
+
+    def _outgoing(self, chunk: bytes, is_last: bool = False) -> bytes:
+        return self._log.masked(chunk, is_last) if self._log and self._log.fd == self.destination else chunk
 
     def _has_unread(self, wait_s: float | None) -> bool:
         # select takes no high descriptors, and on macOS poll takes no terminals.

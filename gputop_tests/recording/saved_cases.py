@@ -10,6 +10,7 @@ from gputop_tests.diagnosis.case import Case
 from gputop_tests.model import codec
 from gputop_tests.model.processes import Process
 from gputop_tests.model.stacks import Frame
+from gputop_tests.recording.masking import Secrets
 from gputop_tests.recording.writer import Recorder
 
 SUFFIX = ".case.json"
@@ -21,13 +22,14 @@ def save(recorder: Recorder, evidence_name: str, case: Case) -> None:
     """A case that is too large is left out, since a part of one could be judged differently."""
     threads = case.scene.threads.values()
     items = sum(10 + sum(len(each.pids) for each in thread.wait.awaited) for thread in threads)
-    if items <= _MAX_ITEMS and len(text := dumps(case)) <= MAX_BYTES:
-        recorder.save(evidence_name.removesuffix(".txt") + SUFFIX, text)
+    if items <= _MAX_ITEMS and len(text := dumps(case, recorder.secrets)) <= MAX_BYTES:
+        recorder.save_masked(evidence_name.removesuffix(".txt") + SUFFIX, text)
 
 
-def dumps(case: Case) -> str:
+def dumps(case: Case, secrets: Secrets | None = None) -> str:
     processes = {pid: _fit_to_publish(each, pid in case.family) for pid, each in case.scene.processes.items()}
-    return json.dumps(codec.without_defaults(replace(case, scene=replace(case.scene, processes=processes))))
+    plain = codec.without_defaults(replace(case, scene=replace(case.scene, processes=processes)))
+    return json.dumps(secrets.mask_all(plain) if secrets else plain)
 
 
 def load(path: Path) -> Case:

@@ -13,6 +13,7 @@ from gputop_tests.model import codec
 from gputop_tests.model import events as ev
 from gputop_tests.model.state import RunState
 from gputop_tests.recording import layout
+from gputop_tests.recording.masking import Secrets
 
 MAX_OUTPUT_FILE_BYTES = 4 * 1024 * 1024
 # Samples are kept densely at first, so that a short run replays smoothly, then thinly, so that a long one stays small.
@@ -29,9 +30,10 @@ def open_private(path: Path, flags: int = os.O_APPEND) -> int:
 
 
 class Recorder:
-    """A sink. ``folder`` is None when nothing can be written."""
+    """A sink. ``folder`` is None when nothing can be written. Events come masked, and files are masked here."""
 
-    def __init__(self, folder: Path | None, warn: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path | None, warn: Callable[[str], None], secrets: Secrets | None = None) -> None:
+        self.secrets = secrets or Secrets()
         self._warn = warn
         self._warned = False
         self._files: dict[str, int] = {}
@@ -80,6 +82,10 @@ class Recorder:
 
     def save(self, name: str, text: str) -> str | None:
         """Write or replace a whole file. Returns ``name``, or None when it could not be written."""
+        return self.save_masked(name, self.secrets.mask(text))
+
+    def save_masked(self, name: str, text: str) -> str | None:
+        """As ``save``, for a text that has been masked already."""
         if self.folder is None:
             return None
         try:

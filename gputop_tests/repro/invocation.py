@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gputop_tests.model.text import one_line
+from gputop_tests.recording.masking import MARK, masked_command
 
 PLUGIN = "repro_order"
 
@@ -55,7 +56,16 @@ def quote(word: str) -> str:
 
 
 def join(words: Iterable[str]) -> str:
-    return " ".join(map(quote, words))
+    """A secret is shown as a variable for the shell to fill in."""
+    return " ".join(map(_quote_around_marks, masked_command(list(words))))
+
+
+def _quote_around_marks(word: str) -> str:
+    pieces, done = [], 0
+    for mark in (each for each in MARK.finditer(word) if each[1]):
+        pieces += [quote(word[done : mark.start()]) * (mark.start() > done), f'"${mark[1]}"']
+        done = mark.end()
+    return "".join(pieces) + quote(word[done:]) * (done < len(word) or not word)
 
 
 def can_pass(words: Iterable[str]) -> bool:

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Generator
+import re
+from collections.abc import Collection, Generator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,14 @@ _OVERRIDES = {
     "usepdb": False,
     "xmlpath": None,
 }
+
+
+def _meant_by(test: str, collected: Collection[str]) -> list[str]:
+    """An id in which a secret is masked stands for every id that differs from it only there."""
+    parts = re.split(r"\{masked(?::\w+)?\}", test)
+    if len(parts) == 1:
+        return [test] if test in collected else []
+    return list(filter(re.compile(".+".join(map(re.escape, parts))).fullmatch, collected))
 
 
 class _Order:
@@ -49,7 +58,7 @@ class _Order:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, None]:
         collected = {item.nodeid: item for item in items}
         yield
-        items[:] = [collected[test] for test in self._tests if test in collected]
+        items[:] = [collected[each] for test in self._tests for each in _meant_by(test, collected)]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         # A script may run several pytests, and stop at one that has nothing to run.

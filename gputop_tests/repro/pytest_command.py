@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from gputop_tests.recording.masking import MARK
 from gputop_tests.repro.invocation import Invocation, can_pass
 
 # Linux allows 128 KiB for one argument, which is what a command is to "sh -c".
@@ -50,6 +51,8 @@ class PytestCommand:
 
     def running(self, options: Sequence[str], tests: Sequence[str]) -> Invocation | None:
         """None when these tests cannot be named on a command line."""
+        if any(map(MARK.search, tests)):
+            return None
         words = (*self.program, *options, *map(self._argument, tests))
         if sum(map(len, words)) + 3 * len(words) > MAX_COMMAND_CHARACTERS or not can_pass(words):
             return None

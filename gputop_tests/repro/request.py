@@ -19,9 +19,9 @@ from gputop_tests.model.project import project_folder
 from gputop_tests.model.text import location, plural
 from gputop_tests.recording import home
 from gputop_tests.recording.writer import default_folder
+from gputop_tests.repro import masked_values, timing
 from gputop_tests.repro import recorded as recordings
 from gputop_tests.repro import stage as stages
-from gputop_tests.repro import timing
 from gputop_tests.repro.hunt import hunt
 from gputop_tests.repro.invocation import Invocation, join, quote
 from gputop_tests.repro.progress import Progress
@@ -113,6 +113,8 @@ def _introduction(recorded: Recorded, command: list[str]) -> Iterator[str]:
         yield f"At         {location(spot.frames[0])} in {spot.frames[0].function}"
     if recorded.others:
         yield f"Also       {', '.join(recorded.others[:5])}{' ...' * (len(recorded.others) > 5)} (choose with --test)"
+    if names := masked_values.missing([spot.test or "", *recorded.earlier]):
+        yield f"Note       Test ids held {' and '.join(names)}. If the tests take that from the environment, set it."
     if start.mode == "attach":
         yield "Note       This recording comes from attach, so it may lack some of the earlier tests."
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from gputop_tests.model.text import plural
 from gputop_tests.repro.invocation import quote
+from gputop_tests.repro.masked_values import not_in_environment
 from gputop_tests.repro.search import Tally
 from gputop_tests.repro.trials import Trial
 
@@ -62,6 +63,8 @@ class Result:
         cwd = self.hit.invocation.cwd
         change = "" if os.path.realpath(cwd) == os.getcwd() else f"cd {quote(cwd)} && "
         yield f"  {change}{self.hit.invocation.shell(folder)}"
+        if names := not_in_environment(self.hit.invocation.words):
+            yield f"Set {' and '.join(names)} first: secrets are not shown."
 
     def _headline(self) -> str:
         stop = f"Stopped early: {self.stopped}. " if self.stopped else ""

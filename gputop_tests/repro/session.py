@@ -181,7 +181,8 @@ class Session:
         invocation = replace(self._stage.whole, forced_order=(*order, *self._last))
         series = self._series(f"{self._label(order)}, in the whole command", invocation, order, tries, hits)
         last = series.last
-        if last and not last.kind and self._is_test() and self._last[0] not in last.started and not self._result.hit:
+        ran = last and any(self._recorded.spot.is_test_of(test, "call") for test in last.started)
+        if last and not last.kind and self._is_test() and not ran and not self._result.hit:
             output = "\n".join(plain(last.output).strip().splitlines()[-15:])
             raise UserError(
                 f"The command ended with exit code {last.exit_code} without running {self._last[0]}. "

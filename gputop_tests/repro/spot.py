@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from gputop_tests.model import events as ev
 from gputop_tests.model.stacks import Frame
+from gputop_tests.repro.masked_values import without_names
 
 HANG, BUSY, CRASH = "hang", "busy", "crash"
 
@@ -26,7 +27,7 @@ class Spot:
     def is_test_of(self, test: str | None, phase: str) -> bool:
         if self.test is None:
             return (phase == "exit") == (self.phase == "exit")
-        return test is not None and without_group(test) == without_group(self.test)
+        return test is not None and without_names(without_group(test)) == without_names(without_group(self.test))
 
     def matches(self, event: Sighting) -> bool:
         other = spot_of(event)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.text import one_line
-from gputop_tests.repro import pytest_command
+from gputop_tests.repro import masked_values, pytest_command
 from gputop_tests.repro.invocation import Invocation, can_pass
 from gputop_tests.repro.pytest_command import PytestCommand
-from gputop_tests.repro.recorded import Recorded
+from gputop_tests.repro.recorded import PytestFacts, Recorded
 
 _ADVICE = "Change to your own checkout and give the command after the recording: gputop-tests repro DIR -- CMD..."
 
@@ -31,6 +31,7 @@ def prepare(recorded: Recorded, own_command: Sequence[str]) -> Stage:
     """``own_command`` takes the place of the recorded one, and runs in the current folder."""
     words, cwd = (tuple(own_command), os.getcwd()) if own_command else (recorded.start.command, recorded.start.cwd)
     facts, origin = recorded.pytest, f"The recording was made on {one_line(recorded.start.host, 100)}."
+    words = words if own_command else masked_values.restored(words)
     if not can_pass([*words, cwd]) or not all(words[:1]):
         raise UserError(f"The recorded command is damaged. {_ADVICE}")
     if not os.path.isabs(cwd) or not os.path.isdir(cwd):
@@ -50,13 +51,19 @@ def prepare(recorded: Recorded, own_command: Sequence[str]) -> Stage:
     if parts and (own_command or not facts or facts.cwd == cwd):
         rootdir = facts.rootdir if facts and not own_command else _find_rootdir(recorded, cwd)
         pytest = PytestCommand(*parts, cwd, rootdir)
-    elif facts and not own_command and os.path.isdir(facts.cwd) and _exists(facts.executable, facts.cwd):
-        pytest = PytestCommand((facts.executable, "-m", "pytest"), facts.args, facts.cwd, facts.rootdir)
+    elif facts and not own_command and _can_start_alone(facts):
+        args = masked_values.restored(facts.args)
+        pytest = PytestCommand((facts.executable, "-m", "pytest"), args, facts.cwd, facts.rootdir)
     if pytest and can_order and recorded.spot.test:
         file = os.path.join(pytest.rootdir, recorded.spot.test.partition("::")[0])
         if not can_pass([file]) or (not os.path.exists(file) and "--pyargs" not in pytest.args):
             raise UserError(f"The test's file {one_line(file)} does not exist here. {origin} {_ADVICE}")
     return Stage(Invocation(words, cwd), pytest if can_order else None, can_order)
+
+
+def _can_start_alone(facts: PytestFacts) -> bool:
+    """Without its wrapper, which may be the only one to know a secret among its arguments."""
+    return os.path.isdir(facts.cwd) and _exists(facts.executable, facts.cwd) and masked_values.can_restore(facts.args)
 
 
 def _in_recorded_environment(words: tuple[str, ...], executable: str) -> tuple[str, ...]:

@@ -1,0 +1,84 @@
+"""Masks each event on its way into the journal, and learns the run's secrets from the processes that events name."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+from dataclasses import replace
+
+import psutil
+
+from gputop_tests.model import events as ev
+from gputop_tests.model.state import RunState
+from gputop_tests.recording.masking import MaskedStream, Secrets
+from gputop_tests.sources.live_environment import LiveEnvironment
+
+# Reading a process takes a millisecond, unless it is wedged in a driver.
+_PATIENCE_S, _MAX_BLOCKED = 0.5, 4
+
+
+class Censor:
+    def __init__(self) -> None:
+        self.secrets = Secrets(os.environ)
+        self._streams: dict[str | None, MaskedStream] = {}
+        self._readers: list[threading.Thread] = []
+        self._seen: set[tuple[str, str]] = set(os.environ.items())
+
+    def masked(self, event: ev.Event, state: RunState) -> tuple[ev.Event, ...]:
+        """The event, after any output that was held back and has no sequel to wait for. The original is unchanged."""
+        match event:
+            case ev.TestStart() | ev.TestEnd(detail=None):
+                test = self.secrets.mask(event.test)
+                return (event if test == event.test else replace(event, test=test),)
+            case ev.Output():
+                stream = self._streams.setdefault(event.worker, self.secrets.stream())
+                return (replace(event, text=stream.feed(event.text)),)
+            case ev.RunStart():
+                self._learn_from(event.pid)
+                event = replace(event, command=self.secrets.mask_command(event.command, event.cwd))
+            case ev.WorkerStart():
+                # A wrapper script may have added options and variables.
+                self._learn_from(event.pid)
+            case ev.Collected():
+                # So may a conftest, as from a .env file.
+                self._learn_from(*[each.start.pid for each in state.workers.values() if not each.ended][-2:])
+            case ev.Environment() if "args" in event.facts.get("pytest", ()):
+                event = replace(event, facts=event.facts | {"pytest": self._mask_arguments(event.facts["pytest"])})
+            case ev.WorkerEnd():
+                return (*self._held_back(event.worker), event)
+            case ev.RunEnd():
+                return (*self._held_back(*self._streams), event)
+        return (self.secrets.mask_all(event),)
+
+    def _held_back(self, *workers: str | None) -> list[ev.Output]:
+        rests = {worker: self._streams.pop(worker).finish() for worker in workers if worker in self._streams}
+        return [ev.Output(worker=worker, text=text) for worker, text in rests.items() if text]
+
+    def _mask_arguments(self, pytest: dict[str, str]) -> dict[str, str]:
+        words = json.loads(pytest["args"])
+        if not isinstance(words, list):
+            return pytest
+        return pytest | {"args": json.dumps(self.secrets.mask_command(list(map(str, words)), pytest.get("cwd", "")))}
+
+    def _learn_from(self, *pids: int) -> None:
+        self._readers = [each for each in self._readers if each.is_alive()]
+        if len(self._readers) < _MAX_BLOCKED:
+            reader = threading.Thread(target=self._read, args=pids, name="secrets", daemon=True)
+            # The run may have used up the limit on processes.
+            with contextlib.suppress(RuntimeError):
+                reader.start()
+                reader.join(_PATIENCE_S)
+                self._readers.append(reader)
+
+    def _read(self, *pids: int) -> None:
+        for pid in pids:
+            with contextlib.suppress(psutil.Error, OSError, ValueError, OverflowError):
+                process = psutil.Process(pid)
+                with contextlib.closing(LiveEnvironment(pid)) as live:
+                    variables = live.read() or process.environ()
+                new = {name: value for name, value in variables.items() if (name, value) not in self._seen}
+                self._seen.update(new.items())
+                self.secrets.learn_variables(new, process.cwd())
+                self.secrets.mask_command(process.cmdline(), process.cwd())

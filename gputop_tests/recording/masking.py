@@ -1,0 +1,219 @@
+"""Keeps secrets out of all that is recorded or sent. docs/reference/secrets.md has the rules."""
+
+from __future__ import annotations
+
+import copy
+import html
+import itertools
+import json
+import os
+import re
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
+from urllib.parse import quote, quote_plus, unquote
+
+from gputop_tests.recording import secret_names
+
+# A mark has a name when the value can be given back under that name.
+MARK = re.compile(r"\{masked(?::(\w+))?\}")
+MAX_SECRETS = 500
+
+_NAMELESS = "{masked}"
+# A shorter value is masked only beside its name, since it would turn up everywhere by chance.
+_SHORTEST = 6
+# This much of either end is enough to know a value that has been cut short, as pytest does in an assertion.
+_END = 10
+_PLACEHOLDER = re.compile(r"(?i)postgres|password|secret|changeme|default|example|testing|pytest|python|masked")
+_PLAIN_WORD = re.compile(r"[A-Za-z]{1,11}|\d+")
+_PART_OF_A_NAME = re.compile(r"[\w/]")
+# Fields that hold our own words and paths, which readers depend on.
+_OUR_FIELDS = frozenset(["kind", "phase", "outcome", "status", "reason", "confidence", "worker", "evidence", "out"])
+_LONGEST_REMEMBERED = 500
+
+_T = TypeVar("_T")
+_Span = tuple[int, int, str]
+
+
+class Secrets:
+    """The values that are known to be secret, and the masking of those and of any that a text gives away.
+
+    Any thread may use it: learning replaces the tables, and never changes them.
+    """
+
+    def __init__(self, variables: Mapping[str, str] | None = None) -> None:
+        self.by_name: dict[str, str] = {}
+        self._marks: dict[str, str] = {}
+        # Each way in which a value may be written, with its mark; and the ends of the long ones, with the whole.
+        self._spellings: dict[str, str] = {}
+        self._ends: dict[str, str] = {}
+        self._needles: tuple[str, ...] = ()
+        self._learning = threading.Lock()
+        self._mask_short = lru_cache(1024)(self._mask)
+        self.learn_variables(variables or {})
+
+    def learn(self, name: str, value: str) -> None:
+        with self._learning:
+            if self.by_name.get(name) == value or len(self.by_name) >= MAX_SECRETS:
+                return
+            if name in self.by_name and value in self._marks:
+                return
+            names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+            name = next(each for each in names if each not in self.by_name)
+            self.by_name = self.by_name | {name: value}
+            mark = f"{{masked:{name}}}"
+            self._marks = {value: mark} | self._marks
+            if len(value) >= _SHORTEST and not _PLACEHOLDER.fullmatch(value) and value not in mark:
+                # Only the value itself can be given back as it was.
+                self._spellings = dict.fromkeys(_spellings(value), _NAMELESS) | {value: mark} | self._spellings
+                ends = (value[:_END], value[-_END:]) if len(value) >= 2 * _END else ()
+                self._ends = self._ends | dict.fromkeys(filter(_is_distinctive, ends), value)
+                self._needles = (*self._spellings, *self._ends)
+            self._mask_short = lru_cache(1024)(self._mask)
+
+    def learn_variables(self, variables: Mapping[str, str], cwd: str = "") -> None:
+        for name, value in variables.items():
+            for found in secret_names.in_variable(name, value, cwd):
+                if found.by_value or name.endswith(("OPTS", "ARGS", "FLAGS")):
+                    self.learn(found.name, value[found.start : found.end])
+
+    def mask_command(self, words: Sequence[str], cwd: str = "") -> tuple[str, ...]:
+        """Its secrets are learnt too."""
+        findings = list(zip(words, secret_names.in_command(words, cwd), strict=True))
+        for word, found in findings:
+            for each in found:
+                self.learn(each.name, word[each.start : each.end])
+        return tuple(
+            _replaced(word, [*(self._span(word, each) for each in found), *self._known_in(word)])
+            for word, found in findings
+        )
+
+    def mask(self, text: str) -> str:
+        # Test ids and frames come again and again.
+        return self._mask_short(text) if len(text) <= _LONGEST_REMEMBERED else self._mask(text)
+
+    def mask_all(self, value: _T) -> _T:
+        """An event or plain data, with every text in it masked. It is copied only where it changes."""
+        masked: _T = self._mask_all(value)
+        return masked
+
+    def stream(self) -> MaskedStream:
+        return MaskedStream(self)
+
+    def split_unfinished(self, text: str) -> tuple[str, str]:
+        """What can be masked now, and an end that may turn out to be the start of a secret."""
+        cut = secret_names.unfinished_from(text)
+        for spelling in self._spellings:
+            at = text.find(spelling[0], max(0, len(text) - len(spelling) + 1))
+            while at >= 0 and not spelling.startswith(text[at:]):
+                at = text.find(spelling[0], at + 1)
+            cut = min(cut, at) if at >= 0 else cut
+        # One secret's last characters may be another's first.
+        for start, end, _ in sorted(self._spans(text), reverse=True) if cut < len(text) else ():
+            cut = start if start < cut < end else cut
+        return text[:cut], text[cut:]
+
+    def _mask_all(self, value: Any) -> Any:
+        if type(value) is str:
+            return self.mask(value)
+        if isinstance(value, tuple | list):
+            items = [self._mask_all(each) for each in value]
+            return value if items == list(value) else getattr(value, "_make", type(value))(items)
+        if isinstance(value, dict):
+            return {key: each if key in _OUR_FIELDS else self._mask_all(each) for key, each in value.items()}
+        masked = value
+        for name in getattr(value, "__dataclass_fields__", ()):
+            field = getattr(value, name)
+            if field and type(field) not in (int, float) and name not in _OUR_FIELDS:
+                new = self._mask_all(field)
+                if new is not field and new != field:
+                    masked = copy.copy(value) if masked is value else masked
+                    object.__setattr__(masked, name, new)
+        return masked
+
+    def _mask(self, text: str) -> str:
+        is_of_interest = secret_names.may_hold_one(text) or any(map(text.__contains__, self._needles))
+        return _replaced(text, self._spans(text)) if is_of_interest else text
+
+    def _spans(self, text: str) -> list[_Span]:
+        named = secret_names.in_text(text)
+        secret = (
+            each for each in named if (each.by_name and each.by_value) or text[each.start : each.end] in self._marks
+        )
+        return [*self._known_in(text), *(self._span(text, each) for each in secret)]
+
+    def _span(self, text: str, found: secret_names.Found) -> _Span:
+        return found.start, found.end, self._marks.get(text[found.start : found.end], _NAMELESS)
+
+    def _known_in(self, text: str) -> Iterator[_Span]:
+        spellings, ends = self._spellings, self._ends
+        for spelling in filter(text.__contains__, spellings):
+            is_word = _PLAIN_WORD.fullmatch(spelling)
+            for start, end in _places(spelling, text):
+                if not (is_word and _PART_OF_A_NAME.search(text[max(start - 1, 0) : start] + text[end : end + 1])):
+                    yield start, end, spellings[spelling]
+        for piece in filter(text.__contains__, ends):
+            value = ends[piece]
+            for start, end in _places(piece, text):
+                if value.startswith(piece):
+                    yield start, start + _agreeing(value, text[start : start + len(value)]), _NAMELESS
+                else:
+                    yield end - _agreeing(value[::-1], text[max(0, end - len(value)) : end][::-1]), end, _NAMELESS
+
+
+class MaskedStream:
+    """Output comes in pieces, and a secret may lie across two."""
+
+    def __init__(self, secrets: Secrets) -> None:
+        self._secrets = secrets
+        self._held = ""
+
+    def feed(self, text: str) -> str:
+        ready, self._held = self._secrets.split_unfinished(self._held + text)
+        return self._secrets.mask(ready)
+
+    def finish(self) -> str:
+        held, self._held = self._held, ""
+        return self._secrets.mask(held)
+
+
+def masked_command(words: Sequence[str], cwd: str = "") -> tuple[str, ...]:
+    """For a command that is shown outside any run."""
+    return Secrets(os.environ).mask_command(words, cwd)
+
+
+def _spellings(value: str) -> Iterator[str]:
+    """As Python, JSON, XML, a URL and a test id write it. A key of several lines is also known by each line."""
+    text = value.encode(errors="surrogateescape").decode(errors="replace")
+    escaped = (repr(value)[1:-1], ascii(value)[1:-1], json.dumps(value)[1:-1], html.escape(text, quote=False))
+    forms = (text, text.strip(), *escaped, quote(text, safe=""), quote_plus(text), unquote(text))
+    yield from (form for form in forms if len(form) >= _SHORTEST)
+    yield from (line for line in text.splitlines() if len(line) >= 2 * _END and secret_names.looks_generated(line))
+
+
+def _is_distinctive(piece: str) -> bool:
+    """Not so the start of "integration-test-token-1", or the end of "token-for-llama3_70b"."""
+    return len(re.findall(r"(?=\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z])", piece)) >= 2 and not re.search("[a-z]{7}", piece)
+
+
+def _agreeing(value: str, text: str) -> int:
+    """How many characters both start with."""
+    return next((at for at, character in enumerate(text) if character != value[at]), len(text))
+
+
+def _places(part: str, text: str) -> Iterator[tuple[int, int]]:
+    end = 0
+    while (start := text.find(part, end)) >= 0:
+        end = start + len(part)
+        yield start, end
+
+
+def _replaced(text: str, spans: Iterable[_Span]) -> str:
+    """Of spans that start together, the longest gives its mark, and then one with a name."""
+    pieces, done = [], 0
+    for start, end, mark in sorted(spans, key=lambda span: (span[0], -span[1], span[2] == _NAMELESS)):
+        if end > done:
+            pieces += [text[done:start], mark if start >= done else _NAMELESS]
+            done = end
+    return "".join([*pieces, text[done:]]) if pieces else text

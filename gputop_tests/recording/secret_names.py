@@ -1,0 +1,171 @@
+"""Finds secrets by their names: in options, variables and URLs."""
+
+from __future__ import annotations
+
+import os
+import re
+import string
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from functools import lru_cache
+from typing import NamedTuple
+
+# Every name that can be a secret's holds one of these, which spares most texts the slower search.
+_HINTS = ("token", "key", "secret", "passw", "passphrase", "_pass", "-pass", "pwd", "credential", "bearer")
+_HINT = "|".join(_HINTS)
+_SECRET_WORD = re.compile(r"\w*(token|secret|password|passwd|passphrase)|(api|access|secret|private)key|pwd")
+# These name a secret after a telling word, as in --api-key, or when the value looks like one.
+_VAGUE_WORDS = ("key", "pass", "pat", "auth", "credential", "credentials")
+_TELLING_BEFORE = re.compile(r"api|access|secret|private|licen[cs]e|auth|signing|encryption|master|db|admin|user|root")
+# As in --sort-key, --eos-token, --no-password and --forward-pass.
+_HARMLESS_BEFORE = re.compile(
+    r"no|use|ask|sort|cache|primary|foreign|public|partition|group|hot|max|min|num|n|per|first|last|next|start|end|stop"
+    r"|bos|eos|pad|unk|sep|cls|mask|special|forward|backward|compiler|opt|single|multi|must|should|on"
+)
+_HARMLESS_LAST = re.compile(r"file|path|dir|name|url|uri|endpoint|sock")
+_NO_VALUE = re.compile(r"(?i:true|false|yes|no|on|off|none|null|auto|[01]|\*+)|\$[\w{(].*|\{masked.*|", re.DOTALL)
+_NAME_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*")
+_NAME_CHARACTERS, _LONGEST_NAME = string.ascii_letters + string.digits + "_.-", 80
+_ANY_SIGN = re.compile(r"""[= ]|://|["'][:,]""")
+# NAME=value, --name value, and the same as Python and JSON print a dict or a list of arguments.
+_NAME_END = re.compile(rf"""(?:{_HINT})[\w-]*(?P<sign>=| +|\\?["'][:,] ?)?""")
+_VALUE = re.compile(r"""\\?"([^"\\\n]+)\\?"|'([^'\\\n]+)'|([^\s"'\\&;<>()\[\]]+)""")
+_URL_LOGIN = re.compile(
+    r"""://(?!\{masked:\w+\}@)(?:[^\s/:"'<>\\]{0,256}:(?P<password>[^\s/"<>\\]{1,4096})|(?P<token>[\w-]{20,256}))@"""
+)
+_UNFINISHED = re.compile(rf"(?:(?P<url>:/?|://[^\s/]*)|(?:{_HINT})[\w-]{{0,40}}=\S*)\Z", re.IGNORECASE)
+_SCRIPT_OPTION = re.compile(r"-[a-z]*c")
+_WORD_WITH_VALUE = re.compile(r"(?:-[\w-]+=(?=[\w.]+=.))?([\w.-]+)=(.*)", re.DOTALL)
+
+
+class Found(NamedTuple):
+    # In the form of a variable's name: HF_TOKEN for --hf-token.
+    name: str
+    start: int
+    end: int
+    # Source code and prose are full of "key=" and "--token to". So it matters whether the name is written as an
+    # option's, a variable's or a URL's, and whether the value looks like a secret.
+    by_name: bool = True
+    by_value: bool = True
+
+
+class _Naming(Enum):
+    """How much a name says."""
+
+    HARMLESS = auto()
+    # API_KEY_STAGING is one and --token-budget is not, which only their values show.
+    FAINT = auto()
+    VAGUE = auto()
+    SECRET = auto()
+
+
+def is_secret(name: str, value: str, cwd: str = "") -> bool:
+    match _naming(name):
+        case _Naming.FAINT:
+            fits = len(value) >= 16 and looks_generated(value)
+        case _Naming.VAGUE:
+            fits = len(value) >= 16 or (len(value) >= 6 and looks_generated(value))
+        case naming:
+            fits = naming is _Naming.SECRET
+    return fits and not _NO_VALUE.fullmatch(value) and not _is_path(value, cwd)
+
+
+def looks_generated(value: str) -> bool:
+    return bool(re.search(r"\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z]", value)) and " " not in value
+
+
+def in_text(text: str, owner: str = "URL", cwd: str = "") -> Iterator[Found]:
+    """``owner`` is the option or variable that holds this text, after which a URL's password is named."""
+    yield from _in_urls(text, owner)
+    yield from _in_settings(text, cwd)
+
+
+def may_hold_one(text: str) -> bool:
+    """A quick test, which most test ids fail."""
+    return bool(_ANY_SIGN.search(text))
+
+
+def _in_urls(text: str, owner: str) -> Iterator[Found]:
+    for login in _URL_LOGIN.finditer(text):
+        part = login.lastgroup or ""
+        if not _NO_VALUE.fullmatch(login[part]) and (part == "password" or looks_generated(login[part])):
+            yield Found(_as_variable(f"{owner}_{part}"), *login.span(part), by_value="{" not in login[part])
+
+
+def _in_settings(text: str, cwd: str) -> Iterator[Found]:
+    # Beyond ASCII, lower() can change a text's length.
+    lowered, at = text.encode("ascii", "replace").decode().lower(), 0
+    has_hint = any(map(lowered.__contains__, _HINTS))
+    while has_hint and (named := _NAME_END.search(lowered, at)):
+        at, sign = named.end(), named["sign"]
+        name = _name_before(text, named.start("sign")) if sign else ""
+        is_option, is_bearer = name.startswith("-"), name == "Bearer"
+        is_set = sign and (sign == "=" or ":" in sign or is_option) and _naming(name) is not _Naming.HARMLESS
+        if not (is_set or is_bearer) or not (given := _VALUE.match(text, at)):
+            continue
+        start, end = given.span(given.lastindex or 0)
+        value, name_at = text[start:end], named.start("sign") - len(name)
+        if sign != "=" and value.startswith("-"):
+            continue
+        at, name = end, "BEARER_TOKEN" if is_bearer else name
+        by_name = (is_option or name.isupper() or text[name_at - 1 : name_at] in ("?", "&")) and not is_bearer
+        by_value = len(value) >= 6 and looks_generated(value)
+        if (by_name or by_value) and is_secret(name, value, cwd):
+            yield Found(_as_variable(name), start, end, by_name or is_bearer, by_value)
+
+
+def in_variable(name: str, value: str, cwd: str = "") -> Iterator[Found]:
+    if is_secret(name, value, cwd):
+        yield Found(_as_variable(name), 0, len(value))
+    yield from in_text(value, name, cwd)
+
+
+def in_command(words: Sequence[str], cwd: str = "") -> Iterator[list[Found]]:
+    """What each word holds."""
+    for before, word in zip(("", *words), words, strict=False):
+        assigned = None if _SCRIPT_OPTION.fullmatch(before) and " " in word else _WORD_WITH_VALUE.fullmatch(word)
+        follows_option = before.startswith("-") and "=" not in before and not word.startswith("-")
+        if follows_option and is_secret(before, word, cwd):
+            yield [Found(_as_variable(before), 0, len(word))]
+        elif assigned and is_secret(assigned[1], assigned[2], cwd):
+            yield [Found(_as_variable(assigned[1]), *assigned.span(2))]
+        else:
+            owner = assigned[1] if assigned else before if follows_option and before.startswith("--") else "URL"
+            yield list(in_text(word, owner, cwd))
+
+
+def unfinished_from(text: str) -> int:
+    """Where a setting or a login starts that more text might complete; otherwise the text's length."""
+    last_word = max(len(text) - 1024, text.rfind(" "), text.rfind("\n"), 0)
+    found = _UNFINISHED.search(text, last_word)
+    if found is None:
+        return len(text)
+    return found.start() if found["url"] else max(found.start() - len(_name_before(text, found.start())) - 1, 0)
+
+
+@lru_cache(1024)
+def _naming(name: str) -> _Naming:
+    *before, last = [word.lower() for word in _NAME_WORD.findall(name)] or [""]
+    qualifier = before[-1] if before else ""
+    if _HARMLESS_BEFORE.fullmatch(qualifier) or name.startswith("--no-") or name == "PWD":
+        return _Naming.HARMLESS
+    if _SECRET_WORD.fullmatch(last):
+        return _Naming.SECRET
+    if last in _VAGUE_WORDS:
+        return _Naming.SECRET if _TELLING_BEFORE.fullmatch(qualifier) else _Naming.VAGUE
+    is_mentioned = any(word in _VAGUE_WORDS or _SECRET_WORD.fullmatch(word) for word in before)
+    return _Naming.FAINT if is_mentioned and not _HARMLESS_LAST.fullmatch(last) else _Naming.HARMLESS
+
+
+def _name_before(text: str, end: int) -> str:
+    before = text[max(0, end - _LONGEST_NAME) : end]
+    return before[len(before.rstrip(_NAME_CHARACTERS)) :]
+
+
+def _as_variable(name: str) -> str:
+    return re.sub(r"[^A-Z0-9]+", "_", name.upper()).lstrip("_0123456789")
+
+
+def _is_path(value: str, cwd: str) -> bool:
+    """A key's file, or the tests that follow a flag such as --with-token."""
+    return os.path.exists(os.path.join(cwd, value.partition("::")[0] or value))

@@ -1,0 +1,107 @@
+"""What counts as a secret, and what must be left alone."""
+
+import itertools
+import json
+import shlex
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gputop_tests.recording.masking import Secrets
+
+TOKEN = "hf_Zq81LmWx0Pa7RtYb42NcVd"
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("pytest --hf-token=VALUE", "pytest --hf-token={masked:HF_TOKEN}"),
+        ("pytest --api-key VALUE tests", "pytest --api-key {masked:API_KEY} tests"),
+        ("pytest --password abc", "pytest --password {masked:PASSWORD}"),
+        ("pytest '--db-password=two words'", "pytest --db-password={masked:DB_PASSWORD}"),
+        ("run --clientSecret VALUE", "run --clientSecret {masked:CLIENTSECRET}"),
+        ("env OPENAI_KEY=VALUE pytest", "env OPENAI_KEY={masked:OPENAI_KEY} pytest"),
+        ("env API_KEY_STAGING=VALUE pytest", "env API_KEY_STAGING={masked:API_KEY_STAGING} pytest"),
+        ("docker run --env=MYSQL_PWD=root", "docker run --env=MYSQL_PWD={masked:MYSQL_PWD}"),
+        ("pytest -o api_key=VALUE", "pytest -o api_key={masked:API_KEY}"),
+        ("sh -c 'MY_TOKEN=VALUE pytest'", "sh -c 'MY_TOKEN={masked:MY_TOKEN} pytest'"),
+        ("""sh -c 'pytest --secret "a b"'""", """sh -c 'pytest --secret "{masked:SECRET}"'"""),
+        ("pytest --db=postgres://ci:p@ss@db/x", "pytest --db=postgres://ci:{masked:DB_PASSWORD}@db/x"),
+        ("pip install git+https://VALUE@host/x", "pip install git+https://{masked:URL_TOKEN}@host/x"),
+        ("get 'https://host/x?a=1&token=VALUE&b=2'", "get 'https://host/x?a=1&token={masked:TOKEN}&b=2'"),
+        ("get -H 'Authorization: Bearer VALUE'", "get -H 'Authorization: Bearer {masked:BEARER_TOKEN}'"),
+        ("""serve --config '{"api_key": "VALUE"}'""", """serve --config '{"api_key": "{masked:API_KEY}"}'"""),
+    ],
+)  # fmt: skip
+def test_secrets_in_a_command(command, expected):
+    words = shlex.split(command.replace("VALUE", TOKEN))
+    secrets = Secrets()
+    masked = secrets.mask_command(words)
+    assert list(masked) == shlex.split(expected)
+    assert secrets.mask_command(masked) == masked == secrets.mask_all(masked)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "pytest --max-tokens 5 --max-new-tokens=100000 --token-budget 409600 --tokenizer meta-llama/Llama-3.1-8B",
+        "env TOKENIZERS_PARALLELISM=false USE_TOKEN=1 PWD=/nowhere HF_TOKEN= pytest -k key -k 'token and not password'",
+        "pytest --eos-token '</s>' --sort-key=fp16x2 --input-key pixel_values --pass canonicalize --key-dim 128",
+        "pytest --no-token unit --token-file /nowhere/token1 --use-token -q",
+        f"pytest --with-token {__file__}::test_x --ssh-key={__file__}",
+        "pytest 'tests/test_token.py::test_key[key=name-token=eos]' --url http://host:8000/a@b --git ssh://git@host/x",
+        "sh -c 'pytest --hf-token=$HF_TOKEN'",
+        "python -c 'print(sorted(words, key=len))'",
+    ],
+)
+def test_a_command_that_only_sounds_secret(command):
+    secrets = Secrets()
+    assert list(secrets.mask_command(shlex.split(command))) == shlex.split(command)
+    assert secrets.by_name == {}
+
+
+def test_a_known_value_however_it_is_printed():
+    password, key = 'p"ä\\ss/w0rd&<', f"-----BEGIN KEY-----\n{TOKEN[::-1]}\n-----END KEY-----\n"
+    url = "postgres://ci:s3%40cret9@db/x"
+    secrets = Secrets({"HF_TOKEN": TOKEN, "DB_PASSWORD": password, "SSH_PRIVATE_KEY": key, "DATABASE_URL": url})
+    assert secrets.mask(f"test_x[{TOKEN}-1]") == "test_x[{masked:HF_TOKEN}-1]"
+    assert secrets.mask(f"assert '{TOKEN[:12]}...{TOKEN[-13:]}' == 1") == "assert '{masked}...{masked}' == 1"
+    assert secrets.mask(url) == "postgres://ci:{masked:DATABASE_URL_PASSWORD}@db/x"
+    for printed in (repr(password), json.dumps(password), "p%22%C3%A4%5Css%2Fw0rd%26%3C", "s3@cret9", TOKEN[::-1]):
+        assert secrets.mask(printed).strip("'\"") == "{masked}"
+
+
+def test_a_value_that_nobody_declared_is_known_by_its_form():
+    mask = Secrets().mask
+    assert mask(f"+ export HF_TOKEN={TOKEN}\n") == "+ export HF_TOKEN={masked}\n"
+    assert mask(f"Command '['get', '--token', '{TOKEN}']' died") == "Command '['get', '--token', '{masked}']' died"
+    assert mask("cannot reach redis://:hunter@cache:6379") == "cannot reach redis://:{masked}@cache:6379"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "tests/postgres/test_swordfish.py::test_password[postgres] took 123456789 ns in swordfish/x.py",
+        "KeyError: 'model.layers.0.self_attn.q_proj'",
+        'login(token=token2, password=read_password(), url=f"https://{user}:{password}@host")',
+        "usage: x [--hf-token HF_TOKEN]; pass --token to log in",
+        "an integration-test of abc",
+    ],
+)
+def test_weak_values_and_source_code_are_not_mangled(text):
+    variables = {"A_PASSWORD": "postgres", "B_PASSWORD": "swordfish", "C_PASSWORD": "123456", "D_PASSWORD": "abc"}
+    secrets = Secrets(variables | {"E_TOKEN": "integration-test-token-1"})
+    assert secrets.mask(text) == text
+    assert secrets.mask("it is swordfish.") == "it is {masked:B_PASSWORD}."
+
+
+@settings(max_examples=150, deadline=None, database=None)
+@given(st.lists(st.integers(0, 140), max_size=12))
+def test_output_is_masked_wherever_it_is_split(cuts):
+    text = f"a {TOKEN}{TOKEN} h hf_ https://ci:unheard0f@host/x then 9lives9 9lives9\nh"
+    stream = Secrets({"HF_TOKEN": TOKEN, "A_SECRET": "9lives9"}).stream()
+    places = [0, *sorted(cuts), len(text)]
+    masked = "".join(stream.feed(text[start:end]) for start, end in itertools.pairwise(places))
+    one, other = "{masked:HF_TOKEN}", "{masked:A_SECRET}"
+    assert masked + stream.finish() == f"a {one}{one} h hf_ https://ci:{{masked}}@host/x then {other} {other}\nh"
