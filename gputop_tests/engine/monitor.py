@@ -151,8 +151,9 @@ class Monitor:
             )
         elif self._endings.under_way:
             run.table.prune()
-        if is_tick and any(each.job.coordinator and pid not in run.table.parents for pid, each in run.watches.items()):
-            # Its last lines hold the last results, and it is about to be forgotten.
+        just_gone = (each.job for pid, each in run.watches.items() if not (each.gone_at or pid in run.table.parents))
+        if is_tick and any(job.coordinator or job.stack_file for job in just_gone):
+            # Its last lines hold the last results or a crash's stack, and it is about to be forgotten.
             run.target.catch_up()
         self._poll_runners(now)
         self._endings.step()
