@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
+import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import psutil
 
 from gputop_tests.diagnosis import crashes, stacks
-from gputop_tests.diagnosis.case import Finding, Grade, Level
+from gputop_tests.diagnosis.case import Case, Finding, Grade, Level
 from gputop_tests.diagnosis.kinds import Kind
+from gputop_tests.diagnosis.situation import Situation
 from gputop_tests.engine import actions
 from gputop_tests.engine import evidence as evidences
 from gputop_tests.engine.roster import Roster
@@ -56,17 +58,21 @@ class Endings:
         self._before_kill(watch)
         # With no test named, the runner does not carry on after it.
         watch.runner.before_kill(replace(job, test=None) if watch.cancelled else job, report)
+        if self._end_step(watch, lambda pids: self.announce(watch, reason, cause, report, title, pids)):
+            return
         self.announce(watch, reason, cause, report, title)
         whole_run = job.coordinator or job.stand_in
         self._start(watch, self._family(job.pid, whole_run), None if job.stack_file else job.stack_signal)
 
-    def announce(self, watch: Watch, reason: str, cause: ev.Verdict | ev.Dump, report: str, title: str) -> None:
+    def announce(
+        self, watch: Watch, reason: str, cause: ev.Verdict | ev.Dump, report: str, title: str, pids: Iterable[int] = ()
+    ) -> None:
         watch.ending = True
         self._ended_at[watch.job.pid] = time.monotonic()
         # xdist itself ends a worker that lingers at exit, and calls the run a success.
         self.ended_a_test |= watch.job.phase != "exit"
         summary = f"{title[0].upper()}{title[1:]}. {cause.summary}" if title else cause.summary
-        kill = ev.Kill(worker=watch.name, test=watch.job.test, pids=tuple(sorted(watch.family)), reason=reason)
+        kill = ev.Kill(worker=watch.name, test=watch.job.test, pids=tuple(sorted(pids or watch.family)), reason=reason)
         kill.summary, kill.evidence, kill.place = summary, cause.evidence, cause.place
         self._run.journal.emit(kill)
         self._roster.finish_test(watch, "failed", report)
@@ -98,6 +104,29 @@ class Endings:
                 self._under_way.remove(entry)
                 self._report_survivors(watch, alive)
                 self._run.dying.intersection_update(self._run.table.parents)
+
+    def _end_step(self, watch: Watch, announce: Callable[[list[int]], None]) -> bool:
+        """End only what it is stuck in, if its runner knows that it can go on from there."""
+        run, table, case = self._run, self._run.table, watch.proceedings.case
+        awaited = _awaited(case) if case and watch.proceedings.verdict else ()
+        heads = () if run.journal.state.cancel else watch.runner.step_to_end(watch.job, table, watch.family, awaited)
+        if not heads:
+            return False
+
+        def members() -> _Processes:
+            families = table.families({*heads, *run.watches})
+            return [table.tracked[pid].handle for head in heads for pid in families[head]]
+
+        doomed = members()
+        announce([each.pid for each in doomed])
+        run.dying |= {each.pid for each in doomed}
+        # A step that handles SIGTERM might pass, and ninja takes one that dies of it for a Ctrl-C.
+        for head in (each for each in doomed if each.pid in heads):
+            actions.send(head, signal.SIGKILL)
+        self._roster.remove(watch)
+        self._under_way.append((None, actions.end_family(None, members), []))
+        self.step()
+        return True
 
     def _start(self, watch: Watch, family: Callable[[], _Processes], stack_signal: int | None) -> None:
         self._run.dying |= watch.family
@@ -194,3 +223,11 @@ class Endings:
         run.journal.emit(crash)
         watch.runner.after_crash(job, text)
         self._roster.finish_test(watch, "failed", text)
+
+
+def _awaited(case: Case) -> tuple[int, ...]:
+    """The processes that its test waits for, by any path, the likeliest cause first."""
+    chain = Situation(case).chain
+    return tuple(
+        dict.fromkeys(each.pid for each in (chain.end, *(step.waiter for step in chain.steps), *chain.awaited))
+    )

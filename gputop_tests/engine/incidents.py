@@ -154,6 +154,7 @@ class Incidents:
         verdict, report, now = watch.proceedings.verdict, watch.proceedings.report, time.monotonic()
         if finding.level not in (Level.HANG, Level.SUSPECT) or not _still_stuck(watch, now):
             return
+        watch.proceedings.case = case
         is_hang, was_hang = finding.level is Level.HANG, isinstance(verdict, ev.Hang)
         # Seeing less is no news. The hang stays open, and is not acted on until a look confirms it.
         sees_less = was_hang and not is_hang and _lacks_stacks(case.scene) and case.quiet_s < case.patience_s

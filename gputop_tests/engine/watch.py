@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from gputop_tests.diagnosis import policy
-from gputop_tests.diagnosis.case import Finding, Level
+from gputop_tests.diagnosis.case import Case, Finding, Level
 from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.diagnosis.progress import Meter
 from gputop_tests.diagnosis.repeats import RepeatingOutput
@@ -114,6 +114,8 @@ class Proceedings:
     """Its verdict and evidence. The incidents write it."""
 
     verdict: ev.Verdict | None = None
+    # The last look that found it stuck.
+    case: Case | None = None
     # The verdict's evidence, once it is complete and the hook has run.
     report: str | None = None
     collecting: bool = False

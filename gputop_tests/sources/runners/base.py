@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -132,6 +132,15 @@ class Runner:
         recorded as failed by the engine.
         """
         raise NotImplementedError
+
+    def step_to_end(
+        self, job: Job, tree: ProcessTree, family: Collection[int], awaited: Sequence[int]
+    ) -> Collection[int]:
+        """The processes to end, with their descendants, where the worker can go on without them. Empty for all of it.
+
+        ``awaited`` is its verdict's. A worker that is spared is forgotten, and its runner announces it again.
+        """
+        return ()
 
     def before_kill(self, job: Job, report: str) -> None:
         """Pass the evidence on to whatever will report the failure."""
