@@ -27,6 +27,7 @@ from gputop_tests.model.settings import Settings
 from gputop_tests.model.state import RunState
 from gputop_tests.model.text import one_line
 from gputop_tests.probe import protocol
+from gputop_tests.recording.masking import masked_command
 from gputop_tests.sources import discovery
 
 # ``run`` starts its command first, and claims it a moment later.
@@ -61,7 +62,7 @@ class AttachedRun:
         warning: str = "",
     ) -> None:
         self.run = run
-        self.label = one_line(shlex.join(run.command), 200)
+        self.label = one_line(shlex.join(masked_command(run.command)), 200)
         self.state = RunState()
         self.folder = folder
         # Under an earlier owner, a hang was killed or ended with its worker.

@@ -14,6 +14,7 @@ from gputop_tests.model import exit_codes
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.settings import Settings
 from gputop_tests.model.text import one_line, plural
+from gputop_tests.recording.masking import masked_command
 from gputop_tests.reporters.console import Console, closing_summary
 from gputop_tests.reporters.streams import say, to_stderr, warn
 from gputop_tests.sources import discovery
@@ -78,7 +79,9 @@ def _wait_for_one_run(signals: Sequence[int]) -> int | None:
     while not signals:
         found = search.scan(ownership.owned_pids())
         if len(found) > 1:
-            rows = "".join(f"\n  {run.pid:>7}  {one_line(shlex.join(run.command), 150)}" for run in found)
+            rows = "".join(
+                f"\n  {run.pid:>7}  {one_line(shlex.join(masked_command(run.command)), 150)}" for run in found
+            )
             raise UserError(f"There are {len(found)} test runs. Give the PID of one, or --all to watch them all:{rows}")
         if found:
             return found[0].pid

@@ -8,13 +8,14 @@ from typing import Any
 from gputop_tests.attach.snapshot import Snapshot, WorkerSnapshot
 from gputop_tests.model.render import stack_text
 from gputop_tests.model.text import duration, one_line
+from gputop_tests.recording.masking import masked_command
 from gputop_tests.sources import discovery
 
 
 def as_json(run: discovery.Found, snapshot: Snapshot) -> dict[str, Any]:
     return {
         "pid": run.pid,
-        "command": run.command,
+        "command": masked_command(run.command),
         "watched_s": round(snapshot.watched_s, 1),
         "summary": snapshot.sights[0].summary if snapshot.sights else "No worker was seen.",
         "workers": snapshot.sights,
@@ -26,7 +27,7 @@ def as_json(run: discovery.Found, snapshot: Snapshot) -> dict[str, Any]:
 def as_text(run: discovery.Found, snapshot: Snapshot) -> str:
     by = " by the run's own monitor" if snapshot.by_owner else ""
     lines = [
-        f"pid {run.pid}: {one_line(shlex.join(run.command), 200)}",
+        f"pid {run.pid}: {one_line(shlex.join(masked_command(run.command)), 200)}",
         f"Watched for {duration(snapshot.watched_s)}{by}.",
     ]
     if not snapshot.by_owner and any(sight.status == "waiting" for sight in snapshot.sights):

@@ -54,6 +54,7 @@ class Endings:
             summary = f"Cannot end {watch.name} (pid {job.pid}): it belongs to another user. Run as that user or root."
             run.journal.warn_once("kill-refused", summary, job.pid, watch.name)
             return
+        report = run.journal.secrets.mask(report)
         self._roster.update_families()
         self._before_kill(watch)
         # With no test named, the runner does not carry on after it.

@@ -235,7 +235,7 @@ class Monitor:
             self._incidents.dump(watch, "user", "a dump that was asked for")
         elif command.action != "kill" or run.settings.readonly:
             refuse("this monitor is read-only" if command.action == "kill" else "the request is unknown")
-        elif command.test != watch.job.test:
+        elif command.test != run.journal.secrets.mask_all(watch.job.test):
             refuse("it has moved on to another test")
         else:
             self._incidents.kill(watch, "user", "it was ended by hand")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import shutil
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -149,7 +148,7 @@ class Shutdown:
             try:
                 is_pytests = self._is_pytests_own(path)
                 if is_pytests and interrupted:
-                    shutil.copyfile(path, folder / layout.PYTESTS_JUNIT)
+                    journal.recorder.save(layout.PYTESTS_JUNIT, Path(path).read_text("utf-8", "replace"))
                 if interrupted or not is_pytests:
                     os.makedirs(os.path.dirname(path), exist_ok=True)
                     self._write_junit(Path(path), Recording(folder, [layout.EVENTS]).read(), reason)

@@ -34,10 +34,15 @@ def new_monitor(
         from gputop_tests.reporters.hook import run_hook
 
         hook = partial(run_hook, settings.hang_hook, warn=journal.warn)
+    hook = hook and partial(_with_masked_event, hook, journal)
     past_runs = ProjectPastRuns(project_folder() / layout.HOME, journal, named_by_user=settings.out is not None)
     journal.sinks.append(past_runs)
     runners = [*first_runners, *outside_runners()]
     return Monitor(target, settings, journal, runners, past_runs=past_runs, hook=hook, write_junit=_write_junit)
+
+
+def _with_masked_event(hook: Hook, journal: Journal, event: Event) -> str:
+    return hook(journal.secrets.mask_all(event))
 
 
 def _write_junit(path: Path, events: Iterable[Event], reason: str) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import signal
 import sys
 import threading
@@ -75,12 +74,12 @@ def _with_tui(target: Launched, settings: Settings, journal: Journal, monitor: M
     from gputop_tests import tui
 
     relay, folder = target.relays[0], journal.recorder.folder
+    # This also teaches the command's secrets, before any output is logged.
+    label = " ".join(journal.secrets.mask_command(target.command))
     if folder:
-        with contextlib.suppress(OSError), relay.lock:
-            log = open_private(folder / layout.TERMINAL_LOG)
-            os.write(log, target.unseen.peek())
-            relay.destination = log
-    feed = LocalFeed(" ".join(target.command), monitor.send)
+        with contextlib.suppress(OSError):
+            relay.log_to(open_private(folder / layout.TERMINAL_LOG), journal.secrets, target.unseen)
+    feed = LocalFeed(label, monitor.send)
     journal.viewers.append(feed)
     codes: list[int | None] = []
     engine = threading.Thread(target=lambda: codes.append(monitor.run(_exit_code)), name="engine")
