@@ -5,6 +5,8 @@ import subprocess
 from harness import MONITOR, wait_for
 
 MODES = ("run", "attach")
+# The project's PATH starts with this Python's own folder.
+LIT = ["lit"]
 
 
 def watch(project, mode, command, ready, options=("--on-hang=kill",), hang_after=3):
@@ -32,3 +34,12 @@ def watch(project, mode, command, ready, options=("--on-hang=kill",), hang_after
 
 def results(project):
     return sorted((event["test"], event["outcome"]) for event in project.events("test_end"))
+
+
+def lit_suite(project, name, test_format):
+    config = f"""
+        import os, lit.formats
+        config.name, config.suffixes, config.test_format = {name!r}, [".test"], lit.formats.{test_format}
+        config.environment["HARNESS_TOKEN"] = os.environ["HARNESS_TOKEN"]
+    """
+    project.write(f"{name}/lit.cfg.py", config)

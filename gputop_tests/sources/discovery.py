@@ -19,6 +19,7 @@ from gputop_tests.model.errors import UserError
 from gputop_tests.sources import procfs
 from gputop_tests.sources.live_environment import LiveEnvironment
 from gputop_tests.sources.runners import pytest_command
+from gputop_tests.sources.runners.lit import is_lit
 
 _MONITOR = ("gputop-tests", "gputop_tests")
 _JULIA_TESTS = re.compile(r"runtests\.jl|Pkg\.test|julia-runtest")
@@ -153,7 +154,7 @@ def _is_runner(handle: psutil.Process, command: Sequence[str]) -> bool:
     program, script = os.path.basename(command[0]) if command else "", pytest_command.python_program(command)
     if is_monitor(command):
         return False
-    if pytest_command.is_pytest(command) or script == "unittest" or program == "ctest":
+    if pytest_command.is_pytest(command) or script == "unittest" or program == "ctest" or is_lit(command):
         return True
     if program == "julia":
         return any(map(_JULIA_TESTS.search, command))
@@ -171,6 +172,8 @@ def _works_for(handle: psutil.Process, parent: psutil.Process) -> bool:
         return False
     if pytest_command.is_xdist_worker(command):
         return pytest_command.is_python(above)
+    if is_lit(above):
+        return True
     program = os.path.basename(above[0])
     return program == "ctest" or (program == "julia" and any(word.startswith("--worker") for word in command))
 

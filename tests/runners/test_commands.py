@@ -14,6 +14,7 @@ def test_the_verdict_on_a_script_names_its_stuck_step(project, mode):
     project.write("job.sh", "mkfifo results\ntouch ready\nsort results\necho done\n")
     _, finish = watch(project, mode, ["sh", "job.sh"], "ready")
     assert finish() != 0
+    assert "done" not in project.read("log.out")
     assert "sort results" in project.first("hang")["summary"]
     wait_for(lambda: not project.survivors(), project.survivors)
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from harness import linux_only, wait_for
-from outside_runs import MODES, results, watch
+from outside_runs import LIT, MODES, lit_suite, results, watch
 
 # One group, so that the suite is compiled once.
 pytestmark = [linux_only, pytest.mark.xdist_group("gtest")]
@@ -130,3 +130,13 @@ def test_a_healthy_gtest_binary_is_left_alone(project, suite):
     assert project.finish(project.watch(suite, "--gtest_filter=Ring.Fast:Ring.Slow", options=["--on-hang=kill"])) == 0
     assert project.events("hang", "suspect", "kill", "crash") == []
     assert results(project) == [("Ring.Fast", "passed"), ("Ring.Slow", "passed")]
+
+
+def test_under_lit_a_googletest_suite_names_its_case(project, suite):
+    pytest.importorskip("lit")
+    lit_suite(project, "unit", 'GoogleTest(".", "Tests")\n        config.environment["GTEST_FILTER"] = "*Waits*"')
+    shutil.copy(suite, project.folder / "unit/HalTests")
+    _, finish = watch(project, "run", [*LIT, "--no-gtest-sharding", "unit"], "ready")
+    assert finish() == 1
+    assert [kill["test"] for kill in project.events("kill")] == [f"HalTests::{CASE}"]
+    assert "Failed Tests (1)" in project.read("log.out")

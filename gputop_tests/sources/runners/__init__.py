@@ -11,12 +11,14 @@ def outside_runners() -> list[Runner]:
     from gputop_tests.sources.runners.ctest import CtestRunner
     from gputop_tests.sources.runners.gtest import GtestRunner
     from gputop_tests.sources.runners.julia import JuliaRunner
+    from gputop_tests.sources.runners.lit import LitRunner
     from gputop_tests.sources.runners.pytest_live import LivePytest
     from gputop_tests.sources.runners.unittest import UnittestRunner
 
     return [
         LivePytest(),
         CtestRunner(),
+        LitRunner(),
         GtestRunner(),
         JuliaRunner(),
         UnittestRunner(),

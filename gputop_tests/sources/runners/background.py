@@ -16,11 +16,15 @@ class Background(Generic[_Value]):
         self.latest: _Value | None = None
         self.done = False
         self._stop = threading.Event()
-        threading.Thread(target=self._read, args=(readings, every_s), name="runner", daemon=True).start()
+        self._thread = threading.Thread(target=self._read, args=(readings, every_s), name="runner", daemon=True)
+        self._thread.start()
 
     @classmethod
     def once(cls, read: Callable[[], _Value]) -> Background[_Value]:
         return cls(each() for each in (read,))
+
+    def wait(self, timeout_s: float) -> None:
+        self._thread.join(timeout_s)
 
     def stop(self) -> None:
         self._stop.set()

@@ -19,7 +19,7 @@ from gputop_tests.sources.runners import gtest_memory
 from gputop_tests.sources.runners.background import Background
 from gputop_tests.sources.runners.base import Died, Job, Printed, ProcessTree, Runner, TestBegan, TestFinished, Update
 from gputop_tests.sources.runners.ctest_files import TestList
-from gputop_tests.sources.runners.outside import Current, Lines, family, program, unclaimed
+from gputop_tests.sources.runners.outside import Current, Lines, family, program, program_and_script, unclaimed
 
 _ON_KILL_CTEST = "ctest ends, and its remaining tests do not run."
 _ON_KILL_TEST = "ctest fails this test and goes on with the others."
@@ -196,17 +196,11 @@ def _name_tests(run: _Ctest, tree: ProcessTree, now_s: float) -> Iterator[Update
             (name,) = candidates
         elif len(names) == len(alike):
             name = names[alike.index(job.pid)]
-        elif not overdue or not (name := _program_and_script(tree.command(job.pid))):
+        elif not overdue or not (name := program_and_script(tree.command(job.pid))):
             continue
         # If ctest is going to print its result, the engine is to wait for that.
         job.finished = name not in waiting
         yield from test.current.begin(name, tree.age_s(job.pid))
-
-
-def _program_and_script(command: tuple[str, ...]) -> str:
-    """Other arguments are left out of a name, since they can be secrets."""
-    files = [word for word in command[1:3] if word.endswith((".py", ".sh", ".cmake")) and "=" not in word]
-    return " ".join(os.path.basename(word) for word in (*command[:1], *files))
 
 
 def _stop_reading(run: _Ctest) -> None:

@@ -61,6 +61,12 @@ def program(tree: ProcessTree, pid: int) -> str:
     return os.path.basename(command[0]) if command else ""
 
 
+def program_and_script(command: tuple[str, ...]) -> str:
+    """Other arguments are left out of a name, since they can be secrets."""
+    files = [word for word in command[1:3] if word.endswith((".py", ".sh", ".cmake")) and not re.search("[= ]", word)]
+    return " ".join(os.path.basename(word) for word in (*command[:1], *files))
+
+
 def unclaimed(tree: ProcessTree, claimed: Mapping[int, Job]) -> list[int]:
     """The processes that belong to no worker. What a test starts is part of that test, whatever it is."""
     if tree.parents.keys() <= claimed.keys():
@@ -75,6 +81,13 @@ def ancestors(tree: ProcessTree, pid: int) -> Iterator[int]:
         if (pid := parents.get(pid, 0)) not in parents:
             return
         yield pid
+
+
+def children_by_parent(tree: ProcessTree) -> dict[int, list[int]]:
+    children: dict[int, list[int]] = {}
+    for pid, parent in sorted(tree.parents.items()):
+        children.setdefault(parent, []).append(pid)
+    return children
 
 
 def family(tree: ProcessTree, head: int) -> Iterator[int]:

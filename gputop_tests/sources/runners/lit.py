@@ -1,0 +1,194 @@
+"""LLVM's lit: a row for lit itself, and one for each process of its pool, which shows the test that it is running.
+
+lit waits for ever for a pool process that has died, so a kill ends the test's commands and spares that process.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import psutil
+
+from gputop_tests.logformats import lit
+from gputop_tests.model.events import Collected
+from gputop_tests.sources import procfs
+from gputop_tests.sources.runners import gtest_memory, lit_names, pytest_command
+from gputop_tests.sources.runners.background import Background
+from gputop_tests.sources.runners.base import Job, ProcessTree, Runner, TestBegan, TestFinished, Update
+from gputop_tests.sources.runners.outside import Current, Lines, children_by_parent, unclaimed
+
+_ON_KILL_LIT = "lit ends, and its remaining tests do not run."
+_ON_KILL_TEST = "lit fails this test and goes on with the others."
+_LOOK_EVERY_S = 0.4
+# How long a test that is over waits for lit to print its result. With -s or -q, a pass is never printed.
+_RESULT_LAG_S = 0.7
+# An environment is read within this time, unless a wedged driver holds the process.
+_QUICK_NAME_S = 0.002
+_MAX_EARLY_LINES, _MAX_RECORDED = 10_000, 256
+
+
+def is_lit(command: Sequence[str]) -> bool:
+    return pytest_command.python_program(command) in ("lit", "lit.py", "llvm-lit", "llvm-lit.py")
+
+
+@dataclass
+class _Worker:
+    current: Current
+    # Its children, which are the commands of one RUN line, and the name of their test.
+    commands: tuple[int, ...] = ()
+    name: Background[str | None] | None = None
+    # When its commands were last known to be those of the current test.
+    confirmed_s: float = 0.0
+    gtest: Background[gtest_memory.Reading | None] | None = None
+
+    def stop_reading(self) -> None:
+        if self.gtest:
+            self.gtest.stop()
+        self.name = self.gtest = None
+
+
+@dataclass
+class _Lit:
+    job: Job
+    workers: dict[int, _Worker] = field(default_factory=dict)
+    # The row of each pool process, which keeps it after a kill.
+    rows: dict[int, str] = field(default_factory=dict)
+    # Tests whose end was recorded before lit printed it.
+    recorded: list[str] = field(default_factory=list)
+
+
+class LitRunner(Runner):
+    def __init__(self) -> None:
+        self._runs: dict[int, _Lit] = {}
+        self._programs = gtest_memory.Programs()
+        self._lines = Lines(" :: ", "-- Testing: ")
+        # What lit printed before its process was found.
+        self._early: list[str] = []
+        self._looked_s = 0.0
+        self._ended: set[int] = set()
+
+    def poll(self, tree: ProcessTree, claimed: Mapping[int, Job], output: str) -> Iterator[Update]:
+        for pid in unclaimed(tree, claimed):
+            if is_lit(tree.command(pid)) and not is_lit(tree.command(tree.parents[pid])):
+                self._runs[pid] = _Lit(
+                    Job("lit", pid, "lit", _ON_KILL_LIT, coordinator=True, phase="call", finished=True)
+                )
+                yield self._runs[pid].job
+        lines, self._early = self._early + self._lines.take(output), []
+        if not self._runs:
+            # A lit that came and went unseen must not lend its results to the next.
+            starts = [index for index, line in enumerate(lines) if lit.total(line) is not None]
+            self._early = lines[starts[-1] :][:_MAX_EARLY_LINES] if starts else []
+            return
+        for line in lines:
+            yield from self._hear(line)
+        if (now_s := time.monotonic()) - self._looked_s >= _LOOK_EVERY_S:
+            self._looked_s, children = now_s, children_by_parent(tree)
+            self._ended = set(filter(psutil.pid_exists, self._ended))
+            for run in list(self._runs.values()):
+                yield from self._find_workers(run, tree, children)
+                for pid, worker in list(run.workers.items()):
+                    # Only /proc lists a command that has exited and left a daemon holding its output.
+                    commands = tuple(sorted(procfs.children(pid) or children.get(pid, [])))
+                    yield from self._follow(run, worker, commands, now_s)
+
+    def step_to_end(
+        self, job: Job, tree: ProcessTree, family: Collection[int], awaited: Sequence[int]
+    ) -> Collection[int]:
+        below = set() if job.coordinator else set(family) - {job.pid}
+        # If a command has survived SIGKILL, there is nothing left to end but the process that waits for it.
+        fresh = {pid for pid in below if tree.parents.get(pid) not in below} - self._ended
+        self._ended |= fresh
+        return fresh
+
+    def forget(self, job: Job) -> None:
+        for run in self._runs.values():
+            if worker := run.workers.pop(job.pid, None):
+                worker.stop_reading()
+                run.recorded += filter(None, [worker.current.test])
+        if gone := self._runs.pop(job.pid, None):
+            for worker in gone.workers.values():
+                worker.stop_reading()
+
+    def close(self) -> None:
+        for run in list(self._runs.values()):
+            self.forget(run.job)
+
+    def _hear(self, line: str) -> Iterator[Update]:
+        if (total := lit.total(line)) is not None:
+            yield Collected(tests=total)
+        if not (result := lit.result(line)):
+            return
+        for run in self._runs.values():
+            for worker in run.workers.values():
+                if worker.current.test and lit_names.is_same_test(worker.current.test, result.test):
+                    worker.stop_reading()
+                    yield from worker.current.finish(result.outcome)
+                    return
+            if known := next((each for each in run.recorded if lit_names.is_same_test(each, result.test)), None):
+                run.recorded.remove(known)
+                return
+        # It was over before it was seen.
+        job = next(iter(self._runs.values())).job
+        job.steps += 1
+        yield TestBegan(job, result.test, time.time())
+        yield TestFinished(job, result.test, time.time(), result.outcome, 0.0)
+
+    def _find_workers(self, run: _Lit, tree: ProcessTree, children: Mapping[int, list[int]]) -> Iterator[Job]:
+        for pid in _pool(run.job.pid, tree, children):
+            if pid not in run.workers:
+                taken = {row for each in self._runs.values() for row in each.rows.values()}
+                free = (row for slot in itertools.count(1) if (row := f"job{slot}") not in taken)
+                job = Job(run.rows.setdefault(pid, next(free)), pid, "lit", _ON_KILL_TEST, phase="call", finished=True)
+                run.workers[pid] = _Worker(Current(job))
+                yield job
+
+    def _follow(self, run: _Lit, worker: _Worker, commands: tuple[int, ...], now_s: float) -> Iterator[Update]:
+        current, job = worker.current, worker.current.job
+        # With no command, it waits for a test, or for its turn in a parallelism group.
+        job.idle = not commands
+        if commands != worker.commands:
+            worker.commands = commands
+            worker.stop_reading()
+            job.steps += 1
+            run.job.steps += 1
+            if not self._ended.issuperset(commands):
+                worker.name = Background.once(partial(lit_names.test_name, job.pid, commands, run.job.pid))
+                worker.name.wait(_QUICK_NAME_S)
+        if worker.name and not worker.name.done:
+            return
+        name = worker.name.latest if worker.name else None
+        if name == current.test:
+            worker.confirmed_s = now_s
+        elif current.test is None or now_s - worker.confirmed_s >= _RESULT_LAG_S:
+            run.recorded[:] = [*run.recorded[-_MAX_RECORDED:], *filter(None, [current.test])]
+            yield from current.finish()
+            if name and any(map(psutil.pid_exists, commands)):
+                # lit may be trying again a test that was ended.
+                run.recorded[:] = [each for each in run.recorded if each != name]
+                worker.confirmed_s = now_s
+                yield from current.begin(name)
+        if name and name == current.test:
+            self._add_case(worker, name)
+
+    def _add_case(self, worker: _Worker, name: str) -> None:
+        if not worker.gtest and (binary := next(filter(self._programs.is_gtest, worker.commands), None)):
+            worker.gtest = gtest_memory.follow(binary)
+        job, reading = worker.current.job, worker.gtest.latest if worker.gtest else None
+        full_name = f"{name}::{reading.case}" if reading and reading.case else name
+        job.steps += job.test != full_name
+        job.test = full_name
+
+
+def _pool(lit_pid: int, tree: ProcessTree, children: Mapping[int, list[int]]) -> Iterator[int]:
+    """The processes of lit's pool, by any of multiprocessing's ways to start them."""
+    for pid in children.get(lit_pid, ()):
+        command = " ".join(tree.command(pid))
+        if "multiprocessing.forkserver" in command:
+            yield from children.get(pid, ())
+        elif "multiprocessing.spawn" in command or is_lit(tree.command(pid)):
+            yield pid

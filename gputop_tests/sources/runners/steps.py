@@ -1,0 +1,77 @@
+"""Which part of a stuck command to end, so that whatever runs its steps side by side can go on.
+
+A step is the stuck process together with all that cannot do without it: the program of which it is a worker or a
+rank, and the scripts that run it in the foreground. In a plain script, that is the whole command.
+"""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Iterator, Sequence
+
+from gputop_tests.sources import procfs
+from gputop_tests.sources.runners import pytest_command
+from gputop_tests.sources.runners.base import ProcessTree
+from gputop_tests.sources.runners.outside import ancestors, children_by_parent, program
+
+_SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
+_LAUNCHERS = ("torchrun", "torch.distributed.", "mpirun", "mpiexec", "orterun", "prterun", "hydra_pmi_proxy", "srun")
+
+
+def stuck_step(tree: ProcessTree, awaited: Sequence[int]) -> int | None:
+    """``awaited`` are the processes that the command waits for, the likeliest cause first. None for all of it."""
+    children = children_by_parent(tree)
+
+    def waited_for(pid: int) -> list[int]:
+        found = [child for child in children.get(pid, ()) if child in awaited]
+        # A shell hears of any child's end, but it is the one in the foreground that holds it up.
+        return [child for child in found if _is_in_foreground(tree, child)] or found
+
+    def ends(pid: int) -> Iterator[int]:
+        line = [pid]
+        for each in line:
+            line += (below := waited_for(each))
+            if not below and each != pid:
+                yield each
+
+    steps = [_step_around(tree, pid) for pid in sorted(ends(tree.root), key=awaited.index)]
+    # A pool's idle worker points at the whole pool, which a step inside it may set free.
+    outer = {tree.root, *(pid for step in steps for pid in ancestors(tree, step))}
+    return next((step for step in steps if step not in outer), None)
+
+
+def _step_around(tree: ProcessTree, stuck: int) -> int:
+    line = [stuck, *ancestors(tree, stuck)]
+    launchers = [index for index, pid in enumerate(line) if _is_launcher(tree, pid)]
+    for pid in line[max(launchers, default=0) : -1]:
+        if not (_is_in_foreground(tree, pid) if _is_shell(tree, tree.parents[pid]) else _is_worker(tree, pid)):
+            return pid
+    return tree.root
+
+
+def _is_shell(tree: ProcessTree, pid: int) -> bool:
+    return program(tree, pid).lstrip("-") in _SHELLS
+
+
+def _is_launcher(tree: ProcessTree, pid: int) -> bool:
+    return (pytest_command.python_program(tree.command(pid)) or program(tree, pid)).startswith(_LAUNCHERS)
+
+
+def _is_worker(tree: ProcessTree, pid: int) -> bool:
+    """It is a copy of its parent, or one that multiprocessing started afresh."""
+    command = tree.command(pid)
+    return command == tree.command(tree.parents[pid]) or any("from multiprocessing." in word for word in command)
+
+
+def _is_in_foreground(tree: ProcessTree, pid: int) -> bool:
+    """Its parent is a shell that did not start it with ``&``, which would have made it ignore Ctrl-C."""
+    shell = tree.parents[pid]
+    if not _is_shell(tree, shell) or (_ignores_interrupts(pid) and not _ignores_interrupts(shell)):
+        return False
+    # dash sleeps there only in its `wait`, which tells when the whole run ignores Ctrl-C.
+    return program(tree, shell) == "zsh" or "sigsuspend" not in procfs.read(f"/proc/{shell}/wchan")
+
+
+def _ignores_interrupts(pid: int) -> bool:
+    ignored = int(procfs.field(procfs.read(f"/proc/{pid}/status"), "SigIgn") or "0", 16)
+    return bool(ignored >> (signal.SIGINT - 1) & 1)
