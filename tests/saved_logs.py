@@ -1,7 +1,7 @@
 """Logs for explain's tests.
 
-The files in explain/logs are the output of real pytest, unittest, ctest, gtest and Julia runs, most of them killed
-while one test hung. Only paths were changed, and Julia's C frames left out. The CI prefixes are added here.
+The files in explain/logs are the output of real runs of each runner, and of the monitor, most of them killed or
+cut off while one test hung. Only paths were changed, and Julia's C frames left out. The CI prefixes are added here.
 """
 
 import io
@@ -27,6 +27,10 @@ SERVICES = {
     "jenkins": (lambda at: f"[{at:%Y-%m-%dT%H:%M:%S}.000Z] ", "Cancelling nested steps due to timeout"),
     "jenkins-page": (lambda at: f"{at:%H:%M:%S}  [gfx942] ", "Build timed out (after 60 minutes)."),
     "jenkins-disk": (lambda at: f"\x1b[8mha:////4AbC+/==\x1b[0m[{at:%Y-%m-%dT%H:%M:%S}.000Z] ", "Aborted by admin"),
+    "circleci": (
+        lambda at: f"{at:%b %d %H:%M:%S} ",
+        "Too long with no output (exceeded 5h0m0s): context deadline exceeded",
+    ),
     "buildkite": (lambda at: f"\x1b_bk;t={at.timestamp() * 1000:.0f}\x07", "# Received cancellation signal"),
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from collections.abc import Sequence
 
-from gputop_tests.logformats.crashes import LAST_WORDS, OUT_OF_FILES
+from gputop_tests.logformats.crashes import LAST_WORDS, OUT_OF_FILES, find
 from gputop_tests.model.events import KernelMessage
 from gputop_tests.model.text import one_line, plain
 
@@ -24,11 +24,12 @@ def summary(
     """``warnings`` are the kinds of limit that the worker or the run had come near."""
     lines = plain(output).splitlines()
     sentences = [f"{subject} died {f'by {_name(number)}' if number else 'suddenly'}"]
-    if words := next((line for line in reversed(lines) if LAST_WORDS.search(line)), None):
+    if words := next((line for line in reversed(lines) if find(line, *LAST_WORDS) is not None), None):
         sentences[0] += f' after "{one_line(words.strip(), 200)}"'
     limit = f"file descriptor limit{f' ({file_limit} when last read)' if file_limit else ''}"
     # Running out of descriptors often fails one test and corrupts the heap for a later one, or for the exit.
-    if proof := next(filter(OUT_OF_FILES.search, [*lines, *reversed(earlier_failures.splitlines())]), None):
+    seen = [*lines, *reversed(earlier_failures.splitlines())]
+    if proof := next((line for line in seen if find(line, OUT_OF_FILES) is not None), None):
         sentences += [f'It had reached its {limit}: "{one_line(proof.strip(), 200)}"', RAISE_FILE_LIMIT]
     elif "file-limit" in warnings:
         sentences += [f"It was close to its {limit}", RAISE_FILE_LIMIT]

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from gputop_tests.explain.ledger import MAX_TEXT
+from gputop_tests.logformats import crashes
 
 
 @dataclass(frozen=True)
@@ -14,8 +15,7 @@ class Kind:
     # Completes "Line 12 shows ...".
     meaning: str
     advice: str
-    # Each is a piece of text, which is cheap to look for, and a pattern that the line must then match, if any.
-    signs: dict[str, str]
+    signs: crashes.Signs
 
 
 @dataclass(slots=True)
@@ -29,29 +29,7 @@ class Cause:
 
 
 RETRY_LOOP = Kind("retry-loop", "a retry loop", "Repeated output is not progress: check what it waits for.", {})
-ABORT = Kind(
-    "abort",
-    "a crash",
-    "",
-    {
-        "Fatal Python error: ": "",
-        "(core dumped)": "",
-        "Aborted": r"(?:^|\d +|\.)Aborted(?:$|  )",
-        "Abort trap: 6": "",
-        "Segmentation fault": "",
-        "Bus error": "",
-        "corrupted ": r"corrupted (?:double-linked list|size vs|top size|unsorted)",
-        "double free ": r"double free (?:or corruption|detected)",
-        "(): invalid ": r"(?:free|alloc|munmap_chunk)\(\): invalid ",
-        "terminate called ": "",
-        "stack smashing detected": "",
-        "Assertion `": r"' failed",
-        "Sanitizer: ": r"ERROR: \w+Sanitizer: ",
-        "***Exception": "",
-        "Not properly terminated": "",
-        ": Abort": r"signal \(?6\b",
-    },
-)
+ABORT = Kind("abort", "a crash", "", {**crashes.FATAL_SIGNAL, **crashes.FAILED_CHECK})
 JOB_ENDED = Kind(
     "job-ended",
     "that the CI service ended the job",
@@ -74,6 +52,8 @@ JOB_ENDED = Kind(
         # Buildkite.
         "Received cancellation signal": "",
         "Exceeded maximum job duration": "",
+        # CircleCI.
+        "Too long with no output": "",
     },
 )
 # Those that lead to others come first.
@@ -82,76 +62,44 @@ KINDS = (
         "descriptors",
         "that file descriptors ran out",
         "Raise the limit with ulimit -n, or open fewer devices at once.",
-        {
-            "oo many open files": "",
-            "EMFILE": r"\bEMFILE\b",
-            # IREE gives only the number of the error.
-            "RESOURCE_EXHAUSTED": r"\(24\)",
-            "received 0 items of ancdata": "",
-        },
+        crashes.OUT_OF_FILES,
     ),
     Kind(
         "gpu-fault",
         "a GPU fault",
         "Read the runner's kernel log, and check its GPUs with gputop-tests doctor.",
-        {
-            " by GPU ": r"(?:Memory access fault|HW Exception) by GPU",
-            "HSA_STATUS_ERROR_": r"_ERROR_(?:MEMORY|EXCEPTION|ILLEGAL|FATAL)",
-            "Memobj map does not have ptr": "",
-            "hipError": r"hipError(?:IllegalAddress|LaunchFailure|LaunchTimeOut|ECC)",
-            "amdgpu": r"amdgpu.{0,200}(?:ring \S+ timeout|GPU reset|page fault|failed to remove hardware queue)",
-            "NVRM: ": r"Xid|fallen off the bus",
-            "CUDA_ERROR_": r"CUDA_ERROR_(?:ILLEGAL|LAUNCH_FAILED|LAUNCH_TIMEOUT|ECC|MISALIGNED|HARDWARE|ASSERT)",
-            "illegal memory access": "",
-            "unspecified launch failure": "",
-            "device-side assert triggered": "",
-            "uncorrectable ECC error": "",
-            "launch timed out and was terminated": "",
-            "ERROR_DEVICE_LOST": "",
-            "GPUCommandBufferCallbackError": "",
-            "GPU Hang": "",
-        },
+        crashes.GPU_FAULT,
     ),
-    Kind(
-        "out-of-memory",
-        "that memory ran out",
-        "Run fewer tests at once.",
-        {
-            "ut of memory": r"(?:CUDA|HIP|GPU|MPS backend|error:) out of memory|Out of memory: Kill",
-            "OutOfMemory": r"hipErrorOutOfMemory|OutOfMemoryError[:(]",
-            "_ERROR_OUT_OF_": r"_ERROR_OUT_OF_\w*MEMORY",
-            "OOMKilled": r"OOMKilled(?!\W+false)",
-            "Cannot allocate memory": "",
-            "std::bad_alloc": "",
-        },
-    ),
-    Kind("disk-full", "that a disk or /dev/shm filled up", "", {"No space left on device": ""}),
+    Kind("out-of-memory", "that memory ran out", "Run fewer tests at once.", crashes.OUT_OF_MEMORY),
+    Kind("disk-full", "that a disk or /dev/shm filled up", "", crashes.DISK_FULL),
     Kind(
         "collective-timeout",
         "that a collective operation timed out",
         "One rank did not join it: compare the ranks' last output.",
-        {"collective operation timeout": "", "Timed out waiting": r"ms for (?:recv|send) operation"},
+        crashes.COLLECTIVE_TIMEOUT,
     ),
     ABORT,
     Kind(
         "timeout",
         "that a test's timeout fired",
         "",
-        {"Timeout": r"Timeout \(\d[\d:.]*\)!|\+ Timeout \+|Failed: Timeout|\*\*\*Timeout", "Test timed out: ": ""},
+        {
+            "Timeout": r"Timeout \(\d[\d:.]*\)!|\+ Timeout \+|Failed: Timeout|\*\*\*Timeout|Timeout: Reached timeout",
+            "Test timed out": r"Test timed out(?:: | at )",
+        },
     ),
     RETRY_LOOP,
     JOB_ENDED,
 )
 
-_Sign = tuple[str, re.Pattern[str], Kind]
-_SIGNS = [(cue, re.compile(pattern), kind) for kind in KINDS for cue, pattern in kind.signs.items()]
+_Sign = tuple[crashes.Signs, Kind]
 # A command being echoed, or a test that passed, only mentions the message.
 _MENTION = re.compile(r"^\++ (?!.*\+ Timeout \+)|^\$ |^##\[group\]|::.*PASSED|PASSED.*::")
 
 
 def signs_in(block: str) -> list[_Sign]:
     """Those worth trying on each line of a block; usually none."""
-    return [sign for sign in _SIGNS if sign[0] in block]
+    return [({cue: pattern}, kind) for kind in KINDS for cue, pattern in kind.signs.items() if cue in block]
 
 
 class Causes:
@@ -163,11 +111,10 @@ class Causes:
     def take(self, number: int, text: str, signs: list[_Sign]) -> bool:
         """Returns whether this is the first line to say that the job was ended."""
         matched: dict[str, tuple[Kind, str]] = {}
-        for cue, pattern, kind in signs:
-            if (at := text.find(cue)) >= 0:
+        for sign, kind in signs:
+            if (at := crashes.find(text, sign)) is not None and not _MENTION.search(text[:MAX_TEXT]):
                 near = text if len(text) <= MAX_TEXT else text[max(at - 60, 0) : at + 120]
-                if pattern.search(text[max(at - 300, 0) : at + 300]) and not _MENTION.search(text[:MAX_TEXT]):
-                    matched.setdefault(kind.name, (kind, near))
+                matched.setdefault(kind.name, (kind, near))
         for kind, near in matched.values():
             if kind.name in self.found:
                 self.found[kind.name].count += 1

@@ -34,8 +34,11 @@ class CtestLog:
         elif " ] " in text and (mark := gtest.mark(text)):
             self._take_case(mark, ctest.speaker(text))
         elif "==] " in text:
+            if self._last_case and " ran." in text:
+                self._ledger.run_ended("gtest", text.partition("==] ")[2])
             self._last_case = ""
         elif "% tests passed" in text:
+            self._ledger.run_ended("ctest", text)
             self._count = ""
             self.close()
         elif text.startswith("Test project "):

@@ -56,7 +56,8 @@ class JuliaLog:
         for ended in _TERMINATED.finditer(text):
             if test := self._running.pop(int(ended[1] or ended[2]), None):
                 self._lose(test, int(ended[1] or ended[2]), CRASHED)
-        if self._active and _OVER.search(text):
+        if self._active and (over := _OVER.search(text)):
+            self._ledger.run_ended("Julia", text[over.start() :][:80])
             self._done, self._last_words, self._active = 0, {}, False
             self.close()
         elif "Test Summary:" in text:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
@@ -17,6 +18,7 @@ RECENT_LINES = 200
 RUNNING = "never finished"
 TIMED_OUT = "timed out"
 CRASHED = "crashed"
+ENDED = "was ended by gputop-tests"
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
@@ -35,6 +37,17 @@ class Started:
     place: str = ""
     # Only a stack named it, so a class or parameters may be missing from the name.
     from_stack: bool = False
+    # One more sentence about it, such as its dump's innermost frame.
+    remark: str = ""
+
+
+@dataclass(slots=True)
+class Totals:
+    """The lines with which a runner closes its run."""
+
+    runner: str
+    line: int
+    text: str
 
 
 @dataclass
@@ -47,6 +60,13 @@ class Ledger:
     progress_line: int = 0
     # The last command that a shell or the CI service echoed.
     step: str = ""
+    step_line: int = 0
+    # The last run's.
+    totals: Totals | None = None
+    # While a runner prints again what one of its tests printed, each line goes here and to no other reader.
+    diverted: Callable[[str], None] | None = None
+    # The monitor has ended a test. pytest may then print its dots anew, so they cannot be counted.
+    resumed: bool = False
     runners: dict[str, None] = field(default_factory=dict)
     unfinished: dict[str, Started] = field(default_factory=dict)
     # More tests were unfinished than the table holds.
@@ -67,6 +87,10 @@ class Ledger:
     def progress(self, runner: str) -> None:
         self.runners[runner] = None
         self.progress_line = self.line
+
+    def run_ended(self, runner: str, text: str) -> None:
+        self.progress(runner)
+        self.totals = Totals(runner, self.line, text[:MAX_TEXT].strip("= "))
 
     def never_finished(self, test: Started) -> None:
         self.overflowed |= put(self.unfinished, test.name, self.unfinished.get(test.name, test))

@@ -1,9 +1,10 @@
-"""Follow pytest's terminal output: dots, -q, -v and xdist."""
+"""Follow pytest's terminal output: dots, -q, -v, xdist and pytest-sugar."""
 
 from __future__ import annotations
 
 import re
 
+from gputop_tests.explain import sugar
 from gputop_tests.explain.dumps import Dump
 from gputop_tests.explain.ledger import CRASHED, MAX_TEXT, RUNNING, TIMED_OUT, Ledger, put
 from gputop_tests.explain.pytest_session import Session
@@ -34,9 +35,12 @@ _DOTS = re.compile(rf"(?:({_FILE})(?: |$))?([.sFExXR]*)")
 _GAUGE_LAST = re.compile(rf"{_GAUGE}$")
 _GAUGE_ANYWHERE = re.compile(_GAUGE)
 # What lands on an unfinished line of dots when the run is ended.
-_LAST_WORDS = re.compile(r"Timeout \(|\+{3}|Fatal Python|Terminated|Killed|Aborted|Segmentation|##\[|!{3}|\[gw|\^C")
+_LAST_WORDS = re.compile(
+    r"Timeout \(|\+{3}|Fatal Python|Terminated|Killed|Aborted|Segmentation|##\["
+    r"|!{3}|\[gw|\^C|-- Test timed out|Too long with"
+)
 _QUIET_COMMAND = re.compile(r"py\.?test\b.* (?:-[a-z]*q[a-z]*|--quiet)\b")
-_HEADING = re.compile(r"_+ (?:ERROR at \w+ of )?(.{1,1000}?) _+$")
+_HEADING = re.compile(r"[_\u2015]+ (?:ERROR at \w+ of )?(.{1,1000}?) [_\u2015]+$")
 _FAILED = re.compile(rf"(?:FAILED|ERROR) (?:\[[\d.]+s\] )?({_ID})")
 
 
@@ -52,12 +56,17 @@ class PytestLog:
         self._timed_out_headings: dict[str, None] = {}
         # A test id on the log's first line, which may be what is left of a longer line.
         self._doubtful = ""
+        # What a wrapper has put before every line of the session.
+        self._indent = ""
 
     def wants(self, block: str) -> bool:
         # A bare row of dots has nothing to look for.
         return True
 
     def take(self, text: str) -> None:
+        if "= test session starts =" in text:
+            self._indent = text[: len(text) - len(text.lstrip())]
+        text = text.removeprefix(self._indent)
         if self._dump is not None and self._dump.take(text):
             return
         if self._take_frame(text):
@@ -66,7 +75,12 @@ class PytestLog:
         if session is not None and session.reporting:
             self._take_report(text)
             return
-        known = ("::" in text and self._take_verbose(text)) or self._take_dots(text)
+        known = "%" in text and self._take_sugar(text)
+        if session is not None and session.sugar:
+            # It prints each failure's report at once.
+            self._take_report(text)
+        elif not known:
+            known = ("::" in text and self._take_verbose(text)) or self._take_dots(text)
         if not known and session is not None:
             self._take_other(session, text)
         if dump := Dump.opened_by(text):
@@ -94,18 +108,22 @@ class PytestLog:
         banner = _BANNER.match(text) if text[0] == "=" else None
         title = banner[1] if banner else text
         session = self._session
-        if banner and title == "test session starts":
+        is_sugar = text.startswith(sugar.OPENING)
+        if is_sugar or (banner and title == "test session starts"):
             # Ids with no result among them were only a listing.
             if session is not None and (session.whole or session.done):
                 self.close()
-            self._session = Session(whole=True, arguments=self._arguments())
+            self._session = Session(whole=True, arguments=self._arguments(), sugar=is_sugar)
             self._foreign_line = False
         elif session is None and _HEADER.match(text):
             # The banner was cut off.
             self._session = Session(whole=True)
             return False
-        elif " in " in title and _TOTALS.match(title) and (banner or session is not None or " passed" in title):
+        elif (" in " in title and _TOTALS.match(title) and (banner or session is not None or " passed" in title)) or (
+            session is not None and text[0] == "R" and sugar.TOTALS.match(text)
+        ):
             self._current().reporting = self._any_ended = True
+            self._ledger.run_ended("pytest", title)
             self.close()
         elif banner and _REPORTS.match(title):
             self._current().reporting = True
@@ -114,6 +132,23 @@ class PytestLog:
             return False
         else:
             return False
+        self._ledger.progress("pytest")
+        return True
+
+    def _take_sugar(self, text: str) -> bool:
+        row = sugar.row(text)
+        if row is None or not (row.is_sure or (self._session and self._session.sugar)):
+            return False
+        session = self._current()
+        session.sugar, session.percent = True, row.percent
+        session.done += 1
+        if "::" in row.name:
+            session.last_result = row.name[:MAX_TEXT]
+        elif row.name:
+            session.file = row.name
+        if not session.xdist:
+            session.dumps.clear()
+            self._dump = None
         self._ledger.progress("pytest")
         return True
 
@@ -226,7 +261,7 @@ class PytestLog:
             session.signal_timeout_s = None
 
     def _take_report(self, text: str) -> None:
-        if text[0] == "_" and (heading := _HEADING.match(text)):
+        if text[0] in "_\u2015" and (heading := _HEADING.match(text)):
             self._heading = heading[1]
         elif text[0] == "E" and "Failed: Timeout" in text:
             put(self._timed_out_headings, self._heading, None)

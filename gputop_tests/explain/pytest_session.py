@@ -18,6 +18,8 @@ class Session:
     arguments: list[str] = field(default_factory=list)
     root: str = ""
     xdist: bool = False
+    # pytest-sugar prints its output.
+    sugar: bool = False
     collected: int | None = None
     signal_timeout_s: float | None = None
     # Verbose output.
@@ -39,6 +41,11 @@ class Session:
     interrupted: bool = False
 
     def stopped_short(self, ledger: Ledger) -> None:
+        if self.sugar and self.collected and self.percent and abs(100 * self.done / self.collected - self.percent) >= 1:
+            # The log holds only the last state of each row.
+            self.done, self.rough = round(self.percent * self.collected / 100), self.collected > 100
+        elif ledger.resumed and self.dots:
+            self.whole, self.done, self.file, self.collected = False, 0, "", None
         running = list(self.running.values())
         if not self.xdist:
             running = running[-1:]
@@ -50,6 +57,7 @@ class Session:
             if test is not None:
                 test.fate = dump.fate
                 test.place = f"{self._relative(dump.file)}:{dump.line}" if dump.function else dump.own_place
+                test.remark = dump.remark
         for test in running:
             ledger.never_finished(test)
         if not running or running[0].from_stack:
@@ -73,17 +81,22 @@ class Session:
 
     def _position(self, named: bool) -> str:
         stopped = "crashed" if any(dump.fate == CRASHED for _, dump in self.dumps) and not self.xdist else "stopped"
-        stack = next((f" A stack dump shows {d.own_place}." for _, d in self.dumps[::-1] if d.own_place), "")
-        if self.whole and self.collected is None and not (self.dots or self.last_result):
-            return f"pytest {stopped} during collection, before any test began.{stack}"
+        if self.whole and self.collected is None and not (self.dots or self.done):
+            return f"pytest {stopped} during collection, before any test began."
         if self.percent == 100 or (self.collected and self.done == self.collected and not self.rough):
-            return f"pytest {stopped} after its last test, in a teardown or at exit, and printed no summary.{stack}"
+            return f"pytest {stopped} after its last test, in a teardown or at exit, and printed no summary."
+        if self.collected and not (self.dots or self.done):
+            return (
+                f"pytest {stopped} after collecting {plural(self.collected, 'test')}. Either none finished, "
+                "or a plugin printed the results in a format that explain does not know."
+            )
         sentences = [f"pytest {stopped}{self._count()}.", self._whereabouts()]
         if named and self.xdist and self.dots:
             sentences.append("Under xdist, dots do not show whether a test went on after its stack was dumped.")
-        elif not named:
-            hint = " Dots do not name the test; -v would." if self.dots else ""
-            sentences.append(f"{stack}{hint}".strip())
+        elif not named and self.dots:
+            sentences.append("Dots do not name the test; -v would.")
+        elif not named and self.sugar:
+            sentences.append("pytest-sugar names a test only once it has ended; -v with -p no:sugar names it first.")
         return " ".join(filter(None, sentences))
 
     def _count(self) -> str:
@@ -92,11 +105,12 @@ class Session:
             return f" with {about}{min(self.done, self.collected)} of {plural(self.collected, 'test')} finished"
         if self.percent is not None:
             return f" after reaching {self.percent}%"
-        return f" after {about}{plural(self.done, 'result')}"
+        return f" after {about}{plural(self.done, 'result')}" if self.done else ""
 
     def _whereabouts(self) -> str:
-        if self.xdist:
-            return f"The last result was for {self.last_result}." if self.last_result else ""
+        if self.xdist or self.sugar:
+            last = self.last_result or (self.sugar and self.file)
+            return f"The last result was for {last}." if last else ""
         if self.last_result:
             return (
                 f"The last result was for {self.last_result}, so it was in that test's teardown, "

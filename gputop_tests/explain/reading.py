@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -15,19 +16,15 @@ from gputop_tests.model.errors import UserError
 MAX_LINE = 64 * 1024
 BLOCK_BYTES = 128 * 1024
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _ARCHIVES = (
     (b"PK\x03\x04", "a zip archive", "unzip -p"),
     (b"\xfd7zXZ\x00", "compressed with xz", "xz -dc"),
     (b"\x28\xb5\x2f\xfd", "compressed with zstd", "zstd -dc"),
     (b"BZh91AY&SY", "compressed with bzip2", "bzip2 -dc"),
 )
-# A run of NULs counts once: a log that was truncated while open has a hole in it.
+# A log that was truncated while open begins with a hole, which reads as NULs.
+_HOLE = re.compile(rb"\A\x00{4,}")
+# A run of NULs counts once.
 _NOT_TEXT = re.compile(r"\x00+|[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 
 
@@ -81,11 +78,7 @@ class LogFile:
                 raise UserError(
                     f"{self._name} is a binary file, {what}. Unpack it first: {command} FILE | gputop-tests explain -"
                 )
-        encoding = next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), None)
-        if encoding is None:
-            even, odd, half = start[::2].count(0), start[1::2].count(0), len(start) // 2
-            wide = max(even, odd) > 0.6 * half and min(even, odd) < 0.1 * half
-            encoding = "utf-8" if not wide else "utf-16-be" if even > odd else "utf-16-le"
+        encoding = json.detect_encoding(_HOLE.sub(b"", start))
         sample = start.decode(encoding, "replace")
         if len(_NOT_TEXT.findall(sample)) > 1 + len(sample.replace("\0", "")) / 25 or set(sample) == {"\0"}:
             raise UserError(f"{self._name} is a binary file, not a log. Give the job's output as text, or gzipped.")

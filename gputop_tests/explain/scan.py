@@ -7,14 +7,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gputop_tests.explain import loops
+from gputop_tests.explain.bazel_log import BazelLog
 from gputop_tests.explain.causes import JOB_ENDED, Cause, Causes, signs_in
 from gputop_tests.explain.ctest_log import CtestLog
+from gputop_tests.explain.dumps import Dump, LastDump
 from gputop_tests.explain.julia_log import JuliaLog
 from gputop_tests.explain.ledger import MAX_TEXT, Ledger, Reader
+from gputop_tests.explain.lit_log import LitLog
+from gputop_tests.explain.monitor_log import MonitorLog
 from gputop_tests.explain.pytest_log import PytestLog
 from gputop_tests.explain.reading import LogFile
 from gputop_tests.explain.unittest_log import UnittestLog
 from gputop_tests.logformats.ci_prefixes import Line, Prefixes
+from gputop_tests.model import durations
 from gputop_tests.model.errors import UserError
 
 MIN_SILENCE_S = 10.0
@@ -22,6 +27,8 @@ SILENCES = 3
 
 # sh -x, GitLab and Buildkite, and GitHub Actions.
 _STEP = re.compile(r"(?:\+{1,2} |\$ |##\[group\]Run )(\S.*)")
+# CircleCI's own lines have no time, but this one says how long the silence was.
+_NO_OUTPUT = re.compile(r"Too long with no output \(exceeded ((?:\d{1,6}[hms]){1,3})\)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,19 +50,26 @@ class Findings:
     # The last line before the CI service ended the job, or else the log's last; None in an empty log.
     last_words: Line | None
     last_step: str
+    # What was printed from the last run's totals to that line, if no test or step began in between.
+    after_totals: list[str] | None
+    # The last stack dump, if no test began or ended after it.
+    dump: Dump | None
     damaged: bool
 
 
 class _Scan:
     def __init__(self) -> None:
         self.ledger = ledger = Ledger()
-        self.readers: list[Reader] = [PytestLog(ledger), CtestLog(ledger), JuliaLog(ledger), UnittestLog(ledger)]
+        self.monitor, self.dumps = MonitorLog(ledger), LastDump(ledger)
+        kinds = (PytestLog, CtestLog, JuliaLog, UnittestLog, LitLog, BazelLog)
+        self.readers: list[Reader] = [*(kind(ledger) for kind in kinds), self.dumps]
         self.causes = Causes()
         self.loops = loops.Loops(ledger)
         self.silences: list[Silence] = []
         self.timed = False
         self.last_words: Line | None = None
         self.last_step = ""
+        self.after_totals: list[str] | None = None
         self._last_s: float | None = None
 
     def take(self, lines: list[Line]) -> None:
@@ -63,9 +77,17 @@ class _Scan:
         signs = signs_in(block)
         loop_cues = [cue for cue in loops.CUES if cue in block]
         ledger, takers = self.ledger, [reader.take for reader in self.readers if reader.wants(block)]
+        has_ours = self.monitor.wants(block)
         for number, at_s, text in lines:
-            text = text.rstrip()
-            if at_s is not None:
+            ledger.line, text = number, text.rstrip()
+            # The monitor's lines are not the run's: they end no silence and make no loop.
+            if has_ours and not ledger.diverted and self.monitor.take(text):
+                if signs:
+                    self.causes.take(number, text, signs)
+                continue
+            if signs and (quiet := _NO_OUTPUT.search(text)):
+                self._silence(durations.seconds(quiet[1]), text)
+            elif at_s is not None:
                 self.timed = True
                 if self._last_s is not None and at_s - self._last_s >= MIN_SILENCE_S:
                     self._silence(at_s - self._last_s, text)
@@ -74,11 +96,10 @@ class _Scan:
                 self._last_s = at_s
             if not text:
                 continue
-            ledger.line = number
-            for take in takers:
+            for take in (ledger.diverted,) if ledger.diverted else takers:
                 take(text)
             if text[0] in "+$#" and (step := _STEP.match(text)):
-                ledger.step = step[1][:MAX_TEXT]
+                ledger.step, ledger.step_line = step[1][:MAX_TEXT], number
             if signs and self.causes.take(number, text, signs):
                 self.note_the_end()
             for cue in loop_cues:
@@ -91,6 +112,9 @@ class _Scan:
         self.loops.look_back()
         self.last_words = self.ledger.recent[-1] if self.ledger.recent else None
         self.last_step = self.ledger.step
+        ledger, totals = self.ledger, self.ledger.totals
+        if totals and max(ledger.progress_line, ledger.step_line) <= totals.line:
+            self.after_totals = [text for number, _, text in ledger.recent if number > totals.line]
 
     def _silence(self, seconds: float, after: str) -> None:
         if self.ledger.recent and (len(self.silences) < SILENCES or seconds > self.silences[-1].seconds):
@@ -108,6 +132,8 @@ def scan(log: LogFile) -> Findings:
         state.note_the_end()
     for reader in state.readers:
         reader.close()
+    # Last, since what it says of a test beats what the others have made out.
+    state.monitor.close()
     if loop := state.loops.cause(job_ended):
         state.causes.found[loop.kind.name] = loop
     return Findings(
@@ -117,6 +143,8 @@ def scan(log: LogFile) -> Findings:
         state.timed,
         state.last_words,
         state.last_step,
+        state.after_totals,
+        state.dumps.unanswered,
         log.damaged,
     )
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from gputop_tests.explain.aftermath import aftermath
 from gputop_tests.explain.causes import ABORT, JOB_ENDED, Cause
 from gputop_tests.explain.ledger import MAX_TESTS, RUNNING, Started, quoted
 from gputop_tests.explain.scan import Findings
@@ -50,12 +51,13 @@ def _unfinished(findings: Findings) -> list[Started]:
 
 def _sentences(findings: Findings) -> Iterator[str]:
     ledger, causes = findings.ledger, findings.causes
-    if findings.last_words is None and not causes:
+    if findings.last_words is None and not (causes or ledger.runners):
         yield "The log is empty, so it has no tests."
         return
     tests = _unfinished(findings)
     for test in tests[:_NAMED_IN_SUMMARY]:
         yield f"{test.name} {test.fate}{_whereabouts(test)}."
+        yield from filter(None, [test.remark])
     if more := tests[_NAMED_IN_SUMMARY:]:
         yield f"{plural(len(more), 'more test')} did not finish."
     if ledger.overflowed:
@@ -63,12 +65,16 @@ def _sentences(findings: Findings) -> Iterator[str]:
     if any(test.from_stack for test in tests):
         yield "A name taken from a stack dump lacks the test's class and parameters, if it has any."
     yield from ledger.stalls
+    if (dump := findings.dump) and not any(dump.innermost in test.remark for test in tests):
+        caller = f", called from {dump.own_place}" if dump.own_place not in ("", dump.innermost) else ""
+        yield f"The innermost frame of the last stack dump is {dump.innermost}{caller}."
     if not ledger.runners:
-        yield "The log shows no tests from pytest, unittest, ctest, gtest or Julia."
+        yield "The log shows no tests from pytest, unittest, ctest, gtest, lit, Bazel or Julia."
+        yield "If tests ran, explain does not know their format, and cannot tell whether they finished."
         if findings.last_words and re.fullmatch(r"\.[.sFExX]*", dots := findings.last_words[2]):
             yield f"If its last row of dots is from pytest -q, {plural(len(dots), 'test')} had finished."
-    elif not ledger.stopped_short:
-        yield "Every test that started also finished."
+    elif not ledger.stalls and not any(test.fate == RUNNING for test in tests):
+        yield from aftermath(findings)
     if not tests and ledger.failed:
         yield _failures(list(ledger.failed.values()))
     yield from _causes(causes)

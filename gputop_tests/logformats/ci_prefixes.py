@@ -20,9 +20,11 @@ _BROKEN_COLOUR = re.compile(r"(?:\^\[|[\u241b\ufffd]|\\e|\\x1[bB]|\\033)?\[\d[\d
 # "gh run view --log" puts the job and the step first.
 _JOB = re.compile(r"([^\t]{1,200})\t[^\t]{0,200}\t(?=\d{4}-)")
 _PREFIX = re.compile(
-    r"\[?(?:(?P<day>\d{4}-\d\d-\d\d)[T ])?(?P<clock>\d\d:\d\d:\d\d)(?P<fraction>[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?\]?"
+    # Bazel puts its time in round brackets. The `ts` command, as used on CircleCI, gives a month and no year.
+    r"[\[(]?(?:(?P<day>\d{4}-\d\d-\d\d)[T ]|(?P<month>[A-Z][a-z]{2} [ \d]\d ))?"
+    r"(?P<clock>\d\d:\d\d:\d\d)(?P<fraction>[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?[\])]?"
     # GitLab names the stream, and marks with + the rest of a line that it had begun.
-    r"(?: [0-9a-f]{2}[OE](?:(?P<continued>\+)| |$)|(?(day) |  ?)|$)"
+    r"(?: [0-9a-f]{2}[OE](?:(?P<continued>\+)| |$)|(?(day) |(?(month) |  ?))|$)"
 )
 # A Jenkins branch, a Docker Compose service or a Docker build step.
 _LABEL = re.compile(r"\[(?!gw\d)[A-Za-z][\w.=/-]{0,60}\] |[\w.-]{1,60}[-_]\d+ +\| |#\d+ \d+\.\d+ ")
@@ -61,7 +63,7 @@ class Prefixes:
             if "[0m" in text or "[0K" in text:
                 text = _BROKEN_COLOUR.sub("", text)
             if prefix := _PREFIX.match(text):
-                day, clock, fraction, continued = prefix.groups()
+                day, _, clock, fraction, continued = prefix.groups()
                 text = text[prefix.end() :]
                 if at_s is None:
                     at_s = self._seconds(day, clock, fraction)
@@ -72,6 +74,8 @@ class Prefixes:
                     continue
             if (text[:1] in "[#" or " | " in text) and (label := _LABEL.match(text)):
                 text = text[label.end() :]
+            if text[:1] == "(" and (bazels := _PREFIX.match(text)):
+                text = text[bazels.end() :]
             lines.append((self._number, at_s, text))
             if redrawn:
                 lines.extend((self._number, at_s, part) for part in redrawn)

@@ -30,7 +30,7 @@ class Result(NamedTuple):
 
 def total(line: str) -> int | None:
     """How many tests will run, if this is the line that opens a run."""
-    found = _HEADER.search(line)
+    found = _HEADER.match(line.lstrip())
     return int(found[1]) if found else None
 
 

@@ -4,6 +4,7 @@ import sys
 import pytest
 from harness import linux_only, wait_for
 from outside_runs import LIT, lit_suite, results, watch
+from saved_logs import explain
 
 pytestmark = [linux_only, pytest.mark.skipif(not importlib.util.find_spec("lit"), reason="needs lit")]
 
@@ -34,6 +35,7 @@ def test_a_kill_fails_one_test_and_lit_goes_on_under_either_shell(project):
     ]
     assert project.junit() == sorted(2 * [("a.test", "failure"), ("b.test", "failure"), ("c.test", "passed")])
     assert project.first("collected")["tests"] == 6
+    assert sorted(explain(project.read("log.err"))["tests"]) == ["inner :: a.test", "outer :: a.test"]
     wait_for(lambda: not project.survivors(), project.survivors)
 
 

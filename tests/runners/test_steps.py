@@ -36,17 +36,17 @@ def as_from_a_terminal():
     ("command", "words"),
     [
         ([sys.executable, "pool.py", "fork", "true", f"{STUCK}; touch after", "true"], "[0, -9, 0]"),
-        (["sh", "-c", f"true & ({STUCK}; touch after) & wait; echo went on"], "went on"),
+        (["bash", "-c", f"true & ({STUCK}; touch after) & wait; echo went on"], "went on"),
         (["ninja", "-k0", "-j2"], "FAILED: "),
     ],
-    ids=["pool", "sh", "ninja"],
+    ids=["pool", "bash", "ninja"],
 )
 def test_only_the_stuck_step_is_ended(project, command, words):
     if not shutil.which(command[0]):
         pytest.skip(f"needs {command[0]}")
     project.write("pool.py", POOL)
     project.write("build.ninja", f"rule step\n  command = {STUCK}; touch after\nbuild stuck: step\n")
-    assert project.finish(project.watch(*command, options=["--on-hang=kill"])) == 1
+    assert project.finish(project.watch(*command, options=["--on-hang=kill"], preexec_fn=as_from_a_terminal)) == 1
     assert words in project.read("log.out")
     assert not (project.folder / "after").exists()
     (kill,) = project.events("kill")

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import re
-
+from gputop_tests.logformats.faulthandler import ThreadLine, parse_line
 from gputop_tests.model.stacks import Frame, ThreadStack
 from gputop_tests.sources.stacks.source_code import python_stack
-
-_THREAD = re.compile(
-    r"^(Current thread|Thread) (0x[0-9a-f]+)(?: \[.*\])? \(most recent call first\):\r?$", re.MULTILINE
-)
-_FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}) in (.*?)\r?$', re.MULTILINE)
 
 
 def parse_stacks(pid: int, text: str) -> tuple[ThreadStack, ...]:
     """The main thread comes first. It alone has an id, since faulthandler prints no kernel ids."""
-    parts = _THREAD.split(text)
+    threads: list[tuple[ThreadLine, list[Frame]]] = []
+    for line in filter(None, map(parse_line, text.split("\n"))):
+        if isinstance(line, ThreadLine):
+            threads.append((line, []))
+        elif threads and not line.outermost_first:
+            threads[-1][1].append(line.frame)
     stacks: list[ThreadStack] = []
     # faulthandler lists the newest thread first.
-    for header, address, body in reversed(list(zip(parts[1::3], parts[2::3], parts[3::3], strict=True))):
-        frames = [Frame(function, file, int(line)) for file, line, function in _FRAME.findall(body)]
-        tid, name = (None, f"thread {address}") if stacks else (pid, "MainThread")
-        stacks.append(python_stack(pid, tid, name, frames, running=header == "Current thread"))
+    for thread, frames in reversed(threads):
+        if thread.address:
+            tid, name = (None, f"thread {thread.address}") if stacks else (pid, "MainThread")
+            stacks.append(python_stack(pid, tid, name, frames, running=thread.is_current))
     return tuple(stacks)
