@@ -51,3 +51,13 @@ def test_after_an_attach_a_lit_that_does_not_name_its_tests_is_read_from_its_sta
     assert finish() == 1
     assert [kill["test"] for kill in project.events("kill")] == [f"suite/{'deep' * 40}/a.test"]
     assert project.junit() == [("a.test", "failure"), ("z.test", "passed")]
+
+
+def test_a_daemon_that_holds_a_tests_output_is_ended_in_its_place(project):
+    project.write("stuck.py", STUCK)
+    lit_suite(project, "suite", "ShTest()")
+    project.write("suite/a.test", f"RUN: sh -c '{sys.executable} %S/../stuck.py %S/../ready &'\n")
+    _, finish = watch(project, "run", [*LIT, "suite"], "ready", hang_after=2)
+    assert finish() == 1
+    assert len(project.events("kill")) == 1
+    assert "Testing Time" in project.read("log.out")

@@ -99,11 +99,20 @@ class LitRunner(Runner):
     def step_to_end(
         self, job: Job, tree: ProcessTree, family: Collection[int], awaited: Sequence[int]
     ) -> Collection[int]:
-        below = set() if job.coordinator else set(family) - {job.pid}
-        # If a command has survived SIGKILL, there is nothing left to end but the process that waits for it.
-        fresh = {pid for pid in below if tree.parents.get(pid) not in below} - self._ended
-        self._ended |= fresh
-        return fresh
+        if job.coordinator:
+            return ()
+        below = set(family) - {job.pid}
+        commands = {pid for pid in below if tree.parents.get(pid) not in below}
+        # A daemon that holds the test's output may have lost its parent before either was seen.
+        orphans = {pid for pid in awaited if pid in tree.parents and tree.parents[pid] not in tree.parents} - {
+            tree.root
+        }
+        for candidates in (commands, orphans, set(procfs.children(job.pid))):
+            if fresh := candidates - self._ended:
+                self._ended |= fresh
+                return fresh
+        # What it waits for has survived SIGKILL, so only the worker itself is left to end.
+        return ()
 
     def forget(self, job: Job) -> None:
         for run in self._runs.values():
