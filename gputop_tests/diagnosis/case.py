@@ -8,6 +8,7 @@ from enum import Enum
 
 from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.diagnosis.trails import Trail, Trails
+from gputop_tests.model.clues import Clues, Task
 from gputop_tests.model.gpus import GpuUse
 from gputop_tests.model.processes import Process, Scene, Thread
 from gputop_tests.model.stacks import Frame
@@ -50,6 +51,8 @@ class Case:
     runner_has_alarm: bool = False
     # Something that a background thread waits for has been working.
     bystander_works: bool = False
+    # They are gathered once it has been found stuck, and no grade depends on them.
+    clues: Clues = field(default_factory=Clues)
 
     @property
     def family_processes(self) -> list[Process]:
@@ -93,6 +96,9 @@ class Finding:
     # Processes beyond the family whose work is the family's progress, and those whose work only might be.
     dependencies: frozenset[int] = frozenset()
     bystanders: frozenset[int] = frozenset()
+    # The family's thread whose loop the test is stuck in, if there is one.
+    poller: int = 0
+    tasks: tuple[Task, ...] = ()
 
     @property
     def certain(self) -> bool:

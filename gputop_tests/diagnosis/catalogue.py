@@ -21,7 +21,6 @@ class Role(Enum):
     RENEWED_WAIT = auto()
     # What it reads is a child's log, which is not progress.
     COLLECTS_OUTPUT = auto()
-    POLLS_A_LOCK = auto()
 
 
 class Row(NamedTuple):
@@ -91,7 +90,6 @@ ROWS = (
     ),
     Row(Role.RENEWED_WAIT, "fsspec/asyn.py", callers=("fsspec/asyn.py:sync",)),
     Row(Role.COLLECTS_OUTPUT, "CPython Lib/subprocess.py", callers=("subprocess.py:*communicate",)),
-    Row(Role.POLLS_A_LOCK, "their acquire loops", callers=("filelock/*", "torch/utils/file_baton.py:wait")),
 )
 
 # An event loop is known by the package that started it. An idle dask cluster's loops use 4 to 7% of a core each.

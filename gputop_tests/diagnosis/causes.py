@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gputop_tests.diagnosis import collectives
+from gputop_tests.diagnosis import collectives, forks
 from gputop_tests.diagnosis.case import Case
 from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.diagnosis.situation import Situation
@@ -46,13 +46,13 @@ def kind_of_hang(seen: Situation) -> Kind:
         return Kind.GPU_DRIVER
     if len(lock_takers(seen)) > 1:
         return Kind.LOCK_ORDER
-    if lost_in_a_fork(seen):
+    if lost_in_a_fork(seen) or ((fork := forks.from_threads(seen)) and fork.child.wait.call is Call.FUTEX):
         return Kind.FORK_LOCK
     lead_stack = graph.stack(chain.awaited[0])
     inner = [(frame.file, frame.function) for frame in lead_stack.frames[:4]] if lead_stack else []
     if ("threading.py", "_shutdown") in inner:
         return Kind.EXIT_THREAD
-    if not chain.steps and any(file == "multiprocessing/pool.py" for file, _ in inner):
+    if not chain.steps and any(file == "multiprocessing/pool.py" for file, _ in inner) and _pool_is_idle(seen):
         return Kind.IDLE_POOL
     is_stray = end.pid != case.pid and case.scene.processes[end.pid].parent not in case.family
     if things[-1:] == [Thing.PIPE_DATA] and is_stray:
@@ -84,6 +84,13 @@ def lost_in_a_fork(seen: Situation) -> Thread | None:
             if is_fork and for_a_thread and thread.wait.call is Call.FUTEX and not thread.wait.awaited:
                 return thread
     return None
+
+
+def _pool_is_idle(seen: Situation) -> bool:
+    """Its workers may be threads. One whose stack was not read may be in a task."""
+    workers = [each for each in family_stacks(seen.case) if each.is_inside("multiprocessing/pool.py", "worker")]
+    all_read = not any(each.stacks_failed for each in seen.case.family_processes)
+    return all_read and not any(map(forks.runs_a_task, workers))
 
 
 def _takes_lock(seen: Situation, thread: Thread) -> bool:

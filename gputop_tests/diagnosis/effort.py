@@ -97,6 +97,8 @@ def shows_plain_work(case: Case) -> bool:
 
 def need_registers(case: Case) -> list[Thread]:
     """The threads for which nothing else is left to tell a spin from a tight computation."""
+    if not any(each.motion for each in case.scene.threads.values()):
+        return []
     found = account(case)
     threads = (case.scene.threads[tid] for tid, each in found.efforts.items() if each is Effort.UNSURE)
     unsure = [each for each in threads if each.motion and _changes(case, case.scene.processes[each.pid], each) == 0]

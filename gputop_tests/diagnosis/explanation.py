@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import islice
 
-from gputop_tests.diagnosis import causes, collectives
+from gputop_tests.diagnosis import causes, clue_phrases, collectives, forks, hints
 from gputop_tests.diagnosis.case import Finding, Grade, Level
-from gputop_tests.diagnosis.catalogue import Role
 from gputop_tests.diagnosis.effort import Effort
 from gputop_tests.diagnosis.gpu import GpuActivity, activity, describe
 from gputop_tests.diagnosis.kinds import Kind
@@ -19,8 +18,9 @@ from gputop_tests.diagnosis.roles import CHORES, pattern_for
 from gputop_tests.diagnosis.rules import Ruling
 from gputop_tests.diagnosis.situation import Situation
 from gputop_tests.diagnosis.waits import Chain
+from gputop_tests.model.clues import Death
 from gputop_tests.model.processes import Call, Thing, Thread
-from gputop_tests.model.text import duration, one_line, plural
+from gputop_tests.model.text import duration, one_line, plural, shorten
 
 _STATES = {
     Kind.DEBUGGER: "is stopped in a debugger",
@@ -28,7 +28,6 @@ _STATES = {
     Kind.OUTPUT_BLOCKED: "is held up because nothing is reading the run's output",
 }
 _POLLING = (Kind.POLL_LOOP, Kind.RETRY_LOOP)
-_STALE_LOCK = "If a killed build left that lock file behind, delete it."
 
 
 def explain(seen: Situation, finding: Finding, ruling: Ruling) -> Finding:
@@ -45,11 +44,19 @@ def explain(seen: Situation, finding: Finding, ruling: Ruling) -> Finding:
         clauses = [_STATES[kind]]
     elif kind is Kind.COLLECTIVE_MISMATCH:
         clauses = [f"waits for ranks that are in different calls: {collectives.differ(causes.family_stacks(case))}"]
-    asides = [*_asides(seen, finding, about, say), *_obstacle(seen, finding, ruling, say)]
-    sentences = [
-        f"{say.subject(lead)} {', which '.join(clauses)}.",
-        *(f"{each[0].upper()}{each[1:]}." for each in asides),
+    is_stuck = finding.level in (Level.HANG, Level.SUSPECT)
+    leads_elsewhere = any(step.awaited for step in chain.steps)
+    deaths = [] if finding.certain and chain.is_cycle else clue_phrases.telling_deaths(case, leads_elsewhere)
+    fork = forks.from_threads(seen) if is_stuck else None
+    asides = [
+        *_coroutines(say),
+        *map(clue_phrases.death, deaths),
+        *_asides(seen, finding, about, say),
+        *([_fork(fork, say)] if fork else []),
+        *clue_phrases.other_tasks(case, say.awaiting),
+        *_obstacle(seen, finding, ruling, say),
     ]
+    sentences = [f"{say.subject(lead)} {', which '.join(clauses)}.", *map(_sentence, asides)]
 
     readings = list(case.gpus)
     if kind.value.startswith("gpu-") and kind is not Kind.GPU_DRIVER:
@@ -57,22 +64,46 @@ def explain(seen: Situation, finding: Finding, ruling: Ruling) -> Finding:
         readings = restless or list(filter(None, [case.restless_gpu]))
     gpus = [describe(use) for use in readings[:2]] + [f"and {len(readings) - 2} more GPUs"] * (len(readings) > 2)
     quiet = duration(case.quiet_s)
-    if finding.level in (Level.HANG, Level.SUSPECT):
+    if is_stuck:
         progress = "No progress" if finding.level is Level.HANG else "No visible progress"
         sentences.append(f"{', '.join([f'{progress} for {quiet}', *gpus])}.")
     if finding.level is Level.SUSPECT and finding.grade is Grade.STIRRING:
         sentences.append(f"It becomes a hang after {duration(case.patience_s)} without progress.")
-    places = [stack.own_frame for thread in (lead, about) if (stack := graph.stack(thread)) and stack.own_frame]
+    pollers = (each for each in (about, *chain.awaited) if seen.wakes(each) and each.pid in case.family)
     return replace(
         finding,
         summary=one_line(" ".join(sentences), 1500),
         headline=", ".join([f"{kind.label or say.label(chain)} for {quiet}", *gpus]),
         wait=say.label(chain).removesuffix(" wait"),
-        facts=(*_facts(seen, finding, say), *(f"{describe(use)}." for use in case.gpus)),
+        facts=(
+            *map(_sentence, clue_phrases.other_deaths(case, deaths)),
+            *_facts(seen, finding, say),
+            *(f"{describe(use)}." for use in case.gpus),
+        ),
         chain=(*_links(chain, say, end_state), *(f"beside {each}" for each in gpus if "gpu" in kind.value)),
-        remedy=_remedy(seen, finding, ruling),
-        place=places[0] if places else None,
+        remedy=_remedy_for_cause(seen, finding, say, fork) or _remedy(seen, finding, ruling, deaths),
+        place=say.place(lead) or say.place(about),
+        poller=next((each.tid for each in pollers if each in chain.awaited or graph.in_own_code(each)), 0),
+        tasks=case.clues.tasks,
     )
+
+
+def _sentence(phrase: str) -> str:
+    return f"{phrase[0].upper()}{phrase[1:]}."
+
+
+def _coroutines(say: Phrases) -> list[str]:
+    line = say.awaiting[0].own_frame if say.awaiting else None
+    phrases = [f'its coroutine stands at "{shorten(line.source, 80)}"'] if line and line.source else []
+    if awaited := say.awaiting[1 if line else 0 :][:3]:
+        phrases.append(f"it awaits {', which awaits '.join(map(clue_phrases.task, awaited))}")
+    return phrases
+
+
+def _fork(fork: forks.Fork, say: Phrases) -> str:
+    first, more = say.who(fork.left_behind[0], brief=True), len(fork.left_behind) - 1
+    threads = f"{first} and {more} more" if more else first
+    return f"{say.who(fork.child, brief=True)} was forked while its parent had {threads}, and a fork copies no threads"
 
 
 def _asides(seen: Situation, finding: Finding, about: Thread, say: Phrases) -> list[str]:
@@ -105,7 +136,7 @@ def _asides(seen: Situation, finding: Finding, about: Thread, say: Phrases) -> l
         # A pool's task or another rank, to which no wait could be followed.
         children = (each for each in seen.threads if each.pid in case.family and each.pid != case.pid)
         asides += of(each for each in children if seen.graph.in_own_code(each) and each.wait.call is not Call.DEVICE)
-    if kind in _POLLING and about is seen.lead:
+    if kind in _POLLING and about is seen.lead and not case.clues.retry:
         asides += [f"{each.name} is held open by pid {each.pids[0]}" for each in case.scene.lock_files[:2]]
     return list(dict.fromkeys(asides))
 
@@ -128,10 +159,24 @@ def _obstacle(seen: Situation, finding: Finding, ruling: Ruling, say: Phrases) -
     return [f"{say.who(about)} {clause}, {outlook} the wait"]
 
 
-def _remedy(seen: Situation, finding: Finding, ruling: Ruling) -> str | None:
+def _remedy_for_cause(seen: Situation, finding: Finding, say: Phrases, fork: forks.Fork | None) -> str | None:
+    """Where more is known than the kind says."""
+    case, retry = seen.case, seen.case.clues.retry
+    if finding.certain or finding.level not in (Level.HANG, Level.SUSPECT):
+        return None
+    if retry and (remedy := clue_phrases.retry_remedy(retry, case.scene.threads[retry.tid].pid)):
+        return remedy
+    if fork or (finding.level is Level.SUSPECT and causes.lost_in_a_fork(seen)):
+        gpu_advice = finding.kind.remedy if "gpu" in finding.kind.value else None
+        return " ".join(filter(None, [gpu_advice, Kind.FORK_LOCK.remedy]))
+    return clue_phrases.task_remedy(case) if say.awaiting else None
+
+
+def _remedy(seen: Situation, finding: Finding, ruling: Ruling, deaths: list[Death]) -> str | None:
     about, kind = ruling.about, finding.kind
-    if finding.level is Level.SUSPECT and causes.lost_in_a_fork(seen):
-        return Kind.FORK_LOCK.remedy
+    stacks = filter(None, (seen.graph.stack(each) for each in seen.chain.awaited if each.pid in seen.case.family))
+    if not kind.remedy and (advice := clue_phrases.death_remedy(deaths) or hints.advice_for(stacks)):
+        return advice
     if (
         kind in (Kind.WAKING_THREAD, Kind.OPEN_DOOR)
         and about in seen.chain.background
@@ -142,8 +187,6 @@ def _remedy(seen: Situation, finding: Finding, ruling: Ruling) -> str | None:
             f"If that thread never ends a test's wait, --housekeeping {shlex.quote(pattern)} "
             f"makes this a hang after {duration(seen.case.hang_after_s)}."
         )
-    if kind in _POLLING and seen.graph.role(about) is Role.POLLS_A_LOCK:
-        return Kind.FILE_LOCK.remedy if seen.case.scene.lock_files else _STALE_LOCK
     things = {step.awaited.thing for step in seen.chain.steps if step.awaited}
     return None if kind is Kind.DEADLOCK and things.isdisjoint((Thing.MUTEX, Thing.FILE_LOCK)) else kind.remedy
 
@@ -151,7 +194,8 @@ def _remedy(seen: Situation, finding: Finding, ruling: Ruling) -> str | None:
 def _links(chain: Chain, say: Phrases, end_state: str) -> tuple[str, ...]:
     links = [f"{say.who(step.waiter)} {say.step(step, brief=True)}" for step in chain.steps]
     if chain.is_cycle:
-        return (*links, "The chain is a cycle.")
+        others = "The chain leads back to itself, but something outside it could still end one of these waits."
+        return (*links, "The chain is a cycle." if chain.is_closed else others)
     return (*links, f"{say.who(chain.end)} {end_state}")
 
 

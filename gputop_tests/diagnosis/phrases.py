@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from itertools import takewhile
+
+from gputop_tests.diagnosis import clue_phrases
 from gputop_tests.diagnosis.case import Case
+from gputop_tests.diagnosis.catalogue import Role
 from gputop_tests.diagnosis.effort import device_wait
 from gputop_tests.diagnosis.waits import Chain, Step, WaitGraph
 from gputop_tests.model.processes import INTERPRETER, Awaited, Call, Thing, Thread
+from gputop_tests.model.stacks import Frame
 from gputop_tests.model.text import duration, location, plural, shorten
 
 _STATES = {
@@ -15,8 +21,8 @@ _STATES = {
     Call.DEBUGGER: "is held by a debugger",
     Call.FIFO_OPEN: "is blocked opening a FIFO whose other end nobody has opened",
     Call.SIGNAL: "is idle, waiting for a signal",
-    Call.CONNECT: "is connecting",
 }
+_RENEWING = (Role.RENEWED_WAIT, Role.LIVENESS_POLL)
 _PIPE_CALLS, _PIPES = (Call.READ, Call.WRITE, Call.POLL), (Thing.PIPE_DATA, Thing.PIPE_ROOM)
 _UNANSWERED = {
     Thing.REMOTE: "waits for {name}, on another machine",
@@ -40,6 +46,13 @@ class Phrases:
     def __init__(self, case: Case, graph: WaitGraph) -> None:
         self._case = case
         self._graph = graph
+        # While the test's thread runs an event loop, its coroutines are what waits.
+        self.awaiting = clue_phrases.awaiting(case) if graph.lead and self._runs_loop(graph.lead) else []
+
+    def place(self, thread: Thread) -> Frame | None:
+        stack = self._graph.stack(thread)
+        awaits = self.awaiting[0].own_frame if self.awaiting and thread is self._graph.lead else None
+        return awaits or (stack.own_frame if stack else None)
 
     def subject(self, lead: Thread) -> str:
         case = self._case
@@ -89,6 +102,8 @@ class Phrases:
         match awaited.thing:
             case Thing.MUTEX:
                 holder = "that it holds itself" if step.target is step.waiter else f"held by {target}"
+                if step.target is not step.waiter and self._with_gil(step.waiter):
+                    return f"holds the GIL and waits for a mutex {holder}"
                 return f"waits for a mutex {holder}{self._with_gil(step.waiter)}"
             case Thing.PIPE_DATA:
                 return f"waits on {awaited.name or 'a pipe'} that {only}{target} could write to"
@@ -103,13 +118,20 @@ class Phrases:
         return f"waits{', uninterruptibly,' * step.waiter.uninterruptible} for {target}"
 
     def state(self, thread: Thread, polling: bool = False) -> str:
-        wait = thread.wait
+        wait, retry = thread.wait, self._case.clues.retry
+        if retry and retry.tid == thread.tid:
+            return clue_phrases.retry(retry, thread.pid)
         if polling:
             stack = self._graph.stack(thread)
             loop = f" ({stack.loop})" if stack and stack.loop and thread.pid in self._case.family else ""
             if wait.call in (Call.SLEEP, Call.RUNNING):
                 return f"sleeps and retries in a loop{loop}"
             return f"keeps waking from its {wait.call.value} with almost nothing to do{loop}"
+        if wait.call is Call.CONNECT:
+            address = next((each.name for each in wait.awaited if each.name), "a socket")
+            return f"is blocked connecting to {address}, which has neither accepted nor refused"
+        if self._has_the_tests_request(thread):
+            return "has accepted the connection, and is idle in its event loop without having answered"
         if unanswered := next(filter(None, map(_unanswered, wait.awaited)), None):
             return unanswered
         if wait.call is Call.UNKNOWN:
@@ -129,11 +151,16 @@ class Phrases:
             return f"is asleep{self._time_left(thread, ' for up to {} more')}"
         kernel = f" ({wait.kernel})" if wait.kernel and wait.call in (Call.GPU, Call.DISK) else ""
         name = "an event loop with nothing to do" if wait.call is Call.EVENT_LOOP else _a(wait.call.value)
-        return f"is in {name}{kernel}{self._timeout(thread)}{self._inside(thread)}{self._with_gil(thread)}"
+        inside = self._inside(thread) or (self._own_line(thread) if wait.call is Call.FUTEX else "")
+        return f"is in {name}{kernel}{self._timeout(thread)}{inside}{self._with_gil(thread)}"
 
     def spin(self, thread: Thread) -> str:
-        share = self._case.trail(thread).rates.cpu
-        return f"burns {share:.0%} of a core while its memory and I/O stand still, which may be a spin or a computation"
+        share, stack = self._case.trail(thread).rates.cpu, self._graph.stack(thread)
+        if self._case.clues.retry and self._case.clues.retry.tid == thread.tid:
+            return f"burns {share:.0%} of a core as it {self.state(thread)}"
+        loop = f" ({stack.loop})" if stack and stack.loop and thread.pid in self._case.family else ""
+        still = "while its memory and I/O stand still, which may be a spin or a computation"
+        return f"burns {share:.0%} of a core{loop} {still}"
 
     def stirring(self, thread: Thread) -> str:
         trail = self._case.trail(thread)
@@ -156,12 +183,33 @@ class Phrases:
 
     def _at(self, thread: Thread) -> str:
         """Another program's files are not ours to put in a public log."""
+        place = self.place(thread)
+        known = thread.pid in self._case.family and (self._graph.in_own_code(thread) or thread is self._graph.lead)
+        return f" at {location(place)}" if known and place else ""
+
+    def _runs_loop(self, thread: Thread) -> bool:
+        """A coroutine that blocks the loop is on the thread's stack, like any function."""
         stack = self._graph.stack(thread)
-        known = stack and thread.pid in self._case.family and self._graph.in_own_code(thread)
-        return f" at {location(stack.own_frame)}" if known and stack and stack.own_frame else ""
+        inner = [each.file for each in takewhile(lambda each: not each.own, stack.frames if stack else ())]
+        return any(file.startswith("asyncio/") for file in inner)
+
+    def _has_the_tests_request(self, thread: Thread) -> bool:
+        lead = self._graph.lead
+        asked = {each.name for each in lead.wait.awaited if thread.pid in each.pids} if lead else set()
+        listens = any(each.thing is Thing.LISTENER and each.name in asked for each in thread.wait.awaited)
+        accepted = any(each.thing is Thing.SOCKET and self._case.pid in each.pids for each in thread.wait.awaited)
+        return thread.wait.call is Call.EVENT_LOOP and thread.pid != self._case.pid and listens and accepted
+
+    def _own_line(self, thread: Thread) -> str:
+        """A native call has no frame to name it, but the user's line does."""
+        stack = self._graph.stack(thread)
+        line = stack.frames[0] if stack and stack.frames and thread.pid in self._case.family else None
+        return f', on the line "{shorten(line.source, 80)}"' if line and line.own and line.source else ""
 
     def _inside(self, thread: Thread) -> str:
         """The library call that the user's code made, past any decorators."""
+        if self.awaiting and thread is self._graph.lead:
+            return ""
         stack = self._graph.stack(thread)
         frames = stack.frames_since_fork if stack and thread.pid in self._case.family else ()
         depth = next((index for index, frame in enumerate(frames) if frame.own), 0)
@@ -173,11 +221,14 @@ class Phrases:
         return ", while holding the GIL" if stack and stack.owns_gil else ""
 
     def _timeout(self, thread: Thread) -> str:
-        if thread.wait.timed and self._case.trail(thread).looping:
+        trail = self._case.trail(thread)
+        if thread.wait.timed and (trail.looping or self._graph.role(thread) in _RENEWING):
             return " that keeps timing out and being made again"
         if thread.wait.timed is False and thread.wait.call in (Call.FUTEX, Call.POLL):
             return " with no timeout"
-        return self._time_left(thread, " that times out within {}")
+        # It is still stuck after all that time, so a wait this short has been made again, or is about to be.
+        is_short = (trail.expires_s or math.inf) - self._case.scene.at_s < self._case.hang_after_s <= self._case.quiet_s
+        return " with a short timeout" if is_short else self._time_left(thread, " that times out within {}")
 
     def _time_left(self, thread: Thread, form: str) -> str:
         expires_s = self._case.trail(thread).expires_s

@@ -26,7 +26,7 @@ def role_of(case: Case, thread: Thread) -> Role | None:
         role = _listed("", "", f"{caller.file}:{caller.function.rpartition('.')[2]}" if caller else "")
     if thread.tid == case.tid:
         return None if role in CHORES else role
-    if _is_runners(case, thread, stack) or any(_is_named(each, thread, stack) for each in case.housekeeping):
+    if is_runners(case, thread, stack) or any(_is_named(each, thread, stack) for each in case.housekeeping):
         return Role.HOUSEKEEPING
     if stack and stack.only_beats:
         return Role.HOUSEKEEPING
@@ -76,7 +76,7 @@ def _runs_callback(thread: Thread) -> bool:
     return is_foreign or thread.wait.call is Call.SLEEP
 
 
-def _is_runners(case: Case, thread: Thread, stack: ThreadStack | None) -> bool:
+def is_runners(case: Case, thread: Thread, stack: ThreadStack | None) -> bool:
     """It carries the runner's messages, or enforces its timeout."""
     if thread.pid != case.pid:
         return False

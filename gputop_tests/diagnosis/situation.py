@@ -13,8 +13,8 @@ from gputop_tests.model.processes import Call, Thread, Wait
 
 
 class Situation:
-    def __init__(self, case: Case) -> None:
-        self.account = effort.account(case)
+    def __init__(self, case: Case, account: effort.Account | None = None) -> None:
+        self.account = account or effort.account(case)
         self.case = _with_device_waits(case, self.account)
         self.graph = WaitGraph(self.case)
         lead = self.graph.lead

@@ -7,6 +7,7 @@ from dataclasses import replace
 from gputop_tests.diagnosis import explanation, rules
 from gputop_tests.diagnosis.case import Case, Finding, Grade, Level
 from gputop_tests.diagnosis.catalogue import Role
+from gputop_tests.diagnosis.effort import Account
 from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.diagnosis.situation import Situation
 from gputop_tests.diagnosis.waits import awaited_pids
@@ -22,10 +23,11 @@ _LEVELS = {
 }
 
 
-def diagnose(case: Case) -> Finding:
+def diagnose(case: Case, account: Account | None = None) -> Finding:
+    """``account`` is the case's own, if the caller has worked it out already."""
     if case.pid not in case.scene.processes:
         return Finding(Grade.TOO_EARLY, Level.WAITING, Kind.UNSEEN)
-    seen = Situation(case)
+    seen = Situation(case, account)
     grade, ruling = next((grade, ruling) for grade, rule in rules.RULES if (ruling := rule(seen)))
     finding = Finding(grade, _LEVELS[grade], ruling.kind)
     if grade is Grade.STIRRING and case.quiet_s >= case.patience_s:

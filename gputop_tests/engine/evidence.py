@@ -19,6 +19,7 @@ from gputop_tests.engine import actions
 from gputop_tests.engine.observer import Observer
 from gputop_tests.engine.run import Run
 from gputop_tests.engine.watch import Watch
+from gputop_tests.model.clues import Task
 from gputop_tests.model.processes import Call, Process, Scene
 from gputop_tests.model.render import stack_text
 from gputop_tests.model.stacks import StackGroup, ThreadStack
@@ -30,6 +31,8 @@ from gputop_tests.sources.stacks.tools import StackError
 
 NATIVE_BUDGET_S, TOOL_TIMEOUT_S = 15.0, 8.0
 OUTPUT_LINES = 30
+# Stands for the thread of an asyncio task, which has none.
+_NO_THREAD = -(2**31)
 
 
 class Care(Enum):
@@ -64,7 +67,7 @@ def quick(watch: Watch, scene: Scene, finding: Finding) -> Evidence:
     if not found.get(watch.job.pid) and watch.inspection.stacks and watch.inspection.stacks_test is watch.tests.running:
         found[watch.job.pid] = watch.inspection.stacks
         evidence.notes.append(f"The stack is from {duration(time.monotonic() - watch.inspection.stacks_at)} earlier.")
-    evidence.groups = _group(watch, scene, found)
+    evidence.groups = _group(watch, scene, found, finding.tasks)
     return evidence
 
 
@@ -89,7 +92,7 @@ def thorough(
         evidence.notes += earlier.notes
         evidence.groups = earlier.groups
     else:
-        evidence.groups = _group(watch, scene, found)
+        evidence.groups = _group(watch, scene, found, finding.tasks)
     with contextlib.suppress(psutil.Error, OSError, KeyError):
         with contextlib.closing(LiveEnvironment(watch.job.pid)) as live:
             variables = live.read() or handles[watch.job.pid].environ()
@@ -166,14 +169,17 @@ def _native_stacks(process: Process, notes: list[str]) -> tuple[ThreadStack, ...
     return (*redone.values(), *(stack for stack in python if stack.tid not in redone), *rest)
 
 
-def _group(watch: Watch, scene: Scene, found: Mapping[int, Sequence[ThreadStack]]) -> tuple[StackGroup, ...]:
+def _group(
+    watch: Watch, scene: Scene, found: Mapping[int, Sequence[ThreadStack]], tasks: Sequence[Task]
+) -> tuple[StackGroup, ...]:
     processes = [process for pid, process in scene.processes.items() if pid in found]
     owners = {process.pid: process.name for process in processes} | {watch.job.pid: watch.name}
     waits = {thread.tid: thread.wait.call.value for process in processes for thread in process.threads}
     every = [stack for each in found.values() for stack in each]
     # A process whose stack cannot be read still shows, with its wait.
     every += [ThreadStack(each.pid, each.pid, "", ()) for each in processes if not found[each.pid]]
-    return stacks.group(every, owners, waits, watch.lead_tid)
+    every += [ThreadStack(watch.job.pid, _NO_THREAD, f"task '{each.name}'", each.frames) for each in tasks]
+    return stacks.group(every, owners, waits | {_NO_THREAD: "awaiting"}, watch.lead_tid)
 
 
 def _gpu_history(run: Run, watch: Watch) -> list[str]:

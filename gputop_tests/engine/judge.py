@@ -19,7 +19,9 @@ from gputop_tests.engine.observer import Assignment, Observer
 from gputop_tests.engine.run import LONGEST_POLL_S, Run
 from gputop_tests.engine.watch import Watch
 from gputop_tests.model import events as ev
+from gputop_tests.model.clues import Clues
 from gputop_tests.model.stacks import ThreadStack
+from gputop_tests.sources.clues import Past
 from gputop_tests.sources.waits.inspector import Bounds, under_debugger
 
 # A scene is not taken in one instant, so a verdict needs two in a row that agree.
@@ -72,7 +74,12 @@ class Judge:
 
         def work() -> _Look:
             case, memory = observer.look(task)
-            return case, memory, effort.account(case).overall, _DEBUGGED if under_debugger(case.pid) else diagnose(case)
+            account = effort.account(case)
+            finding = _DEBUGGED if under_debugger(case.pid) else diagnose(case, account)
+            if finding.level in (Level.HANG, Level.SUSPECT):
+                case = observer.with_clues(case, task, finding.poller)
+                finding = finding if case.clues == Clues() else diagnose(case, account)
+            return case, memory, account.overall, finding
 
         def done(look: _Look | None) -> None:
             inspection.under_way, inspection.ended_at = False, time.monotonic()
@@ -117,7 +124,20 @@ class Judge:
         )
         bounds = Bounds(self._ours, frozenset(pid for pid, each in run.watches.items() if each.job.coordinator))
         handles = {pid: run.table.tracked[pid].handle for pid in watch.family if pid in run.table.tracked}
-        return Assignment(case, watch.inspection.memory, bounds, handles, all_stacks, may_signal, may_pause)
+        past = self._past(watch) if all_stacks else Past()
+        return Assignment(case, watch.inspection.memory, bounds, handles, all_stacks, may_signal, may_pause, past=past)
+
+    def _past(self, watch: Watch) -> Past:
+        watches, running = self._run.watches, watch.tests.running
+        exits = [
+            each
+            for each in self._run.table.exits
+            if next((watches[pid] for pid in each.ancestors if pid in watches), None) is watch
+        ]
+        if running:
+            return Past(running.time, tuple(watch.job.clues), exits, watch.tests.last_output)
+        # Between tests, and at the exit, what the tests left behind is no news.
+        return Past(time.time() if watch.tests.finished else 0.0, tuple(watch.job.clues), exits)
 
     def new_observer(self, watch: Watch, shallow: bool = False) -> Observer:
         run = self._run

@@ -6,7 +6,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import psutil
@@ -15,9 +15,11 @@ from gputop_tests.diagnosis import collectives, effort, policy, trails
 from gputop_tests.diagnosis.case import Case
 from gputop_tests.diagnosis.progress import MAX_WINDOW_S
 from gputop_tests.engine import actions
+from gputop_tests.engine.inquiry import Inquiry
 from gputop_tests.engine.journal import Journal
 from gputop_tests.model.processes import Call, Motion, Process, Scene, Thread
 from gputop_tests.model.stacks import ThreadStack
+from gputop_tests.sources.clues import Past
 from gputop_tests.sources.counters import cpu_clock_s
 from gputop_tests.sources.runners.base import Job
 from gputop_tests.sources.stacks import native, pyspy
@@ -51,6 +53,7 @@ class Assignment:
     may_pause: bool = False
     # A dump wants stacks whatever the family is doing.
     even_if_working: bool = False
+    past: Past = field(default_factory=Past)
 
     def seeing(self, scene: Scene) -> tuple[Case, trails.Memory]:
         # A scene can be newer than the last tick.
@@ -72,6 +75,7 @@ class Observer:
         self._readonly = readonly
         self._shallow = shallow
         self._inspector = Inspector(holders, shallow)
+        self._inquiry = Inquiry(job, holders)
         self._scene_at = 0.0
         # Each process's stacks, good for as long as it has not run.
         self._stacks: dict[int, tuple[float | None, _Stacks]] = {}
@@ -106,7 +110,11 @@ class Observer:
         self._scene_at = first.at_s
         if may_pause:
             self._read_native_frames(case, task.handles)
-        return case, memory
+        return self.with_clues(case, task) if task.even_if_working else case, memory
+
+    def with_clues(self, case: Case, task: Assignment, poller: int = 0) -> Case:
+        handles = {} if self._shallow or self._readonly else task.handles
+        return replace(case, clues=self._inquiry.clues(case, task.past, handles, poller))
 
     def read_stacks(self, pid: int, name: str, with_state: bool = False) -> _Stacks:
         """Without a pause. Those without their state are only for show, and are not kept."""

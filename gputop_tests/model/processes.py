@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -157,6 +158,8 @@ class Thread:
     library: str = ""
     inner_library: str = ""
     motion: Motion | None = None
+    # In clock ticks since the machine started.
+    started: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,6 +185,8 @@ class Process:
     may_have_timer: bool = False
     # Of the signals with which a program is told to go on (SIGALRM, SIGUSR1, SIGUSR2), those that it handles.
     handled_signals: tuple[str, ...] = ()
+    # It has not called exec since it was forked.
+    forked: bool = False
 
     def stack_of(self, tid: int) -> ThreadStack | None:
         return next((stack for stack in self.stacks if stack.tid == tid), None)
@@ -203,3 +208,10 @@ class Scene:
     @cached_property
     def stacks(self) -> Mapping[int | None, ThreadStack]:
         return {stack.tid: stack for each in self.processes.values() for stack in each.stacks}
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

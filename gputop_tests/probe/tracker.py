@@ -13,7 +13,9 @@ import pytest
 
 from . import access
 from .channel import Channel
+from .deaths import Deaths
 from .hooks import first, outermost
+from .tasks import offer_tasks
 
 MAX_DETAIL_CHARACTERS = 16_000
 
@@ -30,10 +32,14 @@ class Tracker:
         # They get each report before other plugins do. A hook apiece would cost more than their work.
         self.listeners: list[Callable[[pytest.TestReport], None]] = []
         self._call, self._teardown = channel.sender("call"), channel.sender("teardown")
+        self._deaths = Deaths(channel)
 
     @first
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
         access.share_capture(self._channel, early_config)
+        self._deaths.install()
+        early_config.add_cleanup(self._deaths.remove)
+        offer_tasks(self._channel, early_config)
 
     def pytest_configure(self, config: pytest.Config) -> None:
         junit = getattr(config.option, "xmlpath", None)
@@ -72,6 +78,7 @@ class Tracker:
         if item in self._replayed:
             return (yield)
         self._outcome, self._failure = "unknown", None
+        self._deaths.counts.clear()
         marker = item.get_closest_marker("gputop")
         if marker is None:
             self._send("start", "," + quoted(item.nodeid))

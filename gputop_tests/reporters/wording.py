@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-import signal
 from collections import Counter
 from datetime import datetime, timezone
 
 from gputop_tests.model import events as ev
+from gputop_tests.model.processes import signal_name as signal_name
 from gputop_tests.model.state import Incident, RunState
 from gputop_tests.model.text import duration, one_line, plain, plural
 
@@ -105,13 +105,6 @@ def gist(report: str) -> str:
 
 def evidence_path(name: str | None, state: RunState) -> str:
     return one_line(os.path.join(state.start.out, name)) if name and state.start and state.start.out else ""
-
-
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
 
 
 def timestamp(seconds: float) -> str:

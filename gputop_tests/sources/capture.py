@@ -24,11 +24,14 @@ class _File:
         if (status.st_size, status.st_mtime_ns) == (self._offset, self._changed_ns):
             return "", 0
         self._changed_ns = status.st_mtime_ns
-        # pytest empties the file after each phase, and it may have grown again since.
-        if os.pread(self.fd, len(self._mark), self._offset - len(self._mark)) != self._mark:
+        # pytest empties the file after each phase, and it may have been filled again since, even with the same text.
+        if (
+            status.st_size == self._offset
+            or os.pread(self.fd, len(self._mark), self._offset - len(self._mark)) != self._mark
+        ):
             self._offset, self._mark = 0, b""
         start = max(self._offset, status.st_size - MAX_READ_BYTES)
-        data = os.pread(self.fd, MAX_READ_BYTES, start)
+        data = os.pread(self.fd, max(0, status.st_size - start), start)
         grown = start + len(data) - self._offset
         self._mark = ((self._mark if start == self._offset else b"") + data)[-_MARK_BYTES:]
         self._offset += grown

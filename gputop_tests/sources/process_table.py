@@ -17,6 +17,7 @@ from gputop_tests.model.processes import Usage
 from gputop_tests.probe import protocol
 from gputop_tests.sources import procfs
 from gputop_tests.sources.counters import Counters, read_counters
+from gputop_tests.sources.exits import Exit, ExitCodes
 
 _IDLE = Usage()
 _YOUNG_S = 3.0
@@ -53,6 +54,9 @@ class ProcessTable:
         self.tracked: dict[int, Tracked] = {}
         self._just_dead: deque[Tracked] = deque(maxlen=256)
         self._parents: dict[int, int] = {}
+        self._exit_codes = ExitCodes()
+        # The run's processes that have lately ended, as far as it is known how.
+        self.exits: deque[Exit] = deque(maxlen=256)
         # Changes whenever a process joins or leaves the run.
         self.version = 0
         if first := self._track(root):
@@ -110,6 +114,10 @@ class ProcessTable:
             for pid in joining:
                 if pid not in self._parents and (process := self._track(pid, counts_from_birth=bool(known))):
                     self._join(process, self.tracked.get(self._machine[pid]) or self._worker_of_orphan(process))
+                elif pid not in self._parents and (fields := procfs.stat(f"/proc/{pid}")):
+                    # It has ended before it was first seen.
+                    origin = self.tracked.get(self._machine[pid])
+                    self._note_exit(pid, fields[procfs.NAME], procfs.age_s(fields[procfs.STARTED]), origin)
 
     def adopt(self, pid: int) -> bool:
         """Count a process as part of the run, on its own word. False if it is gone."""
@@ -223,6 +231,7 @@ class ProcessTable:
     def _join(self, process: Tracked, origin: Ancestor | None) -> None:
         process.in_run, process.origin = True, origin
         self._parents[process.pid] = process.counters.parent
+        self._exit_codes.follow(process.pid)
         self.version += 1
 
     def _drop(self, pid: int) -> None:
@@ -233,6 +242,15 @@ class ProcessTable:
             parent.bequeathed_s += process.counters.total_cpu_s
         if self._parents.pop(pid, None) is not None:
             self.version += 1
+            self._note_exit(pid, process.counters.name, process.counters.age_s() or 0.0, process.origin)
+
+    def _note_exit(self, pid: int, name: str, age_s: float, origin: Ancestor | None) -> None:
+        if (code := self._exit_codes.take(pid)) is not None:
+            ancestors, now = [], time.time()
+            while origin:
+                ancestors.append(origin.pid)
+                origin = origin.origin
+            self.exits.append(Exit(pid, name, code, tuple(ancestors), now - age_s, now))
 
 
 def _read_command(process: Tracked) -> None:

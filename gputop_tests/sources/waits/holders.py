@@ -53,8 +53,10 @@ class Holders:
             inode = os.stat(f"/proc/{pid}/fd/{fd}").st_ino
         except OSError:
             return ()
-        # A holder may know the file by another path, as in another container.
-        name = os.path.basename(procfs.link(f"/proc/{pid}/fd/{fd}"))
+        return self.of_locked_file(os.path.basename(procfs.link(f"/proc/{pid}/fd/{fd}")), inode)
+
+    def of_locked_file(self, name: str, inode: int) -> tuple[int, ...]:
+        """By its name alone, since a holder may know the file by another path, as in another container."""
         return self._shared((name, inode), lambda: self._lockers(name, inode))
 
     def _lockers(self, name: str, inode: int) -> list[int]:

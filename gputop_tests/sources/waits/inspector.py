@@ -49,6 +49,7 @@ class _Seen:
     may_have_timer: bool = False
     handled_signals: tuple[str, ...] = ()
     reaped_cpu_s: float = 0.0
+    forked: bool = False
 
 
 class Inspector:
@@ -101,6 +102,7 @@ class Inspector:
                 return None
             seen.cpu_s, seen.name, seen.parent = cpu_s, fields[procfs.NAME], int(fields[procfs.PARENT])
             seen.step = "" if self._shallow else _step(procfs.read(f"/proc/{pid}/cmdline").split("\0"))
+            seen.forked = procfs.is_fork(fields)
             tids = procfs.listing(f"/proc/{pid}/task")
             seen.threads = {tid: read for tid in tids if (read := self._thread(pid, tid, seen, ends, memory))}
             seen.may_have_timer = timers.may_have_timer(pid, fields, is_worker=lead_tid in tids)
@@ -129,6 +131,7 @@ class Inspector:
             cpu_s=(cpu_s or sum(thread.cpu_s for thread in threads)) + seen.reaped_cpu_s,
             may_have_timer=seen.may_have_timer,
             handled_signals=seen.handled_signals,
+            forked=seen.forked,
         )
 
     def _thread(
@@ -181,6 +184,7 @@ class Inspector:
             faults=int(fields[procfs.FAULTS]),
             library=library,
             inner_library=inner_library,
+            started=int(fields[procfs.STARTED]),
         )
         return schedule, syscall, thread
 

@@ -1,0 +1,130 @@
+"""Reports the threads, pool tasks and children that come to a bad end, since a later hang may be a wait for them.
+
+Nothing here runs for a test in which nothing dies. ``threading.excepthook`` is left to pytest and the tests.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+from functools import wraps
+from traceback import walk_stack, walk_tb
+from types import FrameType
+from typing import Any, Callable
+
+from .channel import Channel
+
+MAX_FRAMES, MAX_MESSAGE_CHARACTERS = 40, 300
+# Of each kind, in one test.
+_MAX_REPORTS = 12
+# These hand the exit code to their caller, or have ended the child themselves.
+_EXPECT_THE_END = {("subprocess", "run"), ("subprocess", "call"), ("multiprocessing.pool", "_terminate_pool")}
+_REAPERS = ("multiprocessing.popen_fork", "asyncio.unix_events")
+_TRACEBACK_LINE = re.compile(r'File "(.+)", line (\d+), in (.+)')
+
+
+class Deaths:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._getpid = os.getpid
+        # How many of each kind the present test has had.
+        self.counts: dict[str, int] = {}
+        self._undo: list[tuple[object, str, object, object]] = []
+
+    def install(self) -> None:
+        self._replace(threading, "_make_invoke_excepthook", self._for_each_thread)
+        self._replace(Future, "set_exception", self._observed("task", _failed_task))
+        self._replace(subprocess.Popen, "_handle_exitstatus", self._observed("child", _reaped_by_popen))
+        # multiprocessing and asyncio call this once they have reaped. A wrapper on waitpid would show in stacks.
+        self._replace(os, "waitstatus_to_exitcode", self._observed("child", _reaped_by_library))
+
+    def remove(self) -> None:
+        for owner, name, original, ours in self._undo:
+            if getattr(owner, name, None) is ours:
+                setattr(owner, name, original)
+
+    def _replace(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+        if original := getattr(owner, name, None):
+            ours = wrap(original)
+            # pickle looks a function up by this, and os's own are posix's.
+            ours.__module__ = getattr(owner, "__module__", None) or owner.__name__
+            self._undo.append((owner, name, original, ours))
+            setattr(owner, name, ours)
+
+    def _for_each_thread(self, make_hook: Callable[[], Any]) -> Callable[[], Any]:
+        def make() -> Callable[[threading.Thread], None]:
+            hook = make_hook()
+
+            def on_exception(thread: threading.Thread) -> None:
+                self._report("thread", _failed_thread, thread, sys.exc_info()[1])
+                hook(thread)
+
+            return on_exception
+
+        return make
+
+    def _observed(self, kind: str, describe: Callable[..., dict[str, Any] | None]) -> Callable[[Any], Any]:
+        def wrap(original: Any) -> Any:
+            @wraps(original)
+            def observed(*arguments: Any, **options: Any) -> Any:
+                result = original(*arguments, **options)
+                self._report(kind, describe, *arguments, *options.values())
+                return result
+
+            return observed
+
+        return wrap
+
+    def _report(self, kind: str, describe: Callable[..., dict[str, Any] | None], *arguments: Any) -> None:
+        try:
+            count = self.counts.get(kind, 0)
+            # A forked child may have closed the channel, and opened something else in its place.
+            if count < _MAX_REPORTS and self._getpid() == self._channel.pid and (clue := describe(*arguments)):
+                self.counts[kind] = count + 1
+                self._channel.send("clue", dict(clue, kind=kind))
+        except Exception:
+            # An exception's __str__, a mock or the interpreter's exit is no reason to disturb the test.
+            pass
+
+
+def describe_error(error: BaseException) -> dict[str, Any]:
+    """Its frames are innermost first."""
+    frames: list[Any] = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in walk_tb(error.__traceback__)]
+    if not frames:
+        # One from another process brings its traceback as text.
+        remote = _TRACEBACK_LINE.findall(getattr(error.__cause__, "tb", ""))
+        frames = [(file, int(line), function) for file, line, function in remote]
+    text = ": ".join(filter(None, [type(error).__name__, str(error)]))
+    return {"error": text[:MAX_MESSAGE_CHARACTERS], "frames": frames[::-1][:MAX_FRAMES]}
+
+
+def _failed_thread(thread: threading.Thread, error: BaseException) -> dict[str, Any]:
+    return dict(describe_error(error), name=thread.name)
+
+
+def _failed_task(_future: Future[Any], error: BaseException) -> dict[str, Any]:
+    return describe_error(error)
+
+
+def _reaped_by_popen(child: subprocess.Popen[Any], *_status: Any) -> dict[str, Any] | None:
+    if not child.returncode or _is_expected(sys._getframe()):
+        return None
+    program = os.fsdecode(child.args[0]) if isinstance(child.args, (list, tuple)) else ""
+    return {"pid": child.pid, "code": child.returncode, "name": os.path.basename(program.partition(" ")[0])}
+
+
+def _reaped_by_library(status: int) -> dict[str, Any] | None:
+    if not status or _is_expected(sys._getframe()):
+        return None
+    for frame, _ in walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") in _REAPERS and (pid := frame.f_locals.get("pid")):
+            return {"pid": pid, "code": -os.WTERMSIG(status) or os.WEXITSTATUS(status)}
+    return None
+
+
+def _is_expected(innermost: FrameType) -> bool:
+    return any((f.f_globals.get("__name__"), f.f_code.co_name) in _EXPECT_THE_END for f, _ in walk_stack(innermost))

@@ -1,0 +1,108 @@
+"""Lists asyncio's tasks when the monitor asks, by a signal. A suspended coroutine is on no thread's stack."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+
+from .channel import Channel
+from .deaths import MAX_FRAMES, describe_error
+
+MAX_TASKS = 100
+_MAX_FAILURES = 12
+_CHAINS = (("cr_frame", "cr_await"), ("ag_frame", "ag_await"), ("gi_frame", "gi_yieldfrom"))
+
+
+def offer_tasks(channel: Channel, config: pytest.Config) -> None:
+    getpid = os.getpid
+
+    def answer(_number: int, _frame: object) -> None:
+        if getpid() == channel.pid:
+            found: dict[str, Any] = {}
+            # An exception here would be raised in the test.
+            with contextlib.suppress(Exception):
+                found = _survey(sys.modules["asyncio"], config)
+            channel.send("clue", dict(found, kind="tasks"))
+
+    # Only the main thread may set a handler, and only Linux has signals to spare.
+    with contextlib.suppress(ValueError, OSError, AttributeError):
+        # The one after the signal for stacks.
+        number = signal.SIGRTMIN + 8
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, answer)
+
+
+def _survey(asyncio: Any, config: pytest.Config) -> dict[str, Any]:
+    tasks = _all_tasks(asyncio)
+    pending = [task for task in tasks if not task.done() and not task.get_loop().is_closed()]
+    # If some must be left out, let it be from a crowd that all run the same code.
+    crowds = Counter(map(_code_of, pending))
+    pending.sort(key=lambda task: (crowds[_code_of(task)], task.get_name()))
+    # Calling exception() would count as retrieving it, and silence asyncio's own report.
+    unseen = (task for task in tasks if task.done() and getattr(task, "_log_traceback", False))
+    failures = [(task.get_name(), task._exception) for task in unseen if not task.get_loop().is_closed()]
+    failures += (("", error) for error in _logged_errors(config))
+    return {
+        "count": len(pending),
+        "pending": [_describe(task) for task in pending[:MAX_TASKS]],
+        "failed": [dict(describe_error(error), name=name) for name, error in failures[:_MAX_FAILURES]],
+    }
+
+
+def _code_of(task: Any) -> object:
+    return getattr(task.get_coro(), "cr_code", None)
+
+
+def _all_tasks(asyncio: Any) -> set[Any]:
+    """all_tasks() leaves out those of other loops, and those that are done. Python 3.14 keeps no set of them."""
+    registry = getattr(asyncio.tasks, "_scheduled_tasks", getattr(asyncio.tasks, "_all_tasks", None))
+    tasks = {reference() for reference in list(getattr(registry, "data", ()))} - {None}
+    with contextlib.suppress(RuntimeError):
+        tasks |= asyncio.all_tasks()
+    held = (each for task in tasks for link, _ in _chain(task) for each in gc.get_referents(link))
+    return tasks | {each for each in held if issubclass(type(each), asyncio.Task)}
+
+
+def _logged_errors(config: pytest.Config) -> list[BaseException]:
+    """asyncio logs the failure of a callback, and of a task that nobody has kept."""
+    handler = getattr(config.pluginmanager.getplugin("logging-plugin"), "caplog_handler", None)
+    records = (each for each in getattr(handler, "records", ()) if each.name == "asyncio" and each.exc_info)
+    return [each.exc_info[1] for each in records if each.exc_info[1]]
+
+
+def _describe(task: Any) -> dict[str, Any]:
+    frames = [(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) for _, frame in _chain(task)]
+    waiter = getattr(task, "_fut_waiter", None)
+    callbacks = (callback for callback, _ in getattr(task, "_callbacks", None) or ())
+    return {
+        "name": task.get_name(),
+        "frames": frames[::-1][:MAX_FRAMES],
+        "awaits": [
+            each.get_name()
+            for each in getattr(waiter, "_children", [waiter])[:MAX_TASKS]
+            if hasattr(each, "get_name") and not each.done()
+        ],
+        "loop_runs": task.get_loop().is_running(),
+        "is_main": any(getattr(each, "__name__", "") == "_run_until_complete_cb" for each in callbacks),
+    }
+
+
+def _chain(task: Any) -> Iterator[tuple[Any, Any]]:
+    """Each coroutine with its frame, outermost first."""
+    link = task.get_coro()
+    while link is not None:
+        if type(link).__name__ in ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper"):
+            link = gc.get_referents(link)[0]
+        names = next((each for each in _CHAINS if getattr(link, each[0], None)), None)
+        if names is None:
+            return
+        yield link, getattr(link, names[0])
+        link = getattr(link, names[1])

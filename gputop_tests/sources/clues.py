@@ -1,0 +1,111 @@
+"""Gathers what has died in a worker's family, and reads its probe's list of asyncio tasks."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gputop_tests.model.clues import Clues, Death, Task, Victim
+from gputop_tests.model.stacks import Frame
+from gputop_tests.model.text import one_line, plain
+from gputop_tests.sources.exits import Exit, zombie_status
+from gputop_tests.sources.stacks.source_code import python_stack
+
+_VICTIMS = {"thread": Victim.THREAD, "task": Victim.POOL_TASK, "child": Victim.CHILD}
+_ORDINARY_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGPIPE, signal.SIGHUP)
+_LONGEST_TICK_S = 2.5
+_TRACEBACK = re.compile(r"^Traceback \(most recent call last\):\n((?: .*\n)+)([\w.]+(?::.*)?)$", re.MULTILINE)
+_TRACEBACK_LINE = re.compile(r'File "(.+)", line (\d{1,9}), in (.+)')
+# What the probe sends comes from the tests' own process, and may be anything.
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
+
+
+@dataclass(frozen=True)
+class Past:
+    """What has been heard of one worker."""
+
+    # The Unix time at which its test began.
+    began_at: float = 0.0
+    reports: Sequence[tuple[float, dict[str, Any]]] = ()
+    exits: Sequence[Exit] = ()
+    output: str = ""
+
+
+def read_deaths(pid: int, past: Past) -> tuple[Death, ...]:
+    dated = [(each.noticed_at, _exited(each, past.began_at)) for each in past.exits]
+    for at, report in past.reports:
+        with contextlib.suppress(*_MALFORMED):
+            dated.append((at, replace(_reported(pid, _VICTIMS[report["kind"]], report), earlier=at < past.began_at)))
+    children = {death.pid: death for _, death in dated if death.pid}
+    # The probe knows better than the process table whether a child's end was expected, but not always its name.
+    names = {each.pid: each.name for each in past.exits}
+    deaths = [
+        replace(death, name=death.name or names.get(death.pid, ""))
+        for _, death in sorted(dated, key=lambda each: each[0])
+        if children.get(death.pid, death) is death and (death.error or death.code or death.unreaped)
+    ]
+    printed = _printed(pid, past.output)
+    is_new = printed and all((each.place, each.earlier) != (printed.place, False) for each in deaths if each.error)
+    return (*deaths, printed) if printed and is_new else tuple(deaths)
+
+
+def read_tasks(pid: int, answer: dict[str, Any]) -> Clues:
+    try:
+        tasks = tuple(
+            Task(
+                one_line(each["name"], 60),
+                _frames(pid, each["frames"]),
+                tuple(one_line(name, 60) for name in each["awaits"]),
+                bool(each["loop_runs"]),
+                bool(each["is_main"]),
+            )
+            for each in answer["pending"]
+        )
+        deaths = tuple(_reported(pid, Victim.ASYNC_TASK, each) for each in answer["failed"])
+        return Clues(deaths, tasks, int(answer["count"]) - len(tasks))
+    except _MALFORMED:
+        return Clues()
+
+
+def _exited(child: Exit, began_at: float) -> Death:
+    unreaped = zombie_status(child.pid) is not None
+    return Death(
+        Victim.CHILD,
+        child.name,
+        pid=child.pid,
+        code=child.code,
+        unreaped=unreaped,
+        earlier=child.started_at < began_at and child.noticed_at < began_at + _LONGEST_TICK_S,
+        routine=not unreaped and (child.code > 0 or -child.code in _ORDINARY_SIGNALS),
+    )
+
+
+def _reported(pid: int, victim: Victim, report: dict[str, Any]) -> Death:
+    name = one_line(report.get("name", ""), 60)
+    if victim is Victim.CHILD:
+        return Death(victim, name, pid=int(report["pid"]), code=int(report["code"]))
+    return Death(victim, name, one_line(report["error"], 200), _place(_frames(pid, report["frames"])))
+
+
+def _printed(pid: int, output: str) -> Death | None:
+    """A child has no probe, but it prints its last words."""
+    for lines, error in _TRACEBACK.findall(plain(output))[-1:]:
+        frames = _frames(pid, _TRACEBACK_LINE.findall(lines)[::-1])
+        return Death(Victim.UNNAMED, error=one_line(error, 200), place=_place(frames))
+    return None
+
+
+def _frames(pid: int, raw: Any) -> tuple[Frame, ...]:
+    def frames() -> Iterator[Frame]:
+        for file, line, function in raw:
+            yield Frame(str(function), str(file), int(line or 0))
+
+    return python_stack(pid, None, "", frames()).frames
+
+
+def _place(frames: Sequence[Frame]) -> Frame | None:
+    return next((frame for frame in frames if frame.own), frames[0] if frames else None)

@@ -1,0 +1,138 @@
+"""Watches the system calls of one turn of a polling loop. Between turns, nothing shows what the loop is waiting for.
+
+The thread is traced from a thread of ours that then ends, which lets it go without interrupting it again. No signal
+is involved, so if the monitor dies, it runs on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import signal
+import socket
+import struct
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from gputop_tests.sources import procfs
+
+_SYSCALL, _SEIZE, _INTERRUPT, _GET_SYSCALL_INFO = 24, 0x4206, 0x4207, 0x420E
+_MARK_SYSCALLS, _SYSCALL_STOP, _ANY_THREAD = 1, signal.SIGTRAP | 0x80, 0x40000000
+# struct ptrace_syscall_info, of Linux 5.3, as a call is entered and as it is left.
+_ENTRY, _EXIT, _ENTERING = struct.Struct("B23xQ6Q"), struct.Struct("24xq"), 1
+_TURN_S, _MAX_STOPS, _PATH_BYTES, _AT_CWD = 0.3, 1000, 4096, -100
+_SET_LOCK = (6, 37)
+
+# What it does, whether a folder's descriptor comes before the path, and its number on x86-64 and on aarch64.
+_CALLS = (
+    ("open", False, 2, None), ("open", True, 257, 56), ("mkdir", False, 83, None), ("mkdir", True, 258, 34),
+    ("stat", False, 4, None), ("stat", False, 6, None), ("stat", False, 21, None), ("stat", True, 262, 79),
+    ("stat", True, 332, 291), ("stat", True, 269, 48), ("stat", True, 439, 439),
+    ("flock", False, 73, 32), ("fcntl", False, 72, 25), ("connect", False, 42, 203),
+)  # fmt: skip
+_COLUMN = {"x86_64": 2, "aarch64": 3}.get(platform.machine())
+_BY_NUMBER = {row[_COLUMN]: (row[0], row[1]) for row in _CALLS} if _COLUMN else {}
+
+
+@dataclass(frozen=True, slots=True)
+class Made:
+    """One call."""
+
+    # open, mkdir, stat, lock or connect.
+    action: str
+    # A full path, or an address.
+    name: str
+    errno: int = 0
+
+
+def watch_turn(pid: int, tid: int, nap_s: float) -> list[Made]:
+    """For a thread that is due to wake within ``nap_s``. Empty if it may not be traced."""
+    calls: list[Made] = []
+
+    def trace() -> None:
+        with contextlib.suppress(OSError):
+            calls.extend(_trace(pid, tid, time.monotonic() + nap_s + _TURN_S))
+
+    tracer = threading.Thread(target=trace, name="tracer", daemon=True)
+    tracer.start()
+    tracer.join()
+    return calls
+
+
+def _trace(pid: int, tid: int, give_up_at: float) -> Iterator[Made]:
+    import ctypes
+
+    def ptrace(request: int, address: int = 0, data: int = 0) -> bool:
+        return bool(libc.ptrace(*map(ctypes.c_long, (request, tid, address, data))) >= 0)
+
+    libc, info = ctypes.CDLL(None), ctypes.create_string_buffer(_ENTRY.size)
+    if not _BY_NUMBER or not ptrace(_SEIZE, data=_MARK_SYSCALLS):
+        return
+    ptrace(_INTERRUPT)
+    entered = None
+    for _ in range(_MAX_STOPS):
+        status = _next_stop(tid, give_up_at)
+        if status is None or not os.WIFSTOPPED(status):
+            break
+        number, is_event = os.WSTOPSIG(status), bool(status >> 16)
+        if is_event and number != signal.SIGTRAP:
+            # Somebody has stopped the process, and it is to stay so.
+            break
+        if number == _SYSCALL_STOP:
+            if not ptrace(_GET_SYSCALL_INFO, len(info), ctypes.addressof(info)):
+                break
+            stage, call, *arguments = _ENTRY.unpack(info)
+            if stage == _ENTERING:
+                entered = _describe(pid, call, arguments)
+            elif entered:
+                yield replace(entered, errno=max(0, -_EXIT.unpack_from(info)[0]))
+        # A signal that stopped it has to be passed on.
+        ptrace(_SYSCALL, data=0 if is_event or number == _SYSCALL_STOP else number)
+
+
+def _next_stop(tid: int, give_up_at: float) -> int | None:
+    nap_s = 0.00005
+    while time.monotonic() < give_up_at:
+        stopped, status = os.waitpid(tid, _ANY_THREAD | os.WNOHANG)
+        if stopped:
+            return status
+        time.sleep(nap_s)
+        nap_s = min(2 * nap_s, 0.005)
+    return None
+
+
+def _describe(pid: int, number: int, arguments: list[int]) -> Made | None:
+    action, has_folder = _BY_NUMBER.get(number, ("", False))
+    fd = (arguments[0] + 2**31) % 2**32 - 2**31
+    if action == "flock" or (action == "fcntl" and arguments[1] in _SET_LOCK):
+        return Made("lock", procfs.link(f"/proc/{pid}/fd/{fd}"))
+    if action == "connect":
+        address = _address(pid, procfs.memory(pid, arguments[1], min(arguments[2], 128)))
+        return Made(action, address) if address else None
+    if action in ("open", "mkdir", "stat") and (path := _text(pid, arguments[has_folder])):
+        return Made(action, _full_path(pid, path, fd if has_folder else _AT_CWD))
+    return None
+
+
+def _full_path(pid: int, path: str, folder_fd: int = _AT_CWD) -> str:
+    folder = procfs.link(f"/proc/{pid}/cwd" if folder_fd == _AT_CWD else f"/proc/{pid}/fd/{folder_fd}")
+    return os.path.normpath(os.path.join(folder, path))
+
+
+def _text(pid: int, address: int) -> str:
+    """The next page may not be there."""
+    data = procfs.memory(pid, address, _PATH_BYTES) or procfs.memory(pid, address, -address % _PATH_BYTES)
+    return os.fsdecode(data.partition(b"\0")[0])
+
+
+def _address(pid: int, packed: bytes) -> str:
+    family, port = struct.unpack("H", packed[:2].ljust(2))[0], int.from_bytes(packed[2:4], "big")
+    if family == socket.AF_INET and len(packed) >= 8 and port:
+        return f"{socket.inet_ntop(family, packed[4:8])}:{port}"
+    if family == socket.AF_INET6 and len(packed) >= 24 and port:
+        return f"[{socket.inet_ntop(family, packed[8:24])}]:{port}"
+    path = os.fsdecode(packed[2:].partition(b"\0")[0])
+    return _full_path(pid, path) if family == socket.AF_UNIX and path else ""
