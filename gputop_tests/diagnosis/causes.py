@@ -86,6 +86,18 @@ def lost_in_a_fork(seen: Situation) -> Thread | None:
     return None
 
 
+def poller(seen: Situation, about: Thread) -> int:
+    """The family's thread whose loop the test is stuck in: its own, one that it waits for, or a pool's task."""
+
+    def holds_it_up(thread: Thread) -> bool:
+        is_task = thread.tid == thread.pid and seen.graph.in_own_code(thread)
+        naps = thread.wait.call in (Call.SLEEP, Call.RUNNING)
+        return thread is seen.lead or (naps and (is_task or thread in seen.chain.awaited))
+
+    threads = (each for each in (about, *seen.chain.awaited) if each.pid in seen.case.family and holds_it_up(each))
+    return next((each.tid for each in threads if seen.wakes(each) and not seen.graph.role(each)), 0)
+
+
 def _pool_is_idle(seen: Situation) -> bool:
     """Its workers may be threads. One whose stack was not read may be in a task."""
     workers = [each for each in family_stacks(seen.case) if each.is_inside("multiprocessing/pool.py", "worker")]

@@ -69,7 +69,6 @@ def explain(seen: Situation, finding: Finding, ruling: Ruling) -> Finding:
         sentences.append(f"{', '.join([f'{progress} for {quiet}', *gpus])}.")
     if finding.level is Level.SUSPECT and finding.grade is Grade.STIRRING:
         sentences.append(f"It becomes a hang after {duration(case.patience_s)} without progress.")
-    pollers = (each for each in (about, *chain.awaited) if seen.wakes(each) and each.pid in case.family)
     return replace(
         finding,
         summary=one_line(" ".join(sentences), 1500),
@@ -83,7 +82,7 @@ def explain(seen: Situation, finding: Finding, ruling: Ruling) -> Finding:
         chain=(*_links(chain, say, end_state), *(f"beside {each}" for each in gpus if "gpu" in kind.value)),
         remedy=_remedy_for_cause(seen, finding, say, fork) or _remedy(seen, finding, ruling, deaths),
         place=say.place(lead) or say.place(about),
-        poller=next((each.tid for each in pollers if each in chain.awaited or graph.in_own_code(each)), 0),
+        poller=0 if "gpu" in kind.value else causes.poller(seen, about),
         tasks=case.clues.tasks,
     )
 

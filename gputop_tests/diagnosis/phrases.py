@@ -164,7 +164,8 @@ class Phrases:
 
     def stirring(self, thread: Thread) -> str:
         trail = self._case.trail(thread)
-        if trail.looping and trail.rates.sleeps >= 1.5:
+        # A thread that has just been traced has also blocked at each of its system calls.
+        if trail.looping and trail.rates.sleeps >= 1.5 and not self._case.scene.processes[thread.pid].disturbed:
             return f"wakes {trail.rates.sleeps:.0f} times a second"
         if trail.looping or trail.woken_at[1:]:
             return "keeps waking"

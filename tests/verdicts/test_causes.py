@@ -1,16 +1,13 @@
 """What the summary and the remedy say of hangs whose cause lies outside the wait, from one run of them all."""
 
-import os
 import re
-import shutil
-import signal
-from pathlib import Path
 
 import pytest
-from harness import PYTEST, Project, linux_only, wait_for
+from harness import PYTEST, linux_only
+from released_runs import SUITES, released_run
 
 pytestmark = [linux_only, pytest.mark.xdist_group("causes")]
-SUITE = Path(__file__).with_name("suites") / "causes.py"
+SUITE = SUITES / "causes.py"
 
 
 def line(comment):
@@ -47,22 +44,8 @@ WORDS = {
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """The project, and each test's first verdict."""
-    project, verdicts = Project(tmp_path_factory.mktemp("causes")), {}
-    shutil.copy(SUITE, project.folder / "test_it.py")
-
-    def release_the_judged():
-        for verdict in project.events("hang", "suspect"):
-            if verdicts.setdefault(verdict["test"].partition("::")[2], verdict) is verdict:
-                os.kill(verdict["pid"], signal.SIGQUIT)
-        return len(verdicts) == len(WORDS)
-
-    try:
-        project.watch(*PYTEST, "-n4", "--dist=worksteal", "test_it.py")
-        wait_for(release_the_judged, lambda: f"verdicts on {WORDS.keys() - verdicts.keys()}", timeout_s=300)
-        yield project, verdicts
-    finally:
-        project.close()
+    with released_run(tmp_path_factory.mktemp("causes"), "causes", WORDS, workers=4) as found:
+        yield found
 
 
 @pytest.mark.parametrize("test", WORDS)

@@ -2,15 +2,14 @@
 
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 from harness import PYTEST, Project, keep_cases, linux_only, running, wait_for, with_py_spy
+from released_runs import SUITES, released_run
 
 from gputop_tests.sources.stacks import tools
 
 pytestmark = linux_only
-SUITES = Path(__file__).with_name("suites")
 
 
 def start_suite(factory, name, outsiders, workers, options=()):
@@ -206,24 +205,27 @@ UNCLEAR = {
     "test_keep_alives_are_not_data": ("poll-loop", "event loop"),
     "test_child_only_logs": ("waking-thread", "wakes"),
     "test_long_sleep": ("long-sleep", "asleep for up to 24 h"),
-    "test_stale_lock_file": ("poll-loop", "while lock_file.exists()"),
+    "test_stale_lock_file": ("poll-loop", "build.lock"),
     "test_retries": ("retry-loop", "connection refused, attempt"),
 }
 
 
+@pytest.fixture(scope="module")
+def unclear(tmp_path_factory):
+    # Each stays a suspect for some more looks, any of which could end it.
+    with released_run(tmp_path_factory.mktemp("unclear"), "unclear", UNCLEAR, 2, ["--on-hang=kill"], linger_s=1) as run:
+        yield run
+
+
+@pytest.mark.xdist_group("unclear")
 @pytest.mark.parametrize("test", UNCLEAR)
-def test_what_cannot_be_told_from_work_is_a_suspect(project, test):
-    shutil.copy(SUITES / "unclear.py", project.folder / "test_it.py")
-    project.watch(*PYTEST, f"test_it.py::{test}", options=["--on-hang=kill"])
-    suspect = wait_for(lambda: about(project, test, "suspect", "hang"), "a verdict")[0]
+def test_what_cannot_be_told_from_work_is_a_suspect(unclear, test):
+    project, suspect = unclear[0], unclear[1][test]
     assert (suspect["type"], suspect["kind"]) == ("suspect", UNCLEAR[test][0])
     assert UNCLEAR[test][1] in suspect["summary"]
     assert "confidence" not in suspect
     assert test in project.read(f"out/{suspect['evidence']}")
-    seen = project.read("out/samples.jsonl").count('"sample"')
-    wait_for(lambda: project.read("out/samples.jsonl").count('"sample"') > seen + 2, "a few more ticks")
-    assert project.events("kill") == []
-    keep_cases(project)
+    assert about(project, test, "kill") == []
 
 
 PATIENCE = """

@@ -1,4 +1,4 @@
-"""Each test is stuck for a reason that its wait does not show. SIGQUIT lets it go, to free its worker."""
+"""Each test is stuck for a reason that its wait does not show."""
 
 import asyncio
 import contextlib
@@ -16,23 +16,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
-import pytest
-
 fork = multiprocessing.get_context("fork")
-
-
-@pytest.fixture(autouse=True)
-def released():
-    """An event for a test's threads to end on."""
-    signal.signal(signal.SIGQUIT, lambda *_: pytest.skip("released"))
-    event = threading.Event()
-    yield event
-    event.set()
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.Error):
-            child.kill()
-            child.wait()
 
 
 def look_up(word):

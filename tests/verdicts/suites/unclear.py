@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -13,6 +14,8 @@ SPIN = "import ctypes; c = ctypes.CDLL(None); x = ctypes.byref(ctypes.c_int()); 
 
 def test_spin():
     libc, lock = ctypes.CDLL(None), ctypes.byref(ctypes.c_int())
+    # No Python handler can run in here to release it.
+    libc.signal(signal.SIGQUIT, libc._exit)
     libc.pthread_spin_init(lock, 0)
     libc.pthread_spin_lock(lock)
     libc.pthread_spin_lock(lock)
