@@ -27,14 +27,14 @@ def name(number: int) -> str:
 
 def uneventful(count: int) -> bytes:
     """One test in a hundred fails."""
-    events: list[ev.Event] = []
+    lines = bytearray()
     for number in range(count):
         fields = {"time": FIRST_NIGHT + number / 7, "worker": f"gw{number % 8}", "test": name(number)}
         end = ev.TestEnd(**fields, outcome="passed", duration_s=number % 997 / 100)
         if number % 100 == 99:
             end.outcome, end.detail = "failed", "E   assert 1 == 2\n" * 20
-        events += [ev.TestStart(**fields), end]
-    return b"".join(map(codec.encode, events))
+        lines += codec.encode(ev.TestStart(**fields)) + codec.encode(end)
+    return bytes(lines)
 
 
 def record(folder: Path, night: int, tests: bytes) -> Path:

@@ -12,6 +12,8 @@ from gputop_tests.recording.outcomes import CRASHED, HUNG, PASSING, TIMED_OUT, U
 
 _KILLED_AS = {"hang": HUNG, "suspect": HUNG, "test-timeout": TIMED_OUT}
 _MAX_SUMMARY_CHARACTERS = 600
+# A test that fails this soon after its verdict is withdrawn did not recover: its wait was broken, as by pytest-timeout.
+_FAILS_AT_ONCE_S = 10.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,7 @@ class Losses:
     def __init__(self) -> None:
         self.found: list[Loss] = []
         self._verdicts: dict[str, ev.Verdict] = {}
+        self._withdrawn: dict[str, tuple[ev.Verdict, float]] = {}
         self._dumps: dict[str, ev.Dump] = {}
         # For each worker, the test that it lost, until the test_end that follows from that.
         self._lost: dict[str, str | None] = {}
@@ -51,7 +54,8 @@ class Losses:
             case ev.Verdict():
                 self._verdicts[event.worker] = event
             case ev.Cleared():
-                self._verdicts = {worker: each for worker, each in self._verdicts.items() if each.id != event.id}
+                for worker in [worker for worker, each in self._verdicts.items() if each.id == event.id]:
+                    self._withdrawn[worker] = self._verdicts.pop(worker), event.time
             case ev.Dump():
                 self._dumps[event.worker] = event
             case ev.Kill():
@@ -64,13 +68,16 @@ class Losses:
                 self._lost.pop(event.worker, None)
 
     def concern(self, worker: str) -> bool:
-        return worker in self._verdicts or worker in self._lost
+        return worker in self._verdicts or worker in self._lost or worker in self._withdrawn
 
     def explain(self, worker: str, test: str, reported: str, at: float, began: dict[str, float]) -> bool:
         """Take a test_end. Returns whether it only repeats a loss, and so is no failure of its own."""
+        verdict, withdrawn_at = self._withdrawn.pop(worker, (None, 0.0))
+        fails_at_once = reported in ev.FAILING and at - withdrawn_at <= _FAILS_AT_ONCE_S
         if reported in PASSING:
             self._verdicts.pop(worker, None)
-        # Something else, such as pytest-timeout, may have broken the wait.
+        elif verdict and verdict.test == test and fails_at_once and worker not in self._lost:
+            self._verdicts.setdefault(worker, verdict)
         self._settle(worker, at, began)
         return self._lost.pop(worker, None) == test and reported not in PASSING
 

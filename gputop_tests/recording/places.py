@@ -6,10 +6,12 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import takewhile
 
 from gputop_tests.model.stacks import Frame, StackGroup
 
+_NAMELESS = "code without symbols"
 # Every kind of wait passes through these.
 _SYSTEM_LIBRARY = re.compile(r"(lib(c|m|python[\d.]*|pthread|ffi|stdc\+\+|gcc_s|system\w*)|ld|python[\d.]*)([-.]|$)")
 
@@ -25,14 +27,18 @@ def library_call(test: str | None, place: Frame | None, stacks: Sequence[StackGr
     if place and place.function.rpartition(".")[2] != (test or "").partition("[")[0].rpartition("::")[2]:
         return None
     inner = takewhile(lambda frame: not frame.own, stacks[0].frames) if place and stacks else ()
-    frames = [frame for frame in inner if _is_third_party(frame)]
+    frames = [_named(frame) for frame in inner if _is_third_party(frame)]
     # Native frames cannot always be read, so a Python frame keeps more incidents together.
-    return min(frames, key=lambda frame: frame.native, default=None)
+    return min(frames, key=lambda frame: (frame.native, frame.function == _NAMELESS), default=None)
+
+
+def _named(frame: Frame) -> Frame:
+    """Stripped libraries, such as IREE's, give a remark like "(2 frames without symbols)" in place of a name."""
+    return replace(frame, function=_NAMELESS) if frame.function[:1] in ("", "(") else frame
 
 
 def _is_third_party(frame: Frame) -> bool:
     package = re.split(r"[/.]", frame.file)[0]
     if not frame.file or frame.file.startswith("<") or package in sys.stdlib_module_names:
         return False
-    is_named = bool(frame.function) and not frame.function.startswith("(")
-    return is_named and not (frame.native and _SYSTEM_LIBRARY.match(frame.file))
+    return not (frame.native and _SYSTEM_LIBRARY.match(frame.file))

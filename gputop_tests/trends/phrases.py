@@ -80,7 +80,7 @@ def seen(group: Group) -> str:
 
 def changed(group: Group) -> list[str]:
     if group.good_run is None:
-        return ["unknown: no earlier run has this test passing, with its environment"]
+        return ["unknown, since there is no earlier pass to compare with"]
     return some([str(change) for change in group.changes], MAX_CHANGES) or ["no recorded version or setting"]
 
 

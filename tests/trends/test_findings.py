@@ -35,11 +35,15 @@ def test_tests_that_call_a_library_themselves_meet_inside_it_but_not_in_the_stan
     libc = Frame("syscall", "libc.so.6", native=True)
     iree, event = (libc, Frame("iree_futex_wait", "_runtime.so", native=True)), (libc, Frame("wait", "threading.py", 9))
     nights = [Night(0), Night(1)]
+    for name, remark in {"e": "(a frame without symbols)", "f": "(2 frames without symbols)"}.items():
+        stripped = (libc, Frame(remark, "_runtime.so", native=True))
+        nights[0].hung(f"t.py::{name}", place=Frame(name, "t.py", 1, own=True), inner=stripped)
     for night, name, inner in [(0, "a", iree), (0, "b", iree), (1, "b", ()), (0, "c", event), (0, "d", event)]:
         nights[night].hung(f"t.py::{name}[1]", place=Frame(name, "t.py", 1, own=True), inner=inner)
     found = trends_json(capsys, *write_all(tmp_path, nights))["places"]
     assert [(each["place"]["function"], each["incidents"]) for each in found] == [
         ("iree_futex_wait", 3),
+        ("code without symbols", 2),
         ("c", 1),
         ("d", 1),
     ]

@@ -26,7 +26,9 @@ def headline(digest: Digest) -> tuple[str, str]:
     if state.cancel:
         return "Cancelled", "warn"
     if failed := state.failed_tests:
-        return f"{plural(failed, 'test')} failed, none hung", "bad"
+        hangs = [incident for incident in state.incidents if isinstance(incident.event, ev.Hang)]
+        rest = f"after {wording.tally(hangs)} that cleared" if hangs else "none hung"
+        return f"{plural(failed, 'test')} failed, {rest}", "bad"
     if state.end and state.end.exit_code:
         return f"Exit code {state.end.exit_code}", "bad"
     if lasting:
