@@ -1,7 +1,7 @@
 """How the time and memory of `trends` grow: a quarter of some large recordings beside all of them.
 
 Run it with: python benchmarks/trends.py [RECORDINGS] [TESTS]
-The default writes 1.4 GB of made-up recordings to a temporary folder.
+The default writes 1.7 GB of made-up recordings to a temporary folder.
 """
 
 from __future__ import annotations

@@ -24,7 +24,7 @@ from typing import Any
 from gputop_tests.model import codec
 from gputop_tests.model import events as ev
 from gputop_tests.recording import home, layout, summary_store
-from gputop_tests.recording.reader import start_of
+from gputop_tests.recording.reader import began_at, start_of
 from gputop_tests.recording.summary import Result, Summariser, Summary
 from gputop_tests.recording.writer import open_private
 
@@ -131,13 +131,13 @@ class History:
         return []
 
     def fuller_recordings(self) -> list[Path]:
-        """Of the runs that have only their passes here, the recordings that are still where they were written."""
+        """Of the runs that have only their passes here, the recordings that are still in place, oldest first."""
         whole = set(self._rows(_WHOLE))
         rows = [row for row in self._rows("SELECT started, pid, folder, id FROM runs") if row[3:] not in whole]
         starts, folders = {row[:2] for row in rows}, {Path(str(row[2])) for row in rows}
         # A later run with the same --out has moved a recording into a subfolder.
         found = (each for folder in sorted(folders) for each in (*home.recordings(folder), folder))
-        return [each for each in found if (start := start_of(each)) and (start.time, start.pid) in starts]
+        return sorted((each for each in found if (at := start_of(each)) and (at.time, at.pid) in starts), key=began_at)
 
     def lacks(self, folder: Path) -> bool:
         """Whether that recording is still to be added."""
@@ -165,15 +165,23 @@ class History:
 
 
 def catch_up(folder: Path) -> bool:
-    """Add the newest of the finished recordings that are missing, and migrate. Returns whether the file changed."""
-    missing: list[Path] = []
-    with contextlib.closing(History(folder)) as history, contextlib.suppress(OSError):
-        total_bytes, needs_migration = 0, history.needs_migration
-        for recording in reversed(dict.fromkeys([*history.fuller_recordings(), *home.recordings(folder)[-MAX_RUNS:]])):
+    """Migrate, and add some of the finished recordings that are missing. Returns whether the file changed."""
+    with contextlib.closing(History(folder)) as history:
+        needs_migration, fuller = history.needs_migration, history.fuller_recordings()
+        unknown = [each for each in home.recordings(folder)[-MAX_RUNS:] if each not in fuller]
+        # Of runs that are partly known, the oldest recording is the next to be pruned. Of others, the newest says most.
+        missing = _first_missing(history, fuller) + _first_missing(history, unknown[::-1])[::-1]
+    return bool(missing or needs_migration) and add(folder, missing)
+
+
+def _first_missing(history: History, recordings: Sequence[Path]) -> list[Path]:
+    missing, total_bytes = [], 0
+    with contextlib.suppress(OSError):
+        for recording in recordings:
             if total_bytes < _CATCH_UP_BYTES and history.lacks(recording) and not home.in_use(recording):
                 total_bytes += os.path.getsize(recording / layout.EVENTS)
-                missing.insert(0, recording)
-    return bool(missing or needs_migration) and add(folder, missing)
+                missing.append(recording)
+    return missing
 
 
 def add(folder: Path, recordings: Sequence[Path]) -> bool:

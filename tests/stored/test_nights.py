@@ -54,6 +54,15 @@ def test_the_next_run_takes_in_the_recordings_that_the_history_names(cache, caps
         assert known.usual_s("test_it.py::test_hangs") == 0.0013
 
 
+def test_large_recordings_are_taken_in_before_pruning_reaches_them(cache, capsys, monkeypatch):
+    monkeypatch.setattr(history, "_CATCH_UP_BYTES", 1)
+    shutil.copytree(STORED, cache.parent / "nights")
+    for night in "1234567":
+        assert history.catch_up(cache)
+        shutil.rmtree(cache.parent / "nights" / night)
+    assert counts(trends_json(capsys, cache)) == IN_FULL
+
+
 def test_without_recordings_every_run_and_pass_that_it_kept_outlasts_later_runs(cache, capsys):
     found = trends_json(capsys, cache)
     assert (found["runs"], found["passes_only_runs"]) == (7, 7)
