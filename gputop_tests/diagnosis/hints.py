@@ -37,8 +37,8 @@ HINTS = (
     ),
     Hint(
         ("distributed/utils.py:sync", "distributed/client.py:*"),
-        "dask keeps a task waiting for as long as no worker can take it. Compare its resources= and workers= "
-        "with what client.scheduler_info() lists.",
+        "dask keeps a task waiting for as long as no worker can take it. If it has not started, compare its resources= "
+        "and workers= with what client.scheduler_info() lists.",
     ),
 )
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
 import psutil
@@ -19,10 +20,11 @@ from gputop_tests.sources.runners.base import Job
 from gputop_tests.sources.waits import retries, turns
 from gputop_tests.sources.waits.holders import Holders
 
-_ANSWER_S = 1.5
+_ANSWER_S = 4.0
 # A verdict waits for a loop's next turn no longer than this. A later look may be better placed.
-_LONGEST_NAP_S = 3.0
+_LONGEST_NAP_S = 5.0
 _MAX_TRACES = 3
+_AFTERMATH_S = 3.0
 
 
 class Inquiry:
@@ -31,15 +33,18 @@ class Inquiry:
     def __init__(self, job: Job, holders: Holders) -> None:
         self._job = job
         self._holders = holders
-        self._begun_s = -1.0
+        # The step of the test at which it was last disturbed, and when.
+        self._disturbed = (-1, 0.0)
         self._tasks: Clues | None = None
         self._retry: Retry | None = None
         self._traces = 0
 
     def clues(self, case: Case, past: Past, handles: Mapping[int, psutil.Process], poller: int = 0) -> Clues:
         """Only the processes in ``handles`` may be disturbed."""
-        if self._begun_s < case.scene.at_s - case.quiet_s:
-            self._begun_s, self._tasks, self._retry, self._traces = case.scene.at_s, None, None, 0
+        steps, disturbed_s = self._disturbed
+        # An answer may itself pass for progress, and asking again would then put the verdict off for ever.
+        if steps != self._job.steps or case.scene.at_s - case.quiet_s > disturbed_s + _AFTERMATH_S:
+            self._tasks, self._retry, self._traces = None, None, 0
         thread = case.scene.threads.get(poller)
         if thread and thread.pid in handles and not self._retry and self._traces < _MAX_TRACES:
             self._trace(case, thread, handles[thread.pid])
@@ -52,6 +57,13 @@ class Inquiry:
         deaths = (*(each for each in known if not _is_among(each.error, tasks)), *tasks.deaths)
         return replace(tasks, deaths=deaths, retry=retry)
 
+    @contextmanager
+    def _disturbing(self, handle: psutil.Process) -> Iterator[None]:
+        steps = self._job.steps
+        with actions.pausing(handle):
+            yield
+        self._disturbed = steps, time.monotonic()
+
     def _trace(self, case: Case, thread: Thread, handle: psutil.Process) -> None:
         wait = thread.wait
         nap_s = max(0.0, (wait.expires_s or 0.0) - time.monotonic())
@@ -60,7 +72,7 @@ class Inquiry:
         )
         if is_safe and nap_s <= _LONGEST_NAP_S and handle.is_running():
             self._traces += 1
-            with actions.pausing(handle):
+            with self._disturbing(handle):
                 self._retry = retries.find_retry(thread.tid, turns.watch_turn(thread.pid, thread.tid, nap_s))
 
     def _ask_for_tasks(self, worker: Process, handle: psutil.Process) -> Clues | None:
@@ -70,7 +82,7 @@ class Inquiry:
         if not number or not _can_list_tasks(worker) or number not in procfs.caught_signals(worker.pid):
             return None
         before, give_up_at = _last_answer(job), time.monotonic() + _ANSWER_S
-        with actions.pausing(handle):
+        with self._disturbing(handle):
             actions.send(handle, number)
             while (answer := _last_answer(job)) is before and time.monotonic() < give_up_at:
                 time.sleep(0.02)

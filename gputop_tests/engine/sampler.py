@@ -113,6 +113,9 @@ class Sampler:
                 each.counters.rss_bytes for pid in watch.family if (each := table.tracked.get(pid))
             )
             printed_bytes = self._roster.read_output(watch, now)
+        elif watch.inspection.began_at >= now - 2 * elapsed_s:
+            # A child that came and went between two ticks may have left its last words.
+            printed_bytes = self._roster.read_output(watch, now)
         # A worker that has just moved on needs no GPU to show its progress.
         if not watch.has_moved_on or run.journal.viewers or now - readings.gpus_at >= watch.hang_after_s / 12:
             readings.gpus, readings.gpus_at = self.gpus.uses(watch.family), now

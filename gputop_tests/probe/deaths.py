@@ -1,6 +1,7 @@
 """Reports the threads, pool tasks and children that come to a bad end, since a later hang may be a wait for them.
 
-Nothing here runs for a test in which nothing dies. ``threading.excepthook`` is left to pytest and the tests.
+It costs a call as a thread is made, a child is reaped or a pool answers. ``threading.excepthook`` is left to pytest
+and the tests.
 """
 
 from __future__ import annotations
@@ -33,6 +34,7 @@ class Deaths:
         self._getpid = os.getpid
         # How many of each kind the present test has had.
         self.counts: dict[str, int] = {}
+        self._knows_pools = False
         self._undo: list[tuple[object, str, object, object]] = []
 
     def install(self) -> None:
@@ -58,6 +60,7 @@ class Deaths:
     def _for_each_thread(self, make_hook: Callable[[], Any]) -> Callable[[], Any]:
         def make() -> Callable[[threading.Thread], None]:
             hook = make_hook()
+            self._notice_pools()
 
             def on_exception(thread: threading.Thread) -> None:
                 self._report("thread", _failed_thread, thread, sys.exc_info()[1])
@@ -66,6 +69,13 @@ class Deaths:
             return on_exception
 
         return make
+
+    def _notice_pools(self) -> None:
+        """Importing multiprocessing would slow every run, and a pool makes threads before it takes a task."""
+        if not self._knows_pools and hasattr(pools := sys.modules.get("multiprocessing.pool"), "MapResult"):
+            self._knows_pools = True
+            for name in ("ApplyResult", "MapResult"):
+                self._replace(getattr(pools, name, None), "_set", self._observed("task", _pools_answer))
 
     def _observed(self, kind: str, describe: Callable[..., dict[str, Any] | None]) -> Callable[[Any], Any]:
         def wrap(original: Any) -> Any:
@@ -108,6 +118,10 @@ def _failed_thread(thread: threading.Thread, error: BaseException) -> dict[str, 
 
 def _failed_task(_future: Future[Any], error: BaseException) -> dict[str, Any]:
     return describe_error(error)
+
+
+def _pools_answer(_result: object, _index: int, answer: tuple[bool, Any]) -> dict[str, Any] | None:
+    return None if answer[0] else describe_error(answer[1])
 
 
 def _reaped_by_popen(child: subprocess.Popen[Any], *_status: Any) -> dict[str, Any] | None:

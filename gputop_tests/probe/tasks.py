@@ -9,6 +9,7 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import pytest
@@ -67,7 +68,7 @@ def _all_tasks(asyncio: Any) -> set[Any]:
     tasks = {reference() for reference in list(getattr(registry, "data", ()))} - {None}
     with contextlib.suppress(RuntimeError):
         tasks |= asyncio.all_tasks()
-    held = (each for task in tasks for link, _ in _chain(task) for each in gc.get_referents(link))
+    held = (each for task in islice(tasks, MAX_TASKS) for link, _ in _chain(task) for each in gc.get_referents(link))
     return tasks | {each for each in held if issubclass(type(each), asyncio.Task)}
 
 

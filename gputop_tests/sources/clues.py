@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,8 @@ from gputop_tests.sources.stacks.source_code import python_stack
 
 _VICTIMS = {"thread": Victim.THREAD, "task": Victim.POOL_TASK, "child": Victim.CHILD}
 _ORDINARY_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGPIPE, signal.SIGHUP)
-_LONGEST_TICK_S = 2.5
+# A process's end is noticed at the monitor's next tick, and its start is rounded down to the kernel's.
+_LONGEST_TICK_S, _CLOCK_TICK_S = 2.5, 0.02
 _TRACEBACK = re.compile(r"^Traceback \(most recent call last\):\n((?: .*\n)+)([\w.]+(?::.*)?)$", re.MULTILINE)
 _TRACEBACK_LINE = re.compile(r'File "(.+)", line (\d{1,9}), in (.+)')
 # What the probe sends comes from the tests' own process, and may be anything.
@@ -79,7 +80,7 @@ def _exited(child: Exit, began_at: float) -> Death:
         pid=child.pid,
         code=child.code,
         unreaped=unreaped,
-        earlier=child.started_at < began_at and child.noticed_at < began_at + _LONGEST_TICK_S,
+        earlier=child.started_at + _CLOCK_TICK_S < began_at and child.noticed_at < began_at + _LONGEST_TICK_S,
         routine=not unreaped and (child.code > 0 or -child.code in _ORDINARY_SIGNALS),
     )
 
@@ -100,11 +101,8 @@ def _printed(pid: int, output: str) -> Death | None:
 
 
 def _frames(pid: int, raw: Any) -> tuple[Frame, ...]:
-    def frames() -> Iterator[Frame]:
-        for file, line, function in raw:
-            yield Frame(str(function), str(file), int(line or 0))
-
-    return python_stack(pid, None, "", frames()).frames
+    frames = (Frame(str(function), str(file), int(line or 0)) for file, line, function in raw)
+    return python_stack(pid, None, "", frames).frames
 
 
 def _place(frames: Sequence[Frame]) -> Frame | None:

@@ -1,10 +1,15 @@
 """What the summary and the remedy say of hangs whose cause lies outside the wait, from one run of them all."""
 
 import re
+from dataclasses import replace
 
 import pytest
-from harness import PYTEST, linux_only
+from harness import PYTEST, linux_only, wait_for
 from released_runs import SUITES, released_run
+
+from gputop_tests.diagnosis.verdict import diagnose
+from gputop_tests.model.clues import Clues
+from gputop_tests.recording import saved_cases
 
 pytestmark = [linux_only, pytest.mark.xdist_group("causes")]
 SUITE = SUITES / "causes.py"
@@ -20,11 +25,15 @@ FORK_ADVICE = r"was forked while its parent had thread 'io-loop'.*use the spawn"
 WORDS = {
     "test_thread_died": (rf"Thread 'producer' died of KeyError: 'fox' \({line('raises')}", "traceback"),
     "test_pool_task_died": (rf"A pool's task raised KeyError: 'owl' \({line('raises')}", "fox"),
+    "test_task_died_in_another_process": (rf"A pool's task raised KeyError: 'bat' \({line('raises')}", "idle"),
     "test_child_raised": (rf"Child \d+ \S+ exited with code 1\..*KeyError: 'elk' \({line('raises')}", "owl"),
     "test_child_was_reaped": (r"Child \d+ \(sh\) exited with code 3\.", "code 7"),
     "test_pool_worker_was_killed": (r"was killed by SIGKILL\. None of the pool's workers", "fork"),
     "test_pool_is_busy": (r"inside \S*apply", "None of the pool's workers"),
-    "test_server_has_gone": (r"connecting to 127.0.0.1:\d+, where nothing listens.*killed by SIGTERM", "lock"),
+    "test_server_has_gone": (
+        r"connecting to 127.0.0.1:\d+, where nothing listens.*killed by SIGTERM",
+        "before this test",
+    ),
     "test_tasks_that_died": (rf"^\w+ at {line('awaits')}.*Task 'engine' died of KeyError: 'yak'.*'gnu'", "pending"),
     "test_tasks_that_wait": (rf"awaits task 'A' at {line('streams')}.*{line('idles')} in idle and \d+ more", "died"),
     "test_task_of_another_loop": (r"Task 'server' at .* another event loop, which is not running.*one loop", "died"),
@@ -38,6 +47,7 @@ WORDS = {
     "test_folder_with_a_dead_owner": (r"the lock /\S+/building, made by pid \d+, which no longer exists", "held"),
     "test_lock_file_with_no_holder": (r"the lock /\S+/left\.lock, for which no live holder.*Remove it once", "held"),
     "test_file_never_comes": (r"keeps looking for /\S+/server\.ready, which does not exist", "lock"),
+    "test_connect_is_not_answered": (r"is blocked connecting to 127.0.0.1:\d+", "other end"),
     "test_finalizer": (r'"lock.acquire\(\)".*inside a finalizer', "cycle"),
 }
 
@@ -64,6 +74,17 @@ def test_the_evidence_has_each_coroutines_stack(run):
         r"task 'A': awaiting\n(.*\n)+? +> tokens .*\n.*\n +> consume", project.read(f"out/{verdict['evidence']}")
     )
     assert verdict["place"]["function"] == "main"
+
+
+@pytest.mark.parametrize("test", ["test_child_raised", "test_tasks_that_wait", "test_flock_with_a_holder"])
+def test_a_saved_case_keeps_its_clues_and_they_change_no_grade(run, test):
+    project, verdicts = run
+    path = project.folder / "out" / verdicts[test]["evidence"].replace(".txt", saved_cases.SUFFIX)
+    wait_for(path.exists, "the saved case")
+    case = saved_cases.load(path)
+    told, untold = diagnose(case), diagnose(replace(case, clues=Clues()))
+    assert told.summary == verdicts[test]["summary"] != untold.summary
+    assert told.grade is untold.grade
 
 
 OBSERVED = """

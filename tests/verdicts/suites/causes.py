@@ -49,6 +49,12 @@ def test_pool_task_died():
     queue.Queue().get()
 
 
+def test_task_died_in_another_process():
+    with fork.Pool(1) as pool:
+        pool.apply_async(look_up, ["bat"])
+        queue.Queue().get()
+
+
 def test_child_raised():
     results = fork.Queue()
     fork.Process(target=look_up, args=["elk"]).start()
@@ -182,6 +188,12 @@ def test_lock_file_with_no_holder():
 
 def test_file_never_comes():
     poll(Path("server.ready").exists)
+
+
+def test_connect_is_not_answered():
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as server, contextlib.ExitStack() as clients:
+        while True:
+            clients.enter_context(socket.create_connection(server.getsockname()))
 
 
 def test_finalizer():
