@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -158,6 +159,11 @@ class Project:
         return found
 
     def close(self):
+        # A monitor that is killed along with its keeper cannot remove these.
+        probe_folders = set()
+        for process in self.survivors():
+            with contextlib.suppress(psutil.Error, KeyError):
+                probe_folders.add(process.environ()["GPUTOP_PROBE"])
         for started in self._started:
             started.kill()
         while survivors := self.survivors():
@@ -166,6 +172,8 @@ class Project:
                     process.send_signal(signal.SIGKILL)
         for started in self._started:
             started.wait()
+        for folder in probe_folders:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _story(self, what):
         return lambda: f"{what}\n{self.read('log.out')[-3000:]}\n{self.read('log.err')[-3000:]}"

@@ -23,6 +23,12 @@ def count(text: str) -> int:
     return int(text)
 
 
+def _positive(text: str) -> int:
+    if count(text) == 0:
+        raise ValueError("it must be at least 1.")
+    return int(text)
+
+
 def process_id(text: str) -> int:
     if not text.isdecimal() or len(text) > 10 or int(text) == 0:
         raise UserError(f"'{text}' is not a process id. Give a number, as ps or pgrep prints it.")
@@ -83,12 +89,15 @@ OPTIONS = {
     "test-timeout": Option(seconds, "T", "end any test that runs longer than this, whatever the verdict"),
     "deadline": Option(seconds, "T", "end the whole run after this long"),
     "slow-factor": Option(_factor, "N", "end a test that takes N times its usual duration"),
+    "max-hangs": Option(_positive, "N", "stop the run, with its report, after this many kills"),
+    "quarantine": Option(_path, "FILE", "skip the pytest tests that FILE lists, one id a line"),
     "out": Option(_path, "DIR", "the recording (default: a new folder under .gputop/)"),
     "sysfs": Option(_path, "PATH", "where sysfs is mounted (default /sys)"),
     "readonly": Option(_switch, "", "never signal or pause a process"),
     "status-every": Option(seconds, "T", "headless: print a status line after this much silence (default 60s)"),
     "webhook": Option(str, "URL", "send alerts there; repeatable", repeatable=True),
-    "hang-hook": Option(str, "CMD", "run this on a hang, and before a suspect is ended, with the event on its stdin"),
+    "hang-hook": Option(str, "CMD", "run this on a hang, and before a suspect or a timeout is ended"),
+    "hook-timeout": Option(seconds, "T", "how long the hang hook may take (default 30s)"),
     "metrics-file": Option(_path, "FILE", "keep Prometheus text metrics there"),
     "preflight": Option(_switch, "", "run doctor first, and start nothing if a check fails"),
     "require-gpus": Option(count, "N", "fail the check unless N GPUs respond"),
@@ -96,8 +105,9 @@ OPTIONS = {
     "ssh": Option(str, "HOST", "watch that host; repeatable", repeatable=True),
     "ssh-config": Option(_path, "FILE", "passed to ssh -F"),
 }
+RUN_ONLY = ("max-hangs", "quarantine", "preflight", "require-gpus")
 # What run, attach and demo all take.
-WATCHING = tuple(name for name in OPTIONS if name not in ("preflight", "require-gpus", "log", "ssh", "ssh-config"))
+WATCHING = tuple(name for name in OPTIONS if name not in (*RUN_ONLY, "log", "ssh", "ssh-config"))
 
 
 class Parser(argparse.ArgumentParser):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from gputop_tests.cli.options import WATCHING, Parser, check_watching
+from gputop_tests.cli.options import RUN_ONLY, WATCHING, Parser, check_watching
 from gputop_tests.launch.start import run
 from gputop_tests.model.errors import UserError
 
@@ -18,7 +18,7 @@ def main(arguments: list[str]) -> int:
         "--deadline, 125 for its own failure, and 126 or 127 if the command cannot be run.",
         "gputop-tests run -- pytest -n4\n"
         "gputop-tests run --headless --on-hang kill --test-timeout 20m --deadline 5h30m -- make test",
-        (*WATCHING, "preflight", "require-gpus"),
+        (*WATCHING, *RUN_ONLY),
     )
     parser.usage = "%(prog)s [OPTIONS] -- CMD..."
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="CMD", help="the command and its arguments")

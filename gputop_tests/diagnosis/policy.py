@@ -12,14 +12,16 @@ from gputop_tests.model.settings import PATIENCE_FACTOR, Settings
 SHORTEST_USUAL_BUDGET_S = 10.0
 
 
-def budget_s(settings: Settings, marked_s: float | None, exempt: bool, usual_s: float | None) -> float | None:
+def budget_s(
+    settings: Settings, marked_s: float | None, exempt: bool, usual_s: float | None, shared_setup_s: float = 0.0
+) -> float | None:
     """How long a test may run. Its marker beats the options."""
     if exempt or marked_s is not None:
         return marked_s
     budgets = [settings.test_timeout]
     if settings.slow_factor and usual_s is not None:
         floor_s = min(SHORTEST_USUAL_BUDGET_S, settings.hang_after)
-        budgets.append(max(settings.slow_factor * usual_s, floor_s))
+        budgets.append(max(settings.slow_factor * usual_s, floor_s) + shared_setup_s)
     return min(filter(None, budgets), default=None)
 
 

@@ -63,7 +63,15 @@ def ask_for_stacks(process: psutil.Process, number: int, file: str) -> tuple[Thr
             size, before = os.path.getsize(file), size
             if size and size == before:
                 break
-    return parse_stacks(process.pid, procfs.read_all(file))
+    stacks = read_stack_file(process.pid, file)
+    # Whatever is found there later, the worker wrote as it died.
+    with contextlib.suppress(OSError):
+        os.truncate(file, 0)
+    return stacks
+
+
+def read_stack_file(pid: int, file: str) -> tuple[ThreadStack, ...]:
+    return parse_stacks(pid, procfs.read_all(file))
 
 
 def end_family(

@@ -21,11 +21,14 @@ from gputop_tests.engine.run import Run
 from gputop_tests.engine.watch import Watch
 from gputop_tests.logformats.crashes import fatal_report, signal_in
 from gputop_tests.model import events as ev
+from gputop_tests.model.text import plural
 from gputop_tests.sources.stacks.faulthandler import parse_stacks
 
 _Processes = list[psutil.Process]
 # Long enough for a worker that waited for the killed one to show that it has moved on.
 _AFTERMATH_S = 1.0
+# For pytest to collect once more and give its report.
+_WIND_DOWN_S = 60.0
 
 
 class Endings:
@@ -37,6 +40,9 @@ class Endings:
         self._ended_at: dict[int, float] = {}
         self._last_fatal = ""
         self.ended_a_test = False
+        self._kills = 0
+        # Once --max-hangs is reached: when the run is ended, unless it has stopped by itself.
+        self.stop_at: float | None = None
         # The root survived SIGKILL, so its exit is not to be waited for.
         self.gave_up = False
         # The whole run is going down, so no death is news.
@@ -59,6 +65,8 @@ class Endings:
         self._before_kill(watch)
         # With no test named, the runner does not carry on after it.
         watch.runner.before_kill(replace(job, test=None) if watch.cancelled else job, report)
+        if reason != "user":
+            self._count_kill(watch)
         if self._end_step(watch, lambda pids: self.announce(watch, reason, cause, report, title, pids)):
             return
         self.announce(watch, reason, cause, report, title)
@@ -105,6 +113,13 @@ class Endings:
                 self._under_way.remove(entry)
                 self._report_survivors(watch, alive)
                 self._run.dying.intersection_update(self._run.table.parents)
+
+    def _count_kill(self, watch: Watch) -> None:
+        self._kills += 1
+        if self._kills == self._run.settings.max_hangs:
+            reason = f"gputop-tests stopped the run after {plural(self._kills, 'kill')} (--max-hangs)"
+            self._run.journal.warn("max-hangs", f"{reason}. No further test starts.")
+            self.stop_at = time.monotonic() + (_WIND_DOWN_S if watch.runner.wind_down(reason) else 0.0)
 
     def _end_step(self, watch: Watch, announce: Callable[[list[int]], None]) -> bool:
         """End only what it is stuck in, if its runner knows that it can go on from there."""
@@ -164,7 +179,7 @@ class Endings:
 
     def on_death(self, watch: Watch) -> None:
         run, job = self._run, watch.job
-        if watch.ending or self.closing:
+        if watch.ending or self.closing or run.journal.state.cancel:
             return
         self._roster.read_output(watch, time.monotonic())
         alone = job.stand_in or (len(run.watches) == 1 and not job.coordinator and not job.idle)
@@ -176,11 +191,8 @@ class Endings:
         else:
             number = signal_in(fatal)
         # Seen only from outside, a worker that is gone may simply have finished.
-        if run.journal.state.cancel or (
-            number is None and (job.finished or not watch.tests.running or not job.stack_file)
-        ):
-            if not run.journal.state.cancel:
-                self._roster.finish_test(watch, "unknown")
+        if number is None and (job.finished or not watch.tests.running or not job.stack_file):
+            self._roster.finish_test(watch, "unknown")
             return
         self._crashed(watch, number, output, fatal)
         if (

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from gputop_tests.diagnosis import stacks
 from gputop_tests.diagnosis.case import Case, Finding, Grade, Level
 from gputop_tests.diagnosis.gpu import GpuActivity, activity
 from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.diagnosis.verdict import diagnose
+from gputop_tests.engine import actions, gpu_evidence
 from gputop_tests.engine import evidence as evidences
-from gputop_tests.engine import gpu_evidence
 from gputop_tests.engine.background import Pool
 from gputop_tests.engine.endings import Endings
 from gputop_tests.engine.evidence import Care, Evidence
@@ -44,7 +45,8 @@ class Incidents:
         self._hook = hook
         self._is_brief = is_brief
         self._pool = Pool("evidence", run.journal, width=3, patience_s=5.0, give_up_s=_DUMP_PATIENCE_S)
-        self._hooks = Pool("the hook", run.journal, width=2, patience_s=35.0, give_up_s=40.0)
+        hook_s = run.settings.hook_timeout
+        self._hooks = Pool("the hook", run.journal, width=2, patience_s=hook_s + 5, give_up_s=hook_s + 10)
         self._ids = itertools.count(1)
         self.pending_dumps = 0
 
@@ -69,9 +71,9 @@ class Incidents:
         title: str,
         then: Callable[[ev.Dump, str], None] | None = None,
         patience_s: float = _DUMP_PATIENCE_S,
-        hook_output: str = "",
+        hook: Hook | None = None,
     ) -> None:
-        """Save evidence, then call ``then`` with it. After ``patience_s``, what has been read must do."""
+        """Save evidence, run ``hook``, then call ``then``. After ``patience_s``, what has been read must do."""
         run, test = self._run, watch.job.test or (watch.tests.running.test if watch.tests.running else None)
         phase, observer = watch.job.phase, self._judge.new_observer(watch)
         task = self._judge.assignment(watch, all_stacks=True, may_signal=False, may_pause=False)
@@ -94,6 +96,8 @@ class Incidents:
                 finding = (watch.proceedings.verdict and watch.inspection.finding) or diagnose(case)
                 best[0] = evidences.quick(watch, case.scene, finding)
                 best[0] = evidences.thorough(watch, observer, case, finding, task.handles, care)
+            elif watch.job.stack_file and (last := actions.read_stack_file(watch.job.pid, watch.job.stack_file)):
+                best[0] = Evidence(best[0].finding, stacks.group(last, {watch.job.pid: watch.name}, {}, watch.lead_tid))
             best[0].changes = run.past_runs.changes(test, run.journal.state) if test else ()
             if then and reason != "deadline":
                 best[0].add_facts(gpu_evidence.running_kernels(case, task.handles))
@@ -103,14 +107,23 @@ class Incidents:
             if finished:
                 return
             finished, evidence = True, best[0]
-            evidence.hook_output = hook_output
             self.pending_dumps -= 1
             watch.proceedings.collecting = False
+            name = run.journal.recorder.evidence_name(watch.name, reason)
             text = evidences.render(run, watch, title, evidence)
-            path = run.journal.recorder.save(run.journal.recorder.evidence_name(watch.name, reason), text)
-            event = _dump_event(watch, test, phase, reason, evidence, path)
+            event = _dump_event(watch, test, phase, reason, evidence, run.journal.recorder.save(name, text))
             run.journal.emit(event)
-            if then:
+
+            def hooked(output: str | None) -> None:
+                text = evidences.render(run, watch, title, replace(evidence, hook_output=output or ""))
+                run.journal.recorder.save(name, text)
+                if then:
+                    then(event, text)
+
+            if hook and not watch.has_moved_on:
+                about = watch.proceedings.verdict or event
+                self._hooks.submit(lambda: hook(about), hooked)
+            elif then:
                 then(event, text)
 
         self._pool.submit(work, done, urgent=True)
@@ -123,7 +136,7 @@ class Incidents:
             return
         gpus_are_idle = all(activity(use) is GpuActivity.IDLE for use in watch.readings.gpus)
         if watch.proceedings.verdict and watch.proceedings.report is not None and reason == "user" and gpus_are_idle:
-            self._endings.end(watch, reason, watch.proceedings.verdict, watch.proceedings.report)
+            self._end_as_judged(watch, reason)
             return
 
         def is_still_due() -> bool:
@@ -138,23 +151,16 @@ class Incidents:
             if is_still_due():
                 self._endings.end(watch, reason, dump, text, title)
 
-        def hooked(output: str | None) -> None:
-            watch.proceedings.doomed = is_still_due()
-            if watch.proceedings.doomed:
-                self.dump(watch, reason, title, then, hook_output=output or "")
-
         watch.proceedings.doomed = True
         # A hang had its hook with its verdict. Most suspects recover, so theirs waits for the kill.
-        if reason == "suspect" and (hook := self._hook) and (suspect := watch.proceedings.verdict):
-            self._hooks.submit(lambda: hook(suspect), hooked)
-        else:
-            self.dump(watch, reason, title, then)
+        is_unhooked = reason != "user" and not isinstance(watch.proceedings.verdict, ev.Hang)
+        self.dump(watch, reason, title, then, hook=self._hook if is_unhooked else None)
 
     def on_finding(self, watch: Watch, case: Case, finding: Finding) -> None:
         verdict, report, now = watch.proceedings.verdict, watch.proceedings.report, time.monotonic()
         if finding.level not in (Level.HANG, Level.SUSPECT) or not _still_stuck(watch, now):
             return
-        watch.proceedings.case = case
+        watch.proceedings.case, watch.proceedings.finding = case, finding
         is_hang, was_hang = finding.level is Level.HANG, isinstance(verdict, ev.Hang)
         # Seeing less is no news. The hang stays open, and is not acted on until a look confirms it.
         sees_less = was_hang and not is_hang and _lacks_stacks(case.scene) and case.quiet_s < case.patience_s
@@ -167,9 +173,16 @@ class Incidents:
             if watch.has_moved_on or self._endings.frees(watch):
                 return
             if is_hang:
-                self._endings.end(watch, "user" if watch.cancelled else "hang", verdict, report)
+                self._end_as_judged(watch, "user" if watch.cancelled else "hang")
             else:
                 self.kill(watch, "suspect", f"the patience of {duration(watch.patience_s)} ran out")
+
+    def _end_as_judged(self, watch: Watch, reason: str) -> None:
+        """The verdict's evidence serves, with the figures of the last look."""
+        verdict, report, finding = watch.proceedings.verdict, watch.proceedings.report, watch.proceedings.finding
+        assert verdict and report and finding
+        text = report(finding)
+        self._endings.end(watch, reason, replace(verdict, summary=finding.summary), text)
 
     def _raise(self, watch: Watch, case: Case, finding: Finding) -> None:
         run, scene, steps, observer = self._run, case.scene, watch.job.steps, self._judge.new_observer(watch)
@@ -182,9 +195,15 @@ class Incidents:
         care = self._care(watch, Care.EVERY_THREAD)
         announced: list[ev.Verdict | None] = []
 
-        def save(evidence: Evidence) -> tuple[str, str | None]:
-            text = evidences.render(run, watch, title, evidence)
-            return text, run.journal.recorder.save(name, text)
+        precedents: list[str] = []
+
+        def save(evidence: Evidence) -> str | None:
+            return run.journal.recorder.save(name, evidences.render(run, watch, title, evidence))
+
+        def quick() -> Evidence:
+            evidence = evidences.quick(watch, scene, finding)
+            evidence.add_facts(precedents)
+            return evidence
 
         def announce(evidence: Evidence) -> None:
             if announced:
@@ -192,15 +211,15 @@ class Incidents:
             self._roster.poll()
             stuck = steps == watch.job.steps and not watch.ending and _still_stuck(watch, time.monotonic())
             if stuck and run.watches.get(watch.job.pid) is watch:
-                announced.append(self._announce(watch, evidence, save(evidence)[1]))
+                announced.append(self._announce(watch, evidence, save(evidence)))
             else:
                 announced.append(None)
 
         def work() -> Evidence:
+            precedents.extend(filter(None, [test and run.past_runs.precedent(test, finding.place, run.journal.state)]))
             evidence = evidences.thorough(watch, observer, case, finding, handles, care)
             evidence.changes = run.past_runs.changes(test, run.journal.state) if test else ()
-            if test and (precedent := run.past_runs.precedent(test, finding.place, run.journal.state)):
-                evidence.add_facts([precedent])
+            evidence.add_facts(precedents)
             if not run.settings.readonly:
                 evidence.add_facts(gpu_evidence.ranks_behind(case))
             saved_cases.save(run.journal.recorder, name, case)
@@ -208,13 +227,13 @@ class Incidents:
 
         def gathered(evidence: Evidence | None) -> None:
             watch.proceedings.collecting = False
-            evidence, late = evidence or evidences.quick(watch, scene, finding), bool(announced)
+            evidence, late = evidence or quick(), bool(announced)
             announce(evidence)
             verdict, hook = announced[0], self._hook
             if verdict is None:
                 return
             if late:
-                run.journal.emit(_dump_event(watch, test, verdict.phase, "verdict", evidence, save(evidence)[1]))
+                run.journal.emit(_dump_event(watch, test, verdict.phase, "verdict", evidence, save(evidence)))
             if is_hang and hook:
                 self._hooks.submit(lambda: hook(verdict), lambda output: complete(verdict, evidence, output))
             else:
@@ -222,9 +241,11 @@ class Incidents:
 
         def complete(verdict: ev.Verdict, evidence: Evidence, hook_output: str | None) -> None:
             evidence.hook_output = hook_output or ""
-            text = save(evidence)[0]
+            save(evidence)
             if watch.proceedings.verdict is verdict:
-                watch.proceedings.report = text
+                watch.proceedings.report = lambda latest: evidences.render(
+                    run, watch, title, replace(evidence, finding=replace(evidence.finding, summary=latest.summary))
+                )
                 if watch.awaits_kill(time.monotonic()):
                     self._judge.inspect(watch)
 
@@ -234,7 +255,7 @@ class Incidents:
         else:
             self._pool.submit(work, gathered)
         patience_s = 0 if swamped else _VERDICT_PATIENCE_S
-        run.journal.call_later(patience_s, lambda: announce(evidences.quick(watch, scene, finding)))
+        run.journal.call_later(patience_s, lambda: announce(quick()))
 
     def _announce(self, watch: Watch, evidence: Evidence, path: str | None) -> ev.Verdict:
         journal, finding, job = self._run.journal, evidence.finding, watch.job

@@ -112,7 +112,7 @@ class Monitor:
 
     def cancel(self, number: int) -> None:
         """The monitor received this signal in the run's place."""
-        self._run.journal.call(partial(self._shutdown.cancel, number))
+        self._run.journal.call(partial(self._shutdown.on_signal, number))
 
     def leave(self) -> None:
         """Stop watching, and leave the run as it is."""
@@ -210,7 +210,10 @@ class Monitor:
         settings, job, running = self._run.settings, watch.job, watch.tests.running
         if running is None or job.test is None or watch.gone_at is not None or settings.readonly:
             return math.inf
-        budget_s = policy.budget_s(settings, job.timeout_s, job.exempt, running.usual_s)
+        # Which test pays for a shared fixture, or for a new worker's warm-up, changes from run to run.
+        is_replacement = job.stack_file and self._endings.ended_a_test and not watch.tests.finished
+        usual_s = None if job.fixture or job.phase == "teardown" or is_replacement else running.usual_s
+        budget_s = policy.budget_s(settings, job.timeout_s, job.exempt, usual_s, job.shared_setup_s)
         return budget_s if budget_s and watch.excuse is not Kind.DEBUGGER else math.inf
 
     def _obey(self, command: Command) -> None:
@@ -247,6 +250,9 @@ class Monitor:
         self._poll_runners(now)
         self._sampler.read_kernel_log()
         self._roster.bury(now, final=True)
+        for runner in self._runners:
+            for event in runner.last_words():
+                run.journal.emit(event)
         self._shutdown.finish()
 
 

@@ -6,6 +6,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Sequence
+from signal import SIGTERM
 
 from gputop_tests.diagnosis.progress import Meter
 from gputop_tests.engine.run import Run
@@ -17,6 +18,12 @@ from gputop_tests.sources.runners.base import Job, Runner
 
 # How long a dead worker's parent has to say how it died.
 _WAIT_FOR_CAUSE_S = 1.5
+# GitLab and Jenkins cancel a job from its youngest process up, and Jenkins gives them five seconds to go.
+WAIT_FOR_CANCEL_S = 6.0
+_NO_PROBE = (
+    "This pytest has not loaded the probe, so it is watched from outside: its outcomes and markers are not seen, "
+    "--quarantine skips nothing, and without xdist a kill ends it. Let PYTHONPATH and GPUTOP_PROBE reach it."
+)
 
 
 class Roster:
@@ -56,14 +63,27 @@ class Roster:
             job = watch.job
             if self._run.watches.get(job.pid) is not watch:
                 continue
-            unexplained = not job.finished and not watch.ending and watch.death is None
-            if unexplained and not final and not job.stand_in and now - (watch.gone_at or now) < _WAIT_FOR_CAUSE_S:
+            unexplained = not (job.finished or job.stand_in or watch.ending or watch.death)
+            is_early = unexplained and now - (watch.gone_at or now) < _WAIT_FOR_CAUSE_S
+            if not final and (is_early or watch.proceedings.collecting or self._may_be_cancelled(watch, now)):
                 continue
             self.on_death(watch)
             self.remove(watch)
         if final and gone:
             # That poll may have brought more.
             self.bury(now, final)
+
+    def expects_a_cancel(self, now: float) -> bool:
+        return any(self._may_be_cancelled(watch, now) for watch in self._run.watches.values())
+
+    def _may_be_cancelled(self, watch: Watch, now: float) -> bool:
+        """It died of SIGTERM a moment ago, and not ours."""
+        run = self._run
+        if watch.ending or watch.job.finished or run.journal.state.cancel or run.target.mode != "run":
+            return False
+        code = run.target.exit_code
+        terminated = watch.death == (SIGTERM,) or (watch.death is None and code in (-SIGTERM, 128 + SIGTERM))
+        return terminated and not watch.job.stand_in and now - (watch.gone_at or now) < WAIT_FOR_CANCEL_S
 
     def read_output(self, watch: Watch, now: float) -> int:
         """Returns how many bytes its test has printed since the last call."""
@@ -116,6 +136,10 @@ class Roster:
             return self._run.journal.emit(update)
         if isinstance(update, Job):
             return self._add(runner, update)
+        if isinstance(update, base.Blinded):
+            settings = self._run.settings
+            self._run.settings = settings.without_budgets()._replace(deadline=settings.deadline)
+            return None
         watch = self._run.watches.get(update.job.pid)
         if watch is None or watch.job is not update.job:
             return None
@@ -169,6 +193,8 @@ class Roster:
         start = ev.WorkerStart(worker=name, pid=job.pid, runner=job.runner, on_kill=job.on_kill)
         start.coordinator = job.coordinator
         run.journal.emit(start)
+        if job.runner == "pytest" and run.target.mode == "run" and runner is not self._runners[0]:
+            run.journal.warn_once("probe", _NO_PROBE)
 
     def _test_ended(self, watch: Watch, ended: ev.TestEnd) -> None:
         watch.tests.running = None

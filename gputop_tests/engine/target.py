@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import NamedTuple
 
 
@@ -26,6 +27,8 @@ class Target:
         self.pid = pid
         self.command = command
         self.cwd = cwd
+        # The Unix time at which it was started, or attached to.
+        self.began = time.time()
 
     def has_ended(self, root_is_alive: bool) -> bool:
         return not root_is_alive

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import psutil
@@ -116,8 +117,9 @@ class Proceedings:
     verdict: ev.Verdict | None = None
     # The last look that found it stuck.
     case: Case | None = None
-    # The verdict's evidence, once it is complete and the hook has run.
-    report: str | None = None
+    finding: Finding | None = None
+    # Writes the verdict's evidence under a newer finding's summary, once it is complete and the hook has run.
+    report: Callable[[Finding], str] | None = None
     collecting: bool = False
     # Evidence is being saved for a kill.
     doomed: bool = False

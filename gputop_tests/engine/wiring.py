@@ -33,7 +33,7 @@ def new_monitor(
     if settings.hang_hook and not hook:
         from gputop_tests.reporters.hook import run_hook
 
-        hook = partial(run_hook, settings.hang_hook, warn=journal.warn)
+        hook = partial(run_hook, settings.hang_hook, warn=journal.warn, timeout_s=settings.hook_timeout)
     hook = hook and partial(_with_masked_event, hook, journal)
     past_runs = ProjectPastRuns(project_folder() / layout.HOME, journal, named_by_user=settings.out is not None)
     journal.sinks.append(past_runs)

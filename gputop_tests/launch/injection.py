@@ -12,16 +12,31 @@ from contextlib import suppress
 from gputop_tests import __version__
 from gputop_tests.probe import protocol
 
+_ENTRY_POINTS = f"""\
+[pytest11]
+{protocol.MODULE} = {protocol.MODULE}.plugin
+[tox]
+{protocol.MODULE} = {protocol.MODULE}.tox_plugin
+"""
+# It is still the real module to anyone else who imports it.
+_STAND_IN = f"""\
+import os
+with open(os.path.join(os.path.dirname(os.__file__), "{protocol.STAND_IN_MODULE}.py"), "rb") as real:
+    exec(real.read())
+pytest_plugins = ["{protocol.MODULE}.plugin"]
+"""
+
 
 class ProbeFolder:
     """A private folder shared with the probe. ``may_kill`` has it prepare for a kill, which is not quite free."""
 
-    def __init__(self, may_kill: bool) -> None:
-        self.path = tempfile.mkdtemp(prefix="gputop-")
+    def __init__(self, may_kill: bool, may_stop: bool = False, quarantine: tuple[str, list[str]] | None = None) -> None:
+        self.path = tempfile.mkdtemp(prefix="gputop-", dir=_away_from_the_tests())
+        self.quarantined = quarantine[1] if quarantine else []
         # The socket on which workers pass their capture files. Its path can be too long.
         self.listener: socket.socket | None = None
         try:
-            self._fill(may_kill)
+            self._fill({"monitor": os.getpid(), "may_kill": may_kill, "may_stop": may_stop, "quarantine": quarantine})
         except OSError:
             self.remove()
             raise
@@ -33,33 +48,34 @@ class ProbeFolder:
             self.listener = listener
 
     def inject(self, environment: dict[str, str], command: list[str]) -> None:
-        def prepend(name: str, value: str, separator: str) -> None:
-            environment[name] = separator.join(filter(None, [value, environment.get(name)]))
-
-        environment[protocol.FOLDER_VARIABLE] = self.path
-        environment.pop(protocol.SESSION_VARIABLE, None)
-        prepend("PYTHONPATH", os.path.join(self.path, protocol.SITE), os.pathsep)
-        passed = f"PYTHONPATH,{protocol.FOLDER_VARIABLE},{protocol.MONITOR_VARIABLE}"
-        overrides = [environment.get("TOX_OVERRIDE"), f"testenv.pass_env+={passed}", f"env_run_base.pass_env+={passed}"]
-        environment["TOX_OVERRIDE"] = ";".join(filter(None, overrides))
-        # A named plugin that cannot be imported is fatal, and a wrapper might replace PYTHONPATH.
-        is_pytest = os.path.basename(command[0]) in ("pytest", "py.test") or command[1:3] == ["-m", "pytest"]
-        if environment.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD") and is_pytest:
-            prepend("PYTEST_PLUGINS", f"{protocol.MODULE}.plugin", ",")
+        protocol.inject(environment, self.path)
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
-    def _fill(self, may_kill: bool) -> None:
+    def _fill(self, settings: dict[str, object]) -> None:
         distribution = f"{protocol.SITE}/{protocol.MODULE}-{__version__}.dist-info"
         os.makedirs(os.path.join(self.path, distribution))
         os.symlink(os.path.dirname(protocol.__file__), os.path.join(self.path, protocol.SITE, protocol.MODULE))
         files = {
             f"{distribution}/METADATA": f"Metadata-Version: 2.1\nName: {protocol.MODULE}\nVersion: {__version__}\n",
-            f"{distribution}/entry_points.txt": f"[pytest11]\n{protocol.MODULE} = {protocol.MODULE}.plugin\n",
-            protocol.SETTINGS: json.dumps({"monitor": os.getpid(), "may_kill": may_kill}),
+            f"{distribution}/entry_points.txt": _ENTRY_POINTS,
+            f"{protocol.SITE}/{protocol.STAND_IN_MODULE}.py": _STAND_IN,
+            protocol.SETTINGS: json.dumps(settings),
             protocol.CHANNEL: "",
         }
+        # In memory where that is possible, so that a full disk does not cut the probe off.
+        with suppress(AttributeError, OSError):
+            in_memory = f"/proc/{os.getpid()}/fd/{os.memfd_create('gputop-channel')}"
+            os.chmod(in_memory, 0o600)
+            os.symlink(in_memory, os.path.join(self.path, protocol.CHANNEL))
         for name, text in files.items():
             with open(os.path.join(self.path, name), "w") as file:
                 file.write(text)
+
+
+def _away_from_the_tests() -> str | None:
+    """Tests fill, empty and list their temporary folder, so ours goes into another if there is one."""
+    theirs = os.path.realpath(os.environ.get("TMPDIR") or "/tmp")
+    others = (each for each in ("/tmp", "/var/tmp") if os.path.realpath(each) != theirs)
+    return next((each for each in others if os.access(each, os.W_OK)), None)

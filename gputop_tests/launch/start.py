@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from gputop_tests.engine.signals import CANCELLING, PASSED_ON, on_signals
 from gputop_tests.launch.command import Launched, LaunchError, initial_environment
 from gputop_tests.launch.injection import ProbeFolder
+from gputop_tests.launch.quarantine import read_entries
 from gputop_tests.model import exit_codes
 from gputop_tests.model.settings import Settings
 from gputop_tests.probe import protocol
@@ -22,9 +23,11 @@ def run(command: list[str], settings: Settings) -> int:
     settings = settings._replace(headless=not with_tui)
     environment = initial_environment() | {protocol.MONITOR_VARIABLE: str(os.getpid())}
     budgets = ("kill" in (settings.on_hang, settings.on_suspect), settings.test_timeout, settings.slow_factor)
+    may_kill = not settings.readonly and (with_tui or any(budgets))
+    quarantine = (str(settings.quarantine), read_entries(settings.quarantine)) if settings.quarantine else None
     probe, problem = None, ""
     try:
-        probe = ProbeFolder(may_kill=not settings.readonly and (with_tui or any(budgets)))
+        probe = ProbeFolder(may_kill, bool(settings.max_hangs), quarantine)
         probe.inject(environment, command)
     except OSError as error:
         problem = f"Cannot set up the pytest probe in the temporary folder: {error}. Watching from outside instead."

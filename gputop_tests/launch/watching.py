@@ -35,7 +35,7 @@ def watch(
     if not with_tui:
         journal.sinks.append(Console(settings, mid_line=target.mid_line))
     journal.sinks.append(_OutputWarning(target, journal))
-    runners = [ProbedPytest(probe.path, probe.listener)] if probe else []
+    runners = [ProbedPytest(probe.path, probe.listener, probe.quarantined)] if probe else []
     monitor = wiring.new_monitor(target, settings, journal, runners)
     control.serve(target, journal, monitor.send)
     target.on_exit = monitor.wake

@@ -22,12 +22,15 @@ class Settings(NamedTuple):
     test_timeout: float | None = None
     deadline: float | None = None
     slow_factor: float | None = None
+    max_hangs: int | None = None
+    quarantine: Path | None = None
     out: Path | None = None
     sysfs: Path = Path("/sys")
     readonly: bool = False
     status_every: float = 60.0
     webhook: tuple[str, ...] = ()
     hang_hook: str | None = None
+    hook_timeout: float = 30.0
     metrics_file: Path | None = None
     preflight: bool = False
     require_gpus: int | None = None

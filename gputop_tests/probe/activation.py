@@ -5,8 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import re
-import sys
 import threading
 import time
 
@@ -14,13 +12,18 @@ import pytest
 
 from . import access, protocol, supervisor
 from .channel import Channel
+from .hooks import first
+from .last_stacks import leave_stacks_on_sigterm
+from .ledger import Ledger
+from .quarantine import Quarantine
 from .resume import Resume
+from .same_run import SameRun
+from .shared_fixtures import SharedFixtures
+from .stop import Stop
 from .tracker import Tracker
 from .tripwire import Tripwire
 from .uncollectable import Uncollectable
 from .xdist_recovery import XdistRecovery
-
-_XDIST_FLAG = re.compile(r" (-n|--numprocesses)[ =]?([1-9]|auto|logical)")
 
 
 def activate(plugins: pytest.PytestPluginManager) -> None:
@@ -29,27 +32,40 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
     # Tests, and any pytest that they start, get the environment that they would have had without us.
     _hide(folder)
     channel = Channel(folder)
-    name = os.environ.get("PYTEST_XDIST_WORKER", "main") if controller else "main"
-    session = int(controller or os.getpid())
-    resume = None if controller else _resume(channel)
-    tracker = Tracker(channel, resume.replayed if resume else ())
-    if resume:
-        plugins.register(resume)
-        tracker.listeners.append(resume.reports.append)
+    may_kill, session = channel.settings["may_kill"], int(controller or os.getpid())
+    hello = {"name": os.environ.get("PYTEST_XDIST_WORKER", "main") if controller else "main", "session": session}
+    if channel.settings["may_stop"]:
+        plugins.register(Stop(channel))
+    ledger = None
+    if may_kill and not controller:
+        hello["obstacle"] = supervisor.obstacle()
+        ledger = None if hello["obstacle"] else _resume(channel, plugins)
 
     os.environ[protocol.WORKER_VARIABLE] = str(channel.pid)
     access.allow_tracing(channel.settings["monitor"])
-    hello = {"name": name, "session": session, "resumable": bool(resume), "stack_signal": access.offer_stacks(channel)}
-    channel.send("hello", hello)
+    channel.send("hello", {**hello, "resumable": bool(ledger), "stack_signal": access.offer_stacks(channel)})
+    leave_stacks_on_sigterm(channel)
+    tracker = Tracker(channel, ())
     plugins.register(tracker)
-    if channel.settings["may_kill"]:
-        tracker.listeners.insert(0, Tripwire(channel).check)
-    if not controller:
-        plugins.register(XdistRecovery(channel, lambda: _expose(folder, session)))
+    plugins.register(_EarlyFacts(channel))
+    if may_kill:
+        tracker.listeners.append(Tripwire(channel).check)
+        plugins.register(SharedFixtures(channel, session))
+    if ledger:
+        tracker.listeners.append(ledger.reports.append)
+    if channel.settings["quarantine"]:
+        plugins.register(Quarantine(channel, *channel.settings["quarantine"]))
     notes = channel.ended_in(session)
-    files = {note["test"]: note["report"] for note in notes if note["phase"] == "collection" and note["test"]}
-    if files:
+    if files := {note["test"]: note["report"] for note in notes if note["phase"] == "collection" and note["test"]}:
         plugins.register(Uncollectable(files))
+
+    def coordinate() -> None:
+        """xdist replaces its own workers, so a controller keeps no ledger."""
+        tracker.listeners.clear()
+        _expose(folder, channel.pid)
+
+    if not controller:
+        plugins.register(XdistRecovery(channel, coordinate))
 
     def goodbye() -> None:
         channel.send("goodbye")
@@ -66,26 +82,38 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
     plugins.getplugin("pytestconfig").add_cleanup(rest if controller else goodbye)
 
 
-def _resume(channel: Channel) -> Resume | None:
-    """Fork a supervisor, if a kill is possible and xdist is not there to replace a worker."""
-    if not channel.settings["may_kill"] or _XDIST_FLAG.search(" ".join(sys.argv)) or not supervisor.can_fork():
-        return None
-    journal = channel.path(f"journal-{os.getpid()}")
+class _EarlyFacts:
+    """What the monitor needs even of a pytest that never gets past its conftest.py."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    @first
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
+        if junit := getattr(early_config.known_args_namespace, "xmlpath", None):
+            self._channel.send("junit", os.path.abspath(os.path.expanduser(os.path.expandvars(junit))))
+
+
+def _resume(channel: Channel, plugins: pytest.PytestPluginManager) -> Ledger | None:
+    """Fork a supervisor. This returns in each child that it starts."""
+    path, began = channel.path(f"ledger-{os.getpid()}"), time.time()
     try:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(journal)
-        began = time.monotonic()
-        replaced = supervisor.supervise(channel, journal)
-        return Resume(journal, channel.ended(replaced) if replaced else None, time.monotonic() - began)
+            os.unlink(path)
+        notes = supervisor.supervise(channel, path)
+        ledger = Ledger(path)
     except OSError:
         return None
+    plugins.register(Resume(ledger, next((note for note in notes[::-1] if note["phase"] != "collection"), None)))
+    if notes:
+        plugins.register(SameRun(began))
+    return ledger
 
 
 def _hide(folder: str) -> None:
     os.environ.pop(protocol.FOLDER_VARIABLE, None)
     os.environ.pop(protocol.SESSION_VARIABLE, None)
-    ours = {"PYTHONPATH": (os.pathsep, os.path.join(folder, protocol.SITE)), "PYTEST_PLUGINS": (",", _plugin_name())}
-    for name, (separator, entry) in ours.items():
+    for name, (separator, entry) in protocol.list_entries(folder).items():
         entries = os.environ.get(name, "").split(separator)
         if entries == [entry]:
             del os.environ[name]
@@ -95,11 +123,5 @@ def _hide(folder: str) -> None:
 
 def _expose(folder: str, session: int) -> None:
     """For xdist's workers. They get the controller's sys.path, so PYTHONPATH can stay as the user had it."""
-    os.environ[protocol.FOLDER_VARIABLE] = folder
+    protocol.inject(os.environ, folder, with_path=False)
     os.environ[protocol.SESSION_VARIABLE] = str(session)
-    if os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD"):
-        os.environ["PYTEST_PLUGINS"] = ",".join(filter(None, [os.environ.get("PYTEST_PLUGINS"), _plugin_name()]))
-
-
-def _plugin_name() -> str:
-    return f"{protocol.MODULE}.plugin"

@@ -19,14 +19,15 @@ class Channel:
         with open(self.path(protocol.SETTINGS)) as file:
             self.settings: dict[str, Any] = json.load(file)
         # Tests patch modules and freeze clocks; they do not reach into instances.
-        self._write, self._unlink, self._now = os.write, os.unlink, time.time
+        self._write, self._chmod, self._now = os.write, os.chmod, time.time
+        self._open, self._list, self._load = open, os.listdir, json.load
         self._encode = json.JSONEncoder(default=str, check_circular=False).encode
         self._path = self.path(protocol.CHANNEL)
         self._fd = os.open(self._path, os.O_WRONLY | os.O_APPEND)
         self.pid = os.getpid()
 
     def path(self, name: str) -> str:
-        return os.path.join(self.folder, name)
+        return f"{self.folder}/{name}"
 
     def send(self, kind: str, *values: object) -> None:
         self.send_encoded(kind, "".join(["," + self._encode(value) for value in values]))
@@ -47,20 +48,24 @@ class Channel:
         if not whole:
             self._fd = -1
             with contextlib.suppress(OSError):
-                self._unlink(self._path)
+                self._chmod(self._path, 0)
 
-    def ended(self, pid: int | str, kind: str = protocol.ENDED) -> dict[str, Any] | None:
-        """The monitor's note on why it killed that process, if it did."""
+    def note(self, name: str) -> dict[str, Any] | None:
         try:
-            with open(self.path(f"{kind}{pid}")) as file:
-                return dict(json.load(file))
+            with self._open(self.path(name)) as file:
+                return dict(self._load(file))
         except (OSError, ValueError):
             return None
 
+    def ended(self, pid: int, kind: str = protocol.ENDED) -> dict[str, Any] | None:
+        """The monitor's note on why it killed that process, if it did."""
+        return self.note(f"{kind}{pid}")
+
     def ended_in(self, session: int) -> list[dict[str, Any]]:
+        """The notes on that session's processes that were killed or crashed."""
         try:
-            names = os.listdir(self.folder)
+            names = self._list(self.folder)
         except OSError:
             return []
-        notes = (self.ended(name[len(protocol.ENDED) :]) for name in names if name.startswith(protocol.ENDED))
+        notes = (self.note(name) for name in names if name.startswith((protocol.ENDED, protocol.CRASHED)))
         return [note for note in notes if note and note["session"] == session]

@@ -10,7 +10,17 @@ import pytest
 
 from . import protocol
 
-INI_OPTIONS = ("hang-after", "on-hang", "patience", "on-suspect", "test-timeout", "deadline", "out")
+INI_OPTIONS = (
+    "hang-after",
+    "on-hang",
+    "patience",
+    "on-suspect",
+    "test-timeout",
+    "deadline",
+    "max-hangs",
+    "quarantine",
+    "out",
+)
 
 
 def ini_key(option: str) -> str:

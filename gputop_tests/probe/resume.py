@@ -1,146 +1,138 @@
-"""Without xdist: journals each report, so that the pytest started after a kill gives one summary and JUnit file."""
+"""Without xdist: the pytest that starts after a kill reports the earlier results, and runs only what is left."""
 
 from __future__ import annotations
 
 import contextlib
-import marshal
-import os
-from collections import defaultdict, deque
-from collections.abc import Generator
+import io
+import itertools
+import warnings
+from collections import defaultdict
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
 
 from .hooks import first, outermost
+from .ledger import Entry, Key, Ledger
 
-# A list of a test's reports, each as its fields or, for a plain pass, as its phase and times.
-_Entry = Any
+_LOST_TRACK = "gputop-tests cannot resume: pytest collected different tests this time"
 
 
 class Resume:
-    def __init__(self, journal: str, killed: dict[str, Any] | None, spent_s: float) -> None:
-        self._spent_s = spent_s if killed else 0.0
-        self._journal = journal
-        self._killed = killed if killed and killed["phase"] != "collection" else None
-        # Tests that ran before a kill, and are only reported again.
-        self.replayed: set[pytest.Item] = set()
-        self._write, self._unlink = os.write, os.unlink
-        self._fd = os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        self._earlier = _read(journal)
-        # The caller adds each report as it comes.
-        self.reports: list[pytest.TestReport] = []
-        self._plain_size = len(vars(pytest.TestReport("", ("", 0, ""), {}, "passed", None, "call")))
-        self._plan: dict[pytest.Item, _Entry | None] = {}
+    """``ended`` is the monitor's note on the test that the previous process did not survive."""
 
-    def pytest_configure(self, config: pytest.Config) -> None:
-        self._config = config
-
-    @first
-    def pytest_runtestloop(self) -> None:
-        """The summary and the JUnit file should give the whole run's time. pytest has no public way to say so."""
-        for plugin in self._config.pluginmanager.get_plugins() if self._spent_s else ():
-            for name, value in list(getattr(plugin, "__dict__", {}).items()):
-                if name in ("_sessionstarttime", "suite_start_time"):
-                    setattr(plugin, name, value - self._spent_s)
-                elif name in ("_session_start", "suite_start") and hasattr(value, "perf_count"):
-                    for clock in ("time", "perf_count"):
-                        object.__setattr__(value, clock, getattr(value, clock) - self._spent_s)
+    def __init__(self, ledger: Ledger, ended: dict[str, Any] | None) -> None:
+        self._ledger = ledger
+        self._ended = ended
+        self._keys: dict[pytest.Item, Key] = {}
+        self._set_aside: list[pytest.Item] = []
 
     @outermost
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
-        result = yield
+        # Before any plugin shuffles them.
+        counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
         for item in items:
-            if self._earlier.get(item.nodeid):
-                self._plan[item] = self._earlier[item.nodeid].popleft()
-            elif self._killed and self._killed["test"] == item.nodeid and None not in self._plan.values():
-                self._plan[item] = None
-        if self._plan:
-            # Fixtures are torn down by looking at the next test, so those that really run must be together,
-            # even if a plugin has shuffled them anew.
-            items.sort(key=lambda item: (item not in self._plan, self._plan.get(item, ()) is None))
-            self.replayed.update(self._plan)
-        return result
+            function = item.nodeid.partition("[")[0]
+            self._keys[item] = function, next(counters[function])
+        return (yield)
+
+    @outermost
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        self._ledger.begin(item, self._keys.get(item))
+        return (yield)
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        if when == "runtest":
+            self._ledger.warnings.append(warning_message)
 
     @first
-    def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
-        if self.reports:
-            self._save()
-        if item not in self._plan:
-            return None
-        earlier = self._plan[item]
-        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        for report in self._failure(item) if earlier is None else (self._restore(item, each) for each in earlier):
-            item.ihook.pytest_runtest_logreport(report=report)
-        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
-        if earlier is not None:
-            self.reports.clear()
-        return True
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        entries = self._ledger.read()
+        if not entries or not self._ended:
+            return
+        # The last test to begin has no results yet. It is the one that was ended, unless it had only just begun.
+        *finished, last = entries
+        if not last.test.startswith(self._ended["test"]):
+            entries.pop()
+        items = self._match(entries, session.items)
+        with _muted(session.config):
+            for entry, item in zip(finished, items):
+                _replay(session.config, entry, item)
+        self._ledger.forget()
+        if last is entries[-1]:
+            _replay(session.config, last.failed(self._ended["report"], self._ended["seconds"]), items[-1])
+        self._set_aside = [item for item in items if item]
+        done = set(self._set_aside)
+        session.items[:] = [item for item in session.items if item not in done]
+        # pytest would take the failures so far for errors in collection.
+        session.config.option.continue_on_collection_errors = True
+        if items and items[-1] is None:
+            session.shouldfail = _LOST_TRACK
+        if session.shouldfail:
+            raise session.Failed(session.shouldfail)
 
-    def _failure(self, item: pytest.Item) -> list[pytest.TestReport]:
-        assert self._killed
-        about = _about(item)
-        return [
-            pytest.TestReport(*about, "passed", None, "setup"),
-            pytest.TestReport(*about, "failed", self._killed["report"], "call", duration=self._killed["seconds"]),
-            pytest.TestReport(*about, "passed", None, "teardown"),
-        ]
+    @first
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._set_aside:
+            session.items[:0] = self._set_aside
 
-    def _save(self) -> None:
-        reports = self.reports[:]
-        self.reports.clear()
-        try:
-            fields = reports[0].nodeid, [self._fields(report) for report in reports]
-            try:
-                entry = marshal.dumps(fields)
-            except ValueError:
-                entry = marshal.dumps(_plain(fields))
-            if self._write(self._fd, entry) == len(entry):
-                return
-        except Exception:
-            pass
-        # With a gap in the journal, a test would run twice. Without the journal, nothing is resumed.
-        with contextlib.suppress(OSError):
-            self._unlink(self._journal)
-
-    def _fields(self, report: pytest.TestReport) -> object:
-        if report.longrepr is not None or type(report) is not pytest.TestReport:
-            return dict(self._config.hook.pytest_report_to_serializable(config=self._config, report=report))
-        fields = vars(report)
-        has_extras = len(fields) != self._plain_size or report.sections or report.user_properties
-        if report.outcome == "passed" and not has_extras:
-            return report.when, report.duration, fields.get("start"), fields.get("stop")
-        # The same as the hook gives, at a fraction of its cost.
-        fields = {**fields, "nodeid": report.nodeid, "$report_type": "TestReport"}
-        fields.pop("_id", None)
-        return fields
-
-    def _restore(self, item: pytest.Item, fields: Any) -> Any:
-        if isinstance(fields, dict):
-            return self._config.hook.pytest_report_from_serializable(config=self._config, data=fields)
-        when, duration, start, stop = fields
-        report = pytest.TestReport(*_about(item), "passed", None, when, duration=duration)
-        if start is not None:
-            report.start, report.stop = start, stop
-        return report
+    def _match(self, entries: list[Entry], items: list[pytest.Item]) -> list[pytest.Item | None]:
+        """By id, or else by place among its function's tests: parameters can be made anew at each collection."""
+        by_id: dict[str, list[pytest.Item]] = defaultdict(list)
+        for item in reversed(items):
+            by_id[item.nodeid].append(item)
+        found = [by_id[entry.test].pop() if by_id[entry.test] else None for entry in entries]
+        by_function: dict[str, dict[int, pytest.Item]] = defaultdict(dict)
+        for item in itertools.chain.from_iterable(by_id.values()):
+            function, place = self._keys.get(item) or ("", 0)
+            by_function[function][place] = item
+        for index, entry in enumerate(entries):
+            if found[index] is None and entry.key and (left := by_function[entry.key[0]]):
+                found[index] = left.pop(entry.key[1]) if entry.key[1] in left else left.popitem()[1]
+        return found
 
 
-def _about(item: pytest.Item) -> tuple[str, Any, Any]:
-    return item.nodeid, item.location, dict.fromkeys(item.keywords, 1)
+def _replay(config: pytest.Config, entry: Entry, item: pytest.Item | None) -> None:
+    hook = item.ihook if item else config.hook
+    location = item.location if item else (entry.test.partition("::")[0], None, entry.test.partition("::")[2])
+    hook.pytest_runtest_logstart(nodeid=entry.test, location=location)
+    for report in entry.restored_reports(config, location, dict.fromkeys(item.keywords if item else (), 1)):
+        if item:
+            _tell_dependency_plugin(item, report)
+        hook.pytest_runtest_logreport(report=report)
+    hook.pytest_runtest_logfinish(nodeid=entry.test, location=location)
+    for warning in entry.restored_warnings():
+        about = {"warning_message": warning, "when": "runtest", "nodeid": entry.test, "location": None}
+        hook.pytest_warning_recorded.call_historic(kwargs=about)
 
 
-def _read(journal: str) -> dict[str, deque[_Entry]]:
-    entries: dict[str, deque[_Entry]] = defaultdict(deque)
-    with open(journal, "rb") as file, contextlib.suppress(EOFError):
-        while True:
-            test, entry = marshal.load(file)
-            entries[test].append(entry)
-    return entries
+def _tell_dependency_plugin(item: pytest.Item, report: pytest.TestReport) -> None:
+    """pytest-dependency learns results as reports are made. Other plugins expect live fixtures in that hook."""
+
+    class MadeReport:
+        def pytest_runtest_makereport(self) -> pytest.TestReport:
+            return report
+
+    plugins = item.config.pluginmanager
+    listener = plugins.get_plugin("dependency") or plugins.get_plugin("pytest_dependency")
+    if listener is not None:
+        others = plugins.get_plugins() - {listener}
+        maker = MadeReport()
+        plugins.register(maker)
+        plugins.subset_hook_caller("pytest_runtest_makereport", others)(item=item, call=None)
+        plugins.unregister(maker)
 
 
-def _plain(value: Any) -> Any:
-    """Plugins and ``record_property`` put any object on a report."""
-    if isinstance(value, dict):
-        return {_plain(key): _plain(each) for key, each in value.items()}
-    if isinstance(value, (list, tuple)):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
-    return value if value is None or type(value) in (str, bytes, int, float, bool) else str(value)
+@contextlib.contextmanager
+def _muted(config: pytest.Config) -> Iterator[None]:
+    """The terminal must count the earlier results, and has printed them already."""
+    terminal: Any = config.pluginmanager.get_plugin("terminalreporter")
+    if terminal is None:
+        yield
+        return
+    real, terminal._tw._file = terminal._tw._file, io.StringIO()
+    try:
+        yield
+    finally:
+        terminal.ensure_newline()
+        terminal._tw._file = real

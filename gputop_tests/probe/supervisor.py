@@ -1,4 +1,4 @@
-"""Without xdist, keeps a process for pytest's caller to wait on while the one that runs the tests is replaced.
+"""Keeps a process for pytest's caller to wait on while the one that runs the tests is replaced.
 
 The fork comes before any conftest is loaded. Each new child starts from that point with the same arguments, files
 and limits, so a wrapper script sees one pytest, with pytest's own exit code, and none of its steps runs twice.
@@ -8,45 +8,53 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import resource
 import signal
 import sys
 import threading
-from typing import NoReturn
+import time
+import traceback
+from typing import Any, NoReturn
 
+from . import protocol
 from .access import prctl
 from .channel import Channel
 from .group_signal import GroupSignalDetector
 
 _PR_SET_PDEATHSIG = 1
 _FORWARDED = [getattr(signal, f"SIG{name}") for name in ("HUP", "INT", "QUIT", "TERM", "ABRT", "USR1", "USR2", "ALRM")]
+# SIGKILL is how the kernel ends a test that has used up the memory.
+_CRASHES = [getattr(signal, f"SIG{name}") for name in ("SEGV", "BUS", "ABRT", "ILL", "FPE", "TRAP", "SYS", "KILL")]
+_CRASH_NOTE_S = 15.0
 
 
-def can_fork() -> bool:
-    """A fork would lose threads, children and a debugger."""
-    if sys.platform != "linux":
-        # macOS system libraries that an embedding script has used may not survive a fork.
-        return threading.active_count() == 1 and "pytest" in sys.argv[0]
-    try:
-        with open("/proc/self/status") as file:
-            status = file.read()
-    except OSError:
-        return False
-    if "\nThreads:\t1\n" not in status or "\nTracerPid:\t0\n" not in status:
-        return False
+def obstacle() -> str | None:
+    """Why a fork would change this run, if it would."""
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+    is_pytest = os.path.basename(sys.argv[0].replace(f"{os.sep}__main__.py", "")).startswith(("pytest", "py.test"))
+    if not is_pytest or not any(name.endswith("console_main") for name in callers):
+        # Its locks, children and whatever else it has set up would stay behind in the parent.
+        return "a script called pytest.main"
     if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
-        return False
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return True
-    # Children that a shell left before its exec are nothing to pytest; an embedding script may wait for its own.
-    return "pytest" in sys.argv[0]
+        return "SIGCHLD is ignored"
+    status = _read("/proc/self/status")
+    if threading.active_count() > 1 or (status and "\nThreads:\t1\n" not in status):
+        return "it had threads before its plugins were loaded"
+    if status and "\nTracerPid:\t0\n" not in status:
+        return "it is being traced"
+    if re.search(rf"POSIX +\w+ +\w+ +{os.getpid()} ", _read("/proc/locks")):
+        return "it holds a file lock"
+    return None
 
 
-def supervise(channel: Channel, journal: str) -> int | None:
-    """Returns only in a child: the pid of the killed child that it replaces, if any."""
-    parent, replaced = os.getpid(), None
+def supervise(channel: Channel, ledger: str) -> list[dict[str, Any]]:
+    """Returns only in a child, with the monitor's note on each child that came before it."""
+    parent = os.getpid()
+    notes: list[dict[str, Any]] = []
+    # A fork seeds the random module anew, and an earlier plugin may have seeded it.
+    random = sys.modules.get("random")
+    seed = random and random.getstate()
     while True:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError, AttributeError):
@@ -55,7 +63,7 @@ def supervise(channel: Channel, journal: str) -> int | None:
         try:
             child = os.fork()
         except OSError:
-            if replaced:
+            if notes:
                 os._exit(1)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             raise
@@ -64,21 +72,47 @@ def supervise(channel: Channel, journal: str) -> int | None:
             prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             if os.getppid() != parent:
                 os._exit(1)
+            if random:
+                random.setstate(seed)
             channel.pid = os.getpid()
-            return replaced
-        code = _wait(channel, child, mask)
+            return notes
+        code, was_signalled = _wait(channel, child, mask)
         note = channel.ended(child)
         if note is None:
             channel.send("died", child, code)
-        if note is None or note["test"] is None or not os.path.exists(journal):
+            if -code in _CRASHES and not was_signalled:
+                note = _crash_note(channel, child)
+        if note is None or note["test"] is None or not os.path.exists(ledger):
             _exit_like(code)
-        replaced = child
+        notes.append(note)
 
 
-def _wait(channel: Channel, child: int, mask: set[int]) -> int:
-    """The child's exit code, negative for a signal."""
+def _crash_note(channel: Channel, child: int) -> dict[str, Any] | None:
+    give_up_at = time.monotonic() + _CRASH_NOTE_S
+    with contextlib.suppress(OSError):
+        while time.monotonic() < give_up_at:
+            if note := channel.ended(child, protocol.CRASHED):
+                return note
+            os.kill(channel.settings["monitor"], 0)
+            time.sleep(0.05)
+    return None
+
+
+def _read(path: str) -> str:
+    """Empty where there is no /proc."""
+    try:
+        with open(path) as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def _wait(channel: Channel, child: int, mask: set[int]) -> tuple[int, bool]:
+    """The child's exit code, negative for a signal, and whether somebody asked pytest to end."""
+    received: set[int] = set()
 
     def forward(number: int, _frame: object) -> None:
+        received.add(number)
         if not detector.saw_it_too():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(child, number)
@@ -103,12 +137,13 @@ def _wait(channel: Channel, child: int, mask: set[int]) -> int:
             forward(number, None)
         status = os.waitpid(child, 0)[1]
     except TimeoutError:
-        return 1
+        return 1, False
     finally:
         detector.close()
         for number, handler in handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-    return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+    code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+    return code, bool(received - {signal.SIGUSR1, signal.SIGUSR2})
 
 
 def _exit_like(code: int) -> NoReturn:

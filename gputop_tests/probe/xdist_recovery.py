@@ -23,9 +23,9 @@ _CAUSE_POLLS = 30
 
 
 class XdistRecovery:
-    def __init__(self, channel: Channel, expose: Callable[[], None]) -> None:
+    def __init__(self, channel: Channel, coordinate: Callable[[], None]) -> None:
         self._channel = channel
-        self._expose = expose
+        self._coordinate = coordinate
         self._notes: dict[object, dict[str, Any]] = {}
         self._collections: dict[object, list[str]] = {}
         self._nodes: list[Any] = []
@@ -33,7 +33,7 @@ class XdistRecovery:
 
     @first_if_xdist
     def pytest_xdist_setupnodes(self) -> None:
-        self._expose()
+        self._coordinate()
         self._channel.send("coordinating")
         if self._channel.settings["may_kill"]:
             with contextlib.suppress(ValueError):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -42,11 +43,15 @@ def warnings(project):
     return [line for line in project.read("log.err").split("\n") if "warning" in line and "No GPU" not in line]
 
 
+def probe_folder(project):
+    return Path(psutil.Process(project.first("run_start")["pid"]).environ()["GPUTOP_PROBE"])
+
+
 def test_the_run_outlives_a_monitor_killed_with_sigkill(project):
     project.write("test_it.py", GATED)
-    (project.folder / "temp").mkdir()
-    monitor = project.watch(*JUNIT, options=["--on-hang=kill"], env={"TMPDIR": str(project.folder / "temp")})
+    monitor = project.watch(*JUNIT, options=["--on-hang=kill"])
     project.first("test_start")
+    folder = probe_folder(project)
     monitor.kill()
     monitor.wait()
     project.write("go", "")
@@ -54,7 +59,7 @@ def test_the_run_outlives_a_monitor_killed_with_sigkill(project):
     assert project.junit() == PASSED
     assert "2 passed" in project.read("log.out")
     assert project.events()[0]["type"] == "run_start"
-    assert not list((project.folder / "temp").glob("gputop-*/channel"))
+    assert not folder.exists()
 
 
 def test_a_closed_stdout(project):
@@ -176,8 +181,7 @@ def test_an_out_folder_that_cannot_be_made(project):
 
 
 @needs_namespaces
-@pytest.mark.parametrize("setting", ["GPUTOP_OUT=small/out", "TMPDIR=$PWD/small"])
-def test_a_full_disk(project, setting):
+def test_a_full_disk(project):
     project.write(
         "test_it.py",
         """
@@ -189,7 +193,7 @@ def test_a_full_disk(project, setting):
             time.sleep(0.04)
         """,
     )
-    script = f'mkdir small; mount -t tmpfs -o size=256k small small; {setting} exec "$@"'
+    script = 'mkdir small; mount -t tmpfs -o size=256k small small; GPUTOP_OUT=small/out exec "$@"'
     command = [*MONITOR, "run", "--test-timeout=3", "--on-hang=kill", "--", *JUNIT, "-s"]
     assert project.finish(project.start(["unshare", "-rm", "sh", "-c", script, "sh", *command])) == 0
     assert len(project.junit()) == 101
@@ -279,27 +283,25 @@ def test_garbled_lines_on_the_probes_channel(project):
     project.write(
         "test_it.py",
         """
-        import glob, os
+        import os, psutil
         def test_garbles():
-            with open(glob.glob("temp/gputop-*/channel")[0], "ab") as channel:
+            with open(psutil.Process().environ()["GPUTOP_PROBE"] + "/channel", "ab") as channel:
                 channel.write(b'\\xff\\x00\\n[1,2]\\n{}\\n[%d,"start",1,7]\\n["torn' % os.getpid())
         def test_after():
             pass
         """,
     )
-    (project.folder / "temp").mkdir()
-    assert project.finish(project.watch(*PYTEST, env={"TMPDIR": str(project.folder / "temp")})) == 0
+    assert project.finish(project.watch(*PYTEST)) == 0
     assert [each["outcome"] for each in project.events("test_end")] == ["passed", "passed"]
     assert len(warnings(project)) == 1
 
 
 def test_nothing_that_a_run_leaves_is_open_to_other_users(project):
     project.write("test_it.py", STUCK)
-    (project.folder / "temp").mkdir()
     (project.folder / "out").mkdir(mode=0o755)
-    project.watch(*PYTEST, hang_after=1, env={"TMPDIR": str(project.folder / "temp")}, umask=0)
+    project.watch(*PYTEST, hang_after=1, umask=0)
     project.first("hang")
-    made = [*(project.folder / "out").rglob("*"), *(project.folder / "temp").glob("gputop-*")]
+    made = [*(project.folder / "out").rglob("*"), probe_folder(project)]
     assert len(made) >= 5
     assert [path for path in made if path.stat().st_mode & 0o077] == []
 

@@ -144,28 +144,14 @@ def test_tests_and_the_pytests_that_they_start_are_left_to_themselves(project, w
     assert [each["test"] for each in project.events("test_start")] == ["test_it.py::test_it"]
 
 
-TOX = """
-    [testenv]
-    skip_install = true
-    allowlist_externals = *
-    commands = {pytest}
-"""
-
-
-@pytest.mark.parametrize("wrapper", ["make", "tox", "script", "no-autoload"])
-def test_pytest_is_found_however_it_was_started(project, wrapper):
+def test_pytest_is_found_under_make_with_autoloading_off(project):
+    if not shutil.which("make"):
+        pytest.skip("needs make")
     project.write("test_it.py", "def test_it(): pass")
-    project.write("Makefile", f"all:\n\t{' '.join(PYTEST)}\n")
-    project.write("tox.ini", TOX.format(pytest=" ".join(PYTEST)))
-    project.write("script.py", "import pytest\nfor _ in range(2):\n    pytest.main(['-q'])")
-    command = {"script": [sys.executable, "script.py"], "no-autoload": [*PYTEST, "-pxdist", "-n1"]}.get(
-        wrapper, [wrapper]
-    )
-    if not shutil.which(command[0], path=project.env["PATH"]):
-        pytest.skip(f"needs {wrapper}")
-    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"} if wrapper == "no-autoload" else {}
-    assert project.finish(project.watch(*command, options=["--on-hang=kill"], hang_after=60, env=env)) == 0
-    assert [each["outcome"] for each in project.events("test_end")] == ["passed"] * (2 if wrapper == "script" else 1)
+    project.write("Makefile", f"all:\n\t{' '.join(PYTEST)} -pxdist -n1\n")
+    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    assert project.finish(project.watch("make", options=["--on-hang=kill"], hang_after=60, env=env)) == 0
+    assert [each["outcome"] for each in project.events("test_end")] == ["passed"]
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])

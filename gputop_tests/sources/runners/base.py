@@ -56,6 +56,9 @@ class Job:
     hang_after_s: float | None = None
     patience_s: float | None = None
     exempt: bool = False
+    # The fixture shared between tests that it is setting up, and how long this test has spent on such.
+    fixture: str | None = None
+    shared_setup_s: float = 0.0
     # The runner's own timer for each test, which reports a hang and cannot end one.
     watchdog_s: float | None = None
     # Its handler for SIGALRM is the runner's own, for a timeout.
@@ -117,8 +120,13 @@ class Retired:
     job: Job
 
 
+@dataclass(slots=True)
+class Blinded:
+    """The runner can no longer tell which tests are exempt or have limits of their own."""
+
+
 # A Job announces a new worker. An Event, such as Collected, is recorded as it is.
-Update = Job | TestBegan | TestFinished | Printed | Died | Retired | Event
+Update = Job | TestBegan | TestFinished | Printed | Died | Retired | Blinded | Event
 
 
 class Runner:
@@ -147,6 +155,14 @@ class Runner:
 
     def after_crash(self, job: Job, report: str) -> None:
         """Likewise, for a worker that has died by itself."""
+
+    def wind_down(self, reason: str) -> bool:
+        """Have it start no further test and give its report. False if that cannot be asked of it."""
+        return False
+
+    def last_words(self) -> Iterable[Event]:
+        """For the end of the run."""
+        return ()
 
     def abandon(self, job: Job) -> None:
         """The worker survived SIGKILL: stop whatever waits for it, if that is possible."""

@@ -46,6 +46,12 @@ def asks_for_workers(command: Sequence[str]) -> bool:
     return bool(_WORKER_COUNT.search(" ".join(command)))
 
 
+def junit_path(command: Sequence[str], cwd: str) -> str | None:
+    """For a pytest that has not said so itself."""
+    found = re.findall(r"\0--junit-?xml[=\0]([^\0]+)", "\0".join(command))
+    return os.path.normpath(os.path.join(cwd, os.path.expanduser(found[-1]))) if found else None
+
+
 def titled_test(command: Sequence[str]) -> str | None:
     title, running = " ".join(command), f"{_TITLE}running] "
     return title.removeprefix(running).strip() if title.startswith(running) else None

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
+import mmap
 import os
 import signal
 import socket
+import stat
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,10 +19,22 @@ from gputop_tests.model import codec
 from gputop_tests.model import events as ev
 from gputop_tests.model.durations import seconds
 from gputop_tests.probe import protocol
-from gputop_tests.sources.runners.base import Died, Job, ProcessTree, Retired, Runner, TestBegan, TestFinished, Update
+from gputop_tests.sources.runners.base import (
+    Blinded,
+    Died,
+    Job,
+    ProcessTree,
+    Retired,
+    Runner,
+    TestBegan,
+    TestFinished,
+    Update,
+)
 
 MAX_LINE_BYTES = 4 * 1024 * 1024
 MAX_NAME_CHARACTERS = 16_000
+_MOST_LISTED = 20
+_FREED_AT_ONCE_BYTES = 1 << 22
 _PHASES = frozenset(["setup", "call", "teardown"])
 
 _REPLACED = "Its test fails, xdist starts another worker, and the run goes on."
@@ -33,19 +48,22 @@ class _Process:
     session: int
     is_xdist_worker: bool
     began: float = 0.0
+    fixture_began: float = 0.0
     facts: dict[str, Any] = field(default_factory=dict)
 
 
 class ProbedPytest(Runner):
-    def __init__(self, folder: str, listener: socket.socket | None) -> None:
+    def __init__(self, folder: str, listener: socket.socket | None, quarantined: Iterable[str] = ()) -> None:
+        self._unmatched = dict.fromkeys(quarantined)
         self._folder = folder
         self._listener = listener
         self._connections: list[socket.socket] = []
-        self._channel = os.open(os.path.join(folder, protocol.CHANNEL), os.O_RDONLY)
+        self._channel = os.open(os.path.join(folder, protocol.CHANNEL), os.O_RDWR)
+        self._read_bytes = self._freed_bytes = 0
         self._partial = b""
         self._processes: dict[int, _Process] = {}
         self._counted: set[int] = set()
-        self._garbled = self._lost = self._expects_files = False
+        self._told_of_obstacle = self._garbled = self._lost = self._expects_files = False
 
     def poll(self, tree: ProcessTree, claimed: Mapping[int, Job], output: str) -> Iterable[Update]:
         updates: list[Update] = []
@@ -58,11 +76,15 @@ class ProbedPytest(Runner):
             except (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError):
                 updates += self._warn_garbled()
         self._take_capture_files()
-        if os.fstat(self._channel).st_nlink == 0:
+        if not os.fstat(self._channel).st_mode & stat.S_IWUSR:
             self._lost = True
-            summary = f"pytest can no longer write to {self._folder}; is that disk full? Watching from outside instead."
+            summary = (
+                f"pytest can no longer write to {self._folder}; is that disk full? Watching from outside instead. "
+                "Markers cannot be seen from there, so no test will be ended before --deadline."
+            )
             return [
                 *updates,
+                Blinded(),
                 ev.Notice(kind="probe", summary=summary),
                 *(Retired(p.job) for p in self._processes.values()),
             ]
@@ -74,11 +96,25 @@ class ProbedPytest(Runner):
     def after_crash(self, job: Job, report: str) -> None:
         self._leave_note(protocol.CRASHED, job, report)
 
+    def wind_down(self, reason: str) -> bool:
+        self._write(protocol.STOP, {"reason": reason})
+        return True
+
+    def last_words(self) -> Iterable[ev.Event]:
+        if not self._unmatched:
+            return ()
+        listed = ", ".join(itertools.islice(self._unmatched, _MOST_LISTED))
+        more = f" and {len(self._unmatched) - _MOST_LISTED} more" if len(self._unmatched) > _MOST_LISTED else ""
+        return [ev.Notice(kind="quarantine", summary=f"In the quarantine, but matching no test: {listed}{more}")]
+
     def _leave_note(self, kind: str, job: Job, report: str) -> None:
         process = self._processes[job.pid]
         spent_s = max(0.0, time.time() - process.began) if process.began else 0.0
         note = {"session": process.session, "test": job.test, "phase": job.phase, "seconds": spent_s, "report": report}
-        path = os.path.join(self._folder, f"{kind}{job.pid}")
+        self._write(f"{kind}{job.pid}", note | {"fixture": job.fixture, "time": time.time()})
+
+    def _write(self, name: str, note: Mapping[str, object]) -> None:
+        path = os.path.join(self._folder, name)
         with contextlib.suppress(OSError):
             with open(f"{path}.draft", "w") as file:
                 json.dump(note, file)
@@ -104,7 +140,16 @@ class ProbedPytest(Runner):
             *lines, self._partial = (self._partial + chunk).split(b"\n")
             if len(self._partial) > MAX_LINE_BYTES:
                 self._partial = b""
+            self._read_bytes += len(chunk)
             yield from filter(None, lines)
+        while self._read_bytes - self._freed_bytes >= _FREED_AT_ONCE_BYTES:
+            # The channel is in memory, and grows with every test.
+            with (
+                contextlib.suppress(OSError, AttributeError, ValueError),
+                mmap.mmap(self._channel, _FREED_AT_ONCE_BYTES, offset=self._freed_bytes) as done,
+            ):
+                done.madvise(mmap.MADV_REMOVE)
+            self._freed_bytes += _FREED_AT_ONCE_BYTES
 
     def _message(self, pid: int, kind: str, at: float, values: list[Any]) -> Iterable[Update]:
         if kind == "hello":
@@ -132,6 +177,14 @@ class ProbedPytest(Runner):
             finished = TestFinished(job, job.test, at, outcome, spent_s, detail) if job.test else None
             _leave_test(job, idle=process.is_xdist_worker)
             return [finished] if finished else []
+        elif kind == "fixture":
+            job.shared_setup_s += max(0.0, at - process.fixture_began) if job.fixture else 0.0
+            job.fixture, process.fixture_began = None if values[0] is None else _checked(str, values[0]), at
+        elif kind == "junit":
+            job.junit_path = _checked(str, values[0])
+        elif kind == "quarantined":
+            for entry in _checked(list, values[0]):
+                self._unmatched.pop(entry, None)
         elif kind == "alarm":
             job.has_alarm = _checked(bool, values[0])
         elif kind == "collecting":
@@ -168,11 +221,15 @@ class ProbedPytest(Runner):
             # A script has called pytest.main again.
             self._counted.discard(earlier.session)
         self._processes[pid] = _Process(job, _checked(int, facts["session"]), is_worker)
-        return [job]
+        if not facts.get("obstacle") or self._told_of_obstacle:
+            return [job]
+        self._told_of_obstacle = True
+        summary = f"This pytest cannot be resumed, since {facts['obstacle']}. Without xdist, a kill or a crash ends it."
+        return [job, ev.Notice(kind="no-resume", summary=summary)]
 
     def _coordinate(self, process: _Process) -> list[Update]:
         """Only now does it turn out to be xdist's controller."""
-        serial = process.job
+        serial, process.session = process.job, process.job.pid
         process.job = Job("controller", serial.pid, "pytest", "The whole pytest run ends.", coordinator=True)
         process.job.stack_signal, process.job.stack_file = serial.stack_signal, serial.stack_file
         process.job.junit_path = serial.junit_path
@@ -228,7 +285,7 @@ class ProbedPytest(Runner):
 
 
 def _leave_test(job: Job, idle: bool) -> None:
-    job.test, job.idle, job.debugging = None, idle, False
+    job.test, job.idle, job.debugging, job.fixture, job.shared_setup_s = None, idle, False, None, 0.0
     job.timeout_s, job.hang_after_s, job.patience_s, job.exempt = None, None, None, False
 
 

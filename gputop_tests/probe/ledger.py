@@ -1,0 +1,118 @@
+"""The file in which each test's results outlive the pytest process that ran it."""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Optional, Tuple
+from warnings import WarningMessage
+
+import pytest
+
+# A test's function, and its place among that function's tests.
+Key = Optional[Tuple[str, int]]
+
+
+class Entry(NamedTuple):
+    test: str
+    key: Key
+    # Each is a report's fields or, for a plain pass, its phase and times.
+    reports: list[Any]
+    warnings: list[tuple[str, str, str, str, int]]
+
+    def failed(self, text: str, seconds: float) -> Entry:
+        phases = [("setup", 0, None, None), ("call", seconds, None, None, text), ("teardown", 0, None, None)]
+        return self._replace(reports=phases)
+
+    def restored_reports(self, config: pytest.Config, location: Any, keywords: Any) -> Iterator[Any]:
+        for fields in self.reports:
+            if isinstance(fields, dict):
+                yield config.hook.pytest_report_from_serializable(config=config, data=fields)
+                continue
+            when, duration, start, stop, *failure = fields
+            result: Any = ("failed", failure[0]) if failure else ("passed", None)
+            report = pytest.TestReport(self.test, location, keywords, result[0], result[1], when, duration=duration)
+            if start is not None:
+                report.start, report.stop = start, stop
+            yield report
+
+    def restored_warnings(self) -> Iterator[WarningMessage]:
+        for text, module, name, file, line in self.warnings:
+            category = getattr(sys.modules.get(module), name, None) or type(name, (Warning,), {})
+            yield WarningMessage(text, category, file, line)
+
+
+class Ledger:
+    """Each record holds the results of the test before, and the name of the test that begins."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        # Tests patch modules; they do not reach into instances.
+        self._write, self._unlink = os.write, os.unlink
+        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._plain_size = len(vars(pytest.TestReport("", ("", 0, ""), {}, "passed", None, "call")))
+        # The caller adds these as they come.
+        self.reports: list[pytest.TestReport] = []
+        self.warnings: list[WarningMessage] = []
+
+    def begin(self, item: pytest.Item, key: Key) -> None:
+        try:
+            reports = [self._fields(item.config, report) for report in self.reports]
+            record = reports, [_warning_fields(each) for each in self.warnings], item.nodeid, key
+            self.forget()
+            try:
+                data = marshal.dumps(record)
+            except ValueError:
+                data = marshal.dumps(_plain(record))
+            if self._write(self._fd, data) == len(data):
+                return
+        except Exception:
+            self.forget()
+        # With a gap in the file, a test would run twice. Without the file, nothing is resumed.
+        with contextlib.suppress(OSError):
+            self._unlink(self._path)
+
+    def forget(self) -> None:
+        self.reports.clear()
+        self.warnings.clear()
+
+    def read(self) -> list[Entry]:
+        entries: list[Entry] = []
+        with contextlib.suppress(EOFError, OSError), open(self._path, "rb") as file:
+            while True:
+                reports, warned, test, key = marshal.load(file)
+                if entries:
+                    # A test that began and left no results never ran, and begins again later.
+                    before = entries.pop()
+                    entries += [before._replace(reports=reports, warnings=warned)] if reports else []
+                entries.append(Entry(test, key, [], []))
+        return entries
+
+    def _fields(self, config: pytest.Config, report: pytest.TestReport) -> object:
+        if report.longrepr is not None or type(report) is not pytest.TestReport:
+            return dict(config.hook.pytest_report_to_serializable(config=config, report=report))
+        fields = vars(report)
+        has_extras = len(fields) != self._plain_size or report.sections or report.user_properties
+        if report.outcome == "passed" and not has_extras:
+            return report.when, report.duration, fields.get("start"), fields.get("stop")
+        # The same as the hook gives, at a fraction of its cost.
+        fields = {**fields, "nodeid": report.nodeid, "$report_type": "TestReport"}
+        fields.pop("_id", None)
+        return fields
+
+
+def _warning_fields(warning: WarningMessage) -> tuple[str, str, str, str, int]:
+    category = warning.category
+    return str(warning.message), category.__module__, category.__name__, warning.filename, warning.lineno
+
+
+def _plain(value: Any) -> Any:
+    """Plugins and ``record_property`` put any object on a report."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    return value if value is None or type(value) in (str, bytes, int, float, bool) else str(value)
