@@ -40,9 +40,10 @@ class ProjectPastRuns(PastRuns):
         if self._opening:
             self._opening.join(0 if self._history else _OPEN_PATIENCE_S)
             self._opening = None
-        return self._history.usual_s(test) if self._history else None
+        return self._history.usual_s(self._journal.secrets.mask(test)) if self._history else None
 
     def changes(self, test: str, state: RunState) -> tuple[str, ...]:
+        test = self._journal.secrets.mask(test)
         # The engine's thread goes on changing the state, so it is copied in single steps.
         workers = [each for each in list(state.workers.values()) if (running := each.running) and running.test == test]
         # This also puts the stuck worker's libraries into the recording.
@@ -64,7 +65,7 @@ class ProjectPastRuns(PastRuns):
             return None
         from gputop_tests.recording import precedent
 
-        return precedent.sentence(self._history, test, place)
+        return precedent.sentence(self._history, self._journal.secrets.mask(test), place)
 
     def handle(self, event: ev.Event, state: RunState) -> None:
         self._environment.handle(event, state)

@@ -71,7 +71,7 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
         channel.send("goodbye")
         _hide(folder)
         # A script may call pytest.main again.
-        os.environ[protocol.FOLDER_VARIABLE] = folder
+        protocol.inject(os.environ, folder, with_path=False)
 
     def rest() -> None:
         """An xdist worker that has finished waits for the others. Its exit begins later."""

@@ -202,10 +202,10 @@ def test_an_abort_at_exit_is_traced_to_the_test_that_ran_out_of_descriptors(proj
     assert "file descriptor limit" in crash["summary"]
 
 
-@pytest.mark.parametrize("options", [[], ["--on-hang=kill"]])
-def test_a_crash_behind_a_wrapper_has_its_signal_and_line(project, options):
+@pytest.mark.parametrize(("options", "code"), [([], 139), (["--on-hang=kill"], 1)])
+def test_a_crash_behind_a_wrapper_has_its_signal_and_line(project, options, code):
     project.write("test_it.py", "import ctypes\ndef test_it():\n    ctypes.string_at(0)")
-    assert project.finish(project.watch("sh", "-c", '"$@"; exit $?', "sh", *PYTEST, options=options)) == 139
+    assert project.finish(project.watch("sh", "-c", '"$@"; exit $?', "sh", *PYTEST, options=options)) == code
     (crash,) = project.events("crash")
     assert (crash["signal"], crash["place"]["file"], crash["place"]["line"]) == (signal.SIGSEGV, "test_it.py", 3)
 

@@ -16,7 +16,7 @@ COUNTING = """
         with open("ran", "a") as file:
             print(request.node.originalname, file=file)
 """
-PLUGINS = {"": [], "xdist": ["-pxdist"], "forked": ["-ppytest_forked"], "dependency": ["-ppytest_dependency"]}
+PLUGINS = {"": [], "xdist": ["-pxdist"], "dependency": ["-ppytest_dependency"]}
 
 
 def run(project, source, *arguments, plugins=("",), options=()):
@@ -70,13 +70,6 @@ def test_a_resumed_run_is_one_run(project):
     assert "UserWarning: warned before" in output.partition("warnings summary")[2]
     assert [each["test"] for each in project.events("crash")] == ["test_it.py::test_crashes"]
     assert "SIGSEGV" in project.read("junit.xml")
-
-
-def test_under_pytest_forked(project):
-    source = "import threading\ndef test_a(): pass\ndef test_stuck(): threading.Event().wait()\ndef test_b(): pass"
-    assert run(project, source, "--forked", plugins=["forked"]) == 1
-    assert project.read("ran").split() == ["test_a", "test_stuck", "test_b"]
-    assert project.junit() == [("test_a", "passed"), ("test_b", "passed"), ("test_stuck", "failure")]
 
 
 def test_a_run_whose_tests_cannot_be_recognised_again_stops_after_one_kill(project):

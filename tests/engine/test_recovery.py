@@ -114,7 +114,7 @@ def test_without_xdist(suite):
     assert {event["worker"] for event in suite.events("kill", "test_start")} == {"main"}
     assert "assert 1 == 2" in suite.read("junit.xml")
     assert "threading.Event().wait()" in suite.read("junit.xml")
-    assert float(re.search(r"skipped in ([\d.]+)s", suite.read("log.out"))[1]) >= 3
+    assert float(re.search(r"skipped.* in ([\d.]+)s", suite.read("log.out"))[1]) >= 3
 
 
 def test_a_pass_from_before_the_kill_keeps_its_duration_and_output(project):
@@ -262,7 +262,7 @@ def test_in_an_older_environment_without_this_tool(suite, tmp_path_factory, pyth
     interpreter = os.environ.get("OLDEST_PYTHON", python) if python else sys.executable
     for step in (
         ["venv", "--no-python-downloads", "-p", interpreter, environment],
-        ["pip", "install", "-p", environment, pytest_version, xdist_version],
+        ["pip", "install", "-p", environment, pytest_version, xdist_version, "pytest-forked"],
     ):
         made = suite.call([uv, *step])
         if made.returncode:
@@ -273,3 +273,7 @@ def test_in_an_older_environment_without_this_tool(suite, tmp_path_factory, pyth
         assert run(suite, "-q", *arguments, pytest_command=[environment / "bin/pytest"]) == 1
         assert_each_ran_once(suite)
         assert all("test_" in hang["summary"] and ".py:" in hang["summary"] for hang in suite.events("hang"))
+    # pytest-forked does not work with the newest pytest.
+    suite.write("test_first.py", "import threading\ndef test_stuck(): threading.Event().wait()\ndef test_b(): pass")
+    assert run(suite, "--forked", "test_first.py", pytest_command=[environment / "bin/pytest"]) == 1
+    assert suite.junit() == [("test_b", "passed"), ("test_stuck", "failure")]
