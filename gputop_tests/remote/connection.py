@@ -18,7 +18,10 @@ from gputop_tests.remote.route import Route
 
 MAX_STDERR_BYTES = 4096
 _CHUNK_BYTES = 65536
-_NEEDS_A_PERSON = re.compile(rb"Permission denied \(|Host key verification failed|(password|terminal) is required")
+# In the words of ssh, sudo and sudo-rs.
+_NEEDS_A_PERSON = re.compile(
+    rb"Permission denied \(|Host key verification failed|(password|terminal|[Ii]nteractive authentication) is required"
+)
 
 
 class LinkError(Exception):

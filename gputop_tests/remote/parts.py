@@ -21,6 +21,7 @@ from gputop_tests.sources.stacks import tools
 
 # By module, the libraries in pure Python that the engine can do without.
 _OPTIONAL = {"pynvml": "nvidia-ml-py", "watchdog": "watchdog"}
+_OLDEST_PY_SPY = (0, 4, 4)
 _NEAR_ONLY = ("tui", "widgets")
 # Hosts connect side by side, and most need the same parts.
 _packing = threading.Lock()
@@ -69,6 +70,9 @@ def _psutil(platform: Platform) -> Part:
 @cache
 def _py_spy(platform: Platform) -> Part:
     version, tag = _installed("py-spy", platform)
+    # A copy from the system's packages may be too old to read today's Pythons.
+    if tuple(map(int, re.findall(r"\d+", version)[:3])) < _OLDEST_PY_SPY:
+        version, tag = ".".join(map(str, _OLDEST_PY_SPY)), None
     if tag and (program := tools.find("py-spy")):
         return _part(f"py_spy-{version}-{tag}", partial(_read, {"py-spy": Path(program)}))
     wheel = wheels.fetch("py-spy", version, platform)
