@@ -1,41 +1,42 @@
-"""Whether stacks can be read, found by reading those of a child that stands where a worker would."""
+"""Whether stacks can be read, found by reading those of a process that stands where one of a run would."""
 
 from __future__ import annotations
 
+import contextlib
 import subprocess
 import sys
 
 from gputop_tests.doctor.findings import Check
-from gputop_tests.sources import mac_sample
+from gputop_tests.sources import blind_spots, mac_sample
 from gputop_tests.sources.gpus.files import read_count
+from gputop_tests.sources.stacks import ancestors
 from gputop_tests.sources.stacks.pyspy import read_stacks
 from gputop_tests.sources.stacks.tools import StackError
 
 _TIMEOUT_S = 5.0
 _FALLBACK = "Under 'run', pytest workers still give their Python stacks."
-# Like a worker under the probe, it names us as its tracer for Yama.
+# Like a rank or a server that a test starts, it does nothing to let itself be read.
 _CHILD = """
-import os, sys
-if sys.argv[1] == "1":
-    import ctypes
-    ctypes.CDLL(None).prctl(0x59616D61, *map(ctypes.c_ulong, (os.getppid(), 0, 0, 0)))
+import os
 def wait_to_be_read():
-    os.write(1, b".")
+    os.write(1, b"%d\\n" % os.getpid())
     os.read(0, 1)
 wait_to_be_read()
 """
 
 
 def check_stacks() -> Check:
+    if problem := blind_spots.unreadable_descendants():
+        return Check("stacks", "warn", problem)
     scope = read_count("/proc/sys/kernel/yama/ptrace_scope")
-    command = [sys.executable, "-S", "-c", _CHILD, str(scope)]
+    pipe = subprocess.PIPE
     try:
-        with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        ) as child:
+        with ancestors.above([sys.executable, "-I", "-S", "-c", _CHILD]) as command:
+            child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, close_fds=False)
+        with child, contextlib.ExitStack() as at_the_end:
+            at_the_end.callback(ancestors.dismiss)
             assert child.stdout
-            child.stdout.read(1)
-            return _try_reading(child.pid, scope)
+            return _try_reading(int(child.stdout.readline() or child.pid), scope)
     except OSError as error:
         return Check("stacks", "warn", f"No process could be started to try it on: {error.strerror}.")
 
@@ -51,13 +52,17 @@ def _try_reading(pid: int, scope: int | None) -> Check:
         return Check("stacks", "warn", f"Cannot read stacks: {error}. {_remedy(error, scope)} {_FALLBACK}")
     if not any(frame.function == "wait_to_be_read" for stack in stacks for frame in stack.frames):
         return Check("stacks", "warn", f"py-spy ran, but gave a wrong stack for this version of Python. {_FALLBACK}")
-    note = " 'attach' and 'dump' need root or 'sysctl kernel.yama.ptrace_scope=0'." if scope == 1 else ""
-    return Check("stacks", "ok", f"py-spy read a test process's stack.{note}")
+    if problem := blind_spots.unknown_architecture():
+        return Check("stacks", "warn", problem)
+    if ancestors.are_needed():
+        limit = "'attach' and 'dump' need root or 'sysctl kernel.yama.ptrace_scope=0'."
+        return Check("stacks", "ok", f"A test process's stack was read, as all can be under 'run'. {limit}")
+    return Check("stacks", "ok", "py-spy read a test process's stack.")
 
 
 def _remedy(error: StackError, scope: int | None) -> str:
     if not error.refused:
-        return "Install the latest py-spy beside gputop-tests."
+        return "Install py-spy 0.4.4 or newer beside gputop-tests."
     if sys.platform == "darwin":
         return "py-spy needs root on macOS."
     if scope == 3:

@@ -7,6 +7,8 @@ import errno
 import fcntl
 import marshal
 import os
+import selectors
+import signal
 import socket
 import sys
 import termios
@@ -14,11 +16,13 @@ import threading
 from collections.abc import Callable
 
 from gputop_tests.engine.target import Printout, Target
-from gputop_tests.launch import keeper
+from gputop_tests.launch import adoption, keeper
 from gputop_tests.launch.relay import CHUNK_BYTES, Relay, Tail, merged
 from gputop_tests.model.settings import without_secrets
+from gputop_tests.sources.stacks import ancestors
 
 _OUTPUT_FLAGS = 1
+_WAKE_KEEPER_S = 0.5
 
 
 class LaunchError(Exception):
@@ -39,16 +43,19 @@ class Launched(Target):
         passed = [theirs.detach(), *(fd for reader, writer, _ in streams for fd in (reader, writer))]
         for fd in passed:
             os.set_inheritable(fd, True)
-        arguments = [sys.executable, "-I", "-S", keeper.__file__, str(passed[0])]
-        self.keeper = os.posix_spawn(sys.executable, arguments, os.environ)
+        with ancestors.above([sys.executable, "-I", "-S", keeper.__file__, str(passed[0])]) as arguments:
+            os.posix_spawn(sys.executable, arguments, os.environ)
         os.close(passed[0])
         for reader, writer, _ in streams:
             os.set_inheritable(reader, False)
             os.close(writer)
+        # If the keeper is killed, the command falls to us, and its exit code with it.
+        keeper.adopt_orphans()
         self._control.sendall(marshal.dumps((command, environment, streams, own_terminal, folder)))
-        self._replies = self._control.makefile("rb")
-        pid, error = map(int, self._replies.readline().split() or (0, errno.EAGAIN))
-        if error:
+        self._replies = self._control.makefile("rb", buffering=0)
+        self._keeper_lost = self._exit_code_lost = False
+        self.keeper, pid = map(int, self._reply().split() or (0, 0))
+        if error := int(self._reply() or 0) if pid else errno.EAGAIN:
             self.close()
             raise LaunchError(command[0], error)
         super().__init__(pid, tuple(command), os.getcwd())
@@ -61,13 +68,12 @@ class Launched(Target):
             for (reader, _, targets), tail in zip(streams, self._tails, strict=True)
         ]
         self._terminals = [reader for reader, _, _ in streams if os.isatty(reader)]
-        self._keeper_lost = False
         self.on_exit: Callable[[], None] = lambda: None
         self._waiter = threading.Thread(target=self._hear_exit, name="exit", daemon=True)
         self._waiter.start()
 
     def has_ended(self, root_is_alive: bool) -> bool:
-        return self.exit_code is not None or (self._keeper_lost and not root_is_alive)
+        return self.exit_code is not None or (self._exit_code_lost and not root_is_alive)
 
     def take_output(self, limit_bytes: int) -> Printout:
         return merged(*(tail.take(limit_bytes) for tail in self._tails))
@@ -85,7 +91,11 @@ class Launched(Target):
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(OSError):
-            self._control.send(bytes([number]))
+            if not self._keeper_lost:
+                self._wake_keeper()
+                self._control.send(bytes([number]))
+            elif number != keeper.DONE and self.exit_code is None:
+                self._signal_directly(number)
 
     def type(self, text: str) -> None:
         if self._terminal is not None:
@@ -98,16 +108,41 @@ class Launched(Target):
 
     def close(self) -> None:
         self.signal(keeper.DONE)
+        ancestors.dismiss()
 
     def wait(self) -> None:
         self._waiter.join()
 
     def _hear_exit(self) -> None:
-        try:
-            self.exit_code = int(self._replies.readline())
-        except (OSError, ValueError):
+        if reply := self._reply():
+            self.exit_code = int(reply)
+        else:
             self._keeper_lost = True
+            self.exit_code = adoption.wait_for(self.pid)
+            self._exit_code_lost = self.exit_code is None
         self.on_exit()
+
+    def _reply(self) -> bytes:
+        """The keeper's next line, or nothing if it has died."""
+        with contextlib.suppress(OSError), selectors.DefaultSelector() as selector:
+            selector.register(self._control, selectors.EVENT_READ)
+            while not selector.select(_WAKE_KEEPER_S):
+                self._wake_keeper()
+            return self._replies.readline()
+        return b""
+
+    def _wake_keeper(self) -> None:
+        """A stopped keeper would hold up signals and the end. When the whole job is stopped, so are we."""
+        with contextlib.suppress(OSError):
+            # While its socket is open, the pid is still the keeper's.
+            if self.keeper and self._control.send(b"") == 0:
+                os.kill(self.keeper, signal.SIGCONT)
+
+    def _signal_directly(self, number: int) -> None:
+        if self._terminal is not None and number != signal.SIGTERM:
+            os.killpg(self.pid, number)
+        elif number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_foreground():
+            os.kill(self.pid, number)
 
 
 def initial_environment() -> dict[str, str]:
@@ -117,6 +152,13 @@ def initial_environment() -> dict[str, str]:
         if b"\0LC_CTYPE=" not in b"\0" + initial.read():
             environment.pop("LC_CTYPE", None)
     return environment
+
+
+def _is_in_foreground() -> bool:
+    """Then the command has had the terminal's Ctrl-C already, and a second would cut its clean-up short."""
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
 
 
 def _streams() -> list[tuple[int, int, list[int]]]:

@@ -1,7 +1,8 @@
 """The command's parent: a small program of its own, so that the run does not depend on the monitor.
 
 It adopts and reaps the run's orphans, passes signals on, and holds the run's output open. If the monitor is
-killed, it takes over copying that output, and the run finishes unwatched.
+killed, it takes over copying that output, and the run finishes unwatched. If the keeper is killed, the monitor takes
+its place.
 
 It is run as a script with ``python -I -S``, and imports as little as it can.
 """
@@ -26,11 +27,7 @@ def main(control: int) -> None:
         command, environment, streams, own_terminal, folder = marshal.load(orders)
     for fd in (control, *(fd for stream in streams for fd in stream[:2])):
         os.set_inheritable(fd, False)
-    if sys.platform == "linux":
-        with contextlib.suppress(ImportError, OSError, AttributeError):
-            import ctypes
-
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    adopt_orphans()
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -65,6 +62,14 @@ def main(control: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def adopt_orphans() -> None:
+    if sys.platform == "linux":
+        with contextlib.suppress(ImportError, OSError, AttributeError):
+            import ctypes
+
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
 def _start(
     command: list[str],
     environment: dict[str, str],
@@ -73,9 +78,11 @@ def _start(
     control: int,
 ) -> int:
     failure, report = os.pipe()
-    child = os.fork()
+    keeper, child = os.getpid(), os.fork()
     if child == 0:
         try:
+            # Said from here, since the command's first act may be the end of its parent.
+            os.write(control, b"%d %d\n" % (keeper, os.getpid()))
             # Python ignores these two, and that would be inherited.
             for number in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
@@ -95,7 +102,7 @@ def _start(
             os._exit(127)
     for fd in (report, *(writer for _, writer, _ in streams)):
         os.close(fd)
-    os.write(control, b"%d %d\n" % (child, int(os.read(failure, 16) or 0)))
+    os.write(control, b"%d\n" % int(os.read(failure, 16) or 0))
     os.close(failure)
     return child
 

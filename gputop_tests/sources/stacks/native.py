@@ -8,11 +8,11 @@ import os
 import re
 import sys
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gputop_tests.model.stacks import Frame, ThreadStack
 from gputop_tests.sources import procfs
-from gputop_tests.sources.stacks import tools
+from gputop_tests.sources.stacks import ancestors, tools
 from gputop_tests.sources.stacks.tools import StackError
 
 MAX_DEPTH = 64
@@ -38,15 +38,20 @@ def unwind(pid: int, timeout_s: float) -> dict[int, Unwound]:
     """By thread id, through pystack. It gets past the vDSO, where py-spy loses a thread that spins on the clock."""
     if find_spec("pystack") is None:
         raise StackError("pystack is not installed")
-    output = tools.run(sys.executable, ["-c", _PYSTACK, str(pid), *sys.path], timeout_s)
     try:
-        threads = {tid: rows[::-1] for tid, rows in json.loads(output)}
+        threads = {tid: rows[::-1] for tid, rows in _pystack(pid, timeout_s)}
     except ValueError:
         raise StackError("pystack's answer could not be read") from None
     return {
         tid: Unwound(tuple(_frame(*row[1:]) for row in rows), tuple(row[0] for row in rows))
         for tid, rows in threads.items()
     }
+
+
+def _pystack(pid: int, timeout_s: float) -> Any:
+    if ancestors.stand_by():
+        return tools.ask_ancestor(["native", pid], True, timeout_s)
+    return json.loads(tools.run(sys.executable, ["-c", _PYSTACK, str(pid), *sys.path], timeout_s))
 
 
 def read_stacks(pid: int, timeout_s: float) -> tuple[ThreadStack, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import struct
 from collections.abc import Callable
@@ -21,6 +22,10 @@ from gputop_tests.sources.stacks.tools import StackError
 
 _PTHREAD_BYTES = 1024
 _FRAMES_IN_STATE = 40
+_FAILURES_THAT_LAST, _MAX_REMEMBERED = 3, 4096
+
+# By pid; minus infinity once it has been read.
+_failures: dict[int, float] = {}
 
 
 def is_python(pid: int, name: str) -> bool:
@@ -34,13 +39,15 @@ def read_stacks(
     pid: int, native: bool = False, timeout_s: float = 3.0, with_state: bool = False
 ) -> tuple[ThreadStack, ...]:
     """Without ``native`` the process is not paused. With it, it is: use that once an incident, never on a timer."""
-    mode = "--native" if native else "--nonblocking"
-    output = tools.run("py-spy", ["dump", "--json", mode, *["--locals"] * with_state, "--pid", str(pid)], timeout_s)
     try:
+        threads = dump(pid, int(with_state), timeout_s, native)
         tids = procfs.thread_ids(pid)
         # A pool's threads share one stack, whose source need only be read once.
         annotate = cache(lambda frames: python_stack(pid, None, "", frames))
-        return tuple(_stack(pid, thread, tids, annotate) for thread in reversed(json.loads(output)))
+        return tuple(_stack(pid, thread, tids, annotate) for thread in reversed(threads))
+    except StackError as error:
+        _count_failure(pid, error)
+        raise
     except (ValueError, KeyError, TypeError, AttributeError):
         raise StackError("py-spy's answer could not be read") from None
 
@@ -53,13 +60,35 @@ def read_rank(pid: int) -> int | None:
             if variables.get(name, "").isdecimal():
                 return int(variables[name])
     with contextlib.suppress(StackError, ValueError, KeyError, TypeError):
-        threads = json.loads(tools.run("py-spy", ["dump", "--json", "--nonblocking", "--locals", f"-p{pid}"], 3))
+        threads = dump(pid, 1, 3)
         for frame in (frame for thread in threads for frame in reversed(thread["frames"])):
             for local in frame["locals"] or ():
                 named = local["name"] == "rank" or (frame["name"], local["name"]) == ("_wrap", "i")
                 if named and local["arg"] and str(local["repr"]).isdecimal():
                     return int(local["repr"])
     return None
+
+
+def dump(pid: int, locals_level: int, timeout_s: float, native: bool = False) -> Any:
+    """py-spy's own JSON. Each level lets a variable's value be longer. Raises StackError and ValueError."""
+    options = ["--native" if native else "--nonblocking", *["--locals"] * locals_level]
+    try:
+        threads = json.loads(tools.run("py-spy", ["dump", "--json", *options, "--pid", str(pid)], timeout_s))
+    except StackError as error:
+        if not error.refused:
+            raise
+        threads = tools.ask_ancestor(["python", pid, native, locals_level > 0], native, timeout_s)
+    _failures[pid] = -math.inf
+    return threads
+
+
+def _count_failure(pid: int, error: StackError) -> None:
+    """A process that is starting or ending fails now and then. One whose Python is unreadable always does."""
+    if len(_failures) > _MAX_REMEMBERED:
+        _failures.clear()
+    _failures[pid] = count = _failures.get(pid, 0) + 1
+    error.repeated = count >= _FAILURES_THAT_LAST
+    error.lasting |= error.repeated
 
 
 def _stack(

@@ -12,6 +12,11 @@ import sys
 import sysconfig
 import time
 from functools import cache
+from typing import Any
+
+from gputop_tests.sources.stacks import ancestors
+
+_REFUSED = "ptrace was refused"
 
 _running: set[subprocess.Popen[bytes]] = set()
 
@@ -23,6 +28,8 @@ class StackError(Exception):
         super().__init__(message)
         self.refused = refused
         self.lasting = lasting
+        # The process has failed like this several times, and has never been read.
+        self.repeated = False
 
 
 def advice(error: StackError, has_probe: bool) -> str:
@@ -77,8 +84,24 @@ def run(name: str, arguments: list[str], timeout_s: float) -> str:
         refused = any(words in errors.lower() for words in ("permission denied", "not permitted", "requires root"))
         reason = errors.strip().partition("\n")[0] or f"exit code {tool.returncode}"
         lasting = refused or tool.returncode < 0 or "Unsupported" in reason
-        raise StackError("ptrace was refused" if refused else f"{name} failed: {reason}", refused, lasting)
+        raise StackError(_REFUSED if refused else f"{name} failed: {reason}", refused, lasting)
     return output
+
+
+def ask_ancestor(arguments: list[Any], pauses: bool, timeout_s: float) -> Any:
+    """For a process that a tool was refused."""
+    try:
+        reply = ancestors.ask(arguments, pauses, timeout_s)
+    except PermissionError:
+        raise StackError(_REFUSED, refused=True) from None
+    except TimeoutError:
+        raise StackError(f"pystack did not answer within {timeout_s:g} s", lasting=False) from None
+    except OSError:
+        raise StackError("pystack crashed", lasting=False) from None
+    if "error" in reply:
+        refused = reply["refused"]
+        raise StackError(_REFUSED if refused else f"pystack failed: {reply['error']}", refused, lasting=refused)
+    return reply["result"]
 
 
 @atexit.register
