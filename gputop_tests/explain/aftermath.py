@@ -18,8 +18,9 @@ from gputop_tests.logformats.faulthandler import parse_line
 _KILLED = re.compile(r"\b(?:Terminated|Killed)\b|exit (?:code|status) (?:124|137|143)\b")
 # What follows a runner's totals without showing that anything else has begun: indented lists, and warnings.
 _CLOSING_WORDS = re.compile(
-    r"\s|OK\b|FAILED |\[ +[A-Z]+ +\] |Generat\w+ XML|Total Test time|The following tests|There were tests whose"
-    r"|Extension modules: |Exception ignored|.{0,200}(?i:warning)"
+    r"\s|OK\b|FAILED |\[ +[A-Z]+ +\] |Generat\w+ XML|Total (?:Test time|Discovered)|The following tests"
+    r"|There were tests whose|Extension modules: |Exception ignored"
+    r"|Errors while running CTest|Label Time Summary|.{0,200}(?i:warning)"
 )
 # After more lines than this, something else has plainly been running.
 _MAX_DOUBTFUL_LINES = 10

@@ -12,7 +12,7 @@ _OUTCOMES = {
     "XFAIL": "xfailed",
 }
 _HEADER = re.compile(r"-- Testing: (\d{1,9})(?: of \d+)? tests, (?:\d+ (?:workers|threads)|single process) --")
-_RESULT = re.compile(rf"({'|'.join(_OUTCOMES)}): (.+ :: .+) \((\d{{1,9}}) of (\d{{1,9}})(?:, \d+ of \d+ attempts)?\)")
+_RESULT = re.compile(rf"({'|'.join(_OUTCOMES)}): (.+) \((\d{{1,9}}) of (\d{{1,9}})(?:, \d+ of \d+ attempts)?\)")
 
 
 class Result(NamedTuple):

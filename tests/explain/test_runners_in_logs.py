@@ -246,3 +246,8 @@ def test_the_monitors_closing_summary_is_enough():
     assert explain(log[log.index("gputop-tests: 1 hang") :])["summary"].startswith(
         f"{STUCK} was ended by gputop-tests."
     )
+
+
+@pytest.mark.parametrize("name", ["lit-timeout", "bazel-timeout", "ctest-timeout", "sugar-finished"])
+def test_each_runners_own_last_lines_are_known(name):
+    assert "does not know" not in explain(saved(name))["summary"]
