@@ -1,7 +1,7 @@
-"""One trial: a program that runs a command under the real engine, with no alerts and no history, and cleans up.
+"""One trial: a process that runs a command under the real engine, with no alerts and no history, and cleans up.
 
-It reads a ``Plan`` from its standard input and writes an ``Outcome`` to its standard output. When its input closes,
-as it does however ``repro`` ends, it ends all that it has started.
+It writes an ``Outcome`` to a pipe. When its lifeline closes, as it does however ``repro`` ends, it ends all that it
+has started.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from gputop_tests.engine import actions
 from gputop_tests.engine.environment import EnvironmentRecorder
 from gputop_tests.engine.journal import Journal
 from gputop_tests.engine.monitor import Monitor
+from gputop_tests.engine.signals import CANCELLING
 from gputop_tests.launch.command import Launched, LaunchError
 from gputop_tests.launch.injection import ProbeFolder
 from gputop_tests.model import codec
@@ -39,23 +40,19 @@ from gputop_tests.sources.runners.pytest_probe import ProbedPytest
 _OUTPUT_CHARACTERS = 4000
 
 
-def main() -> None:
-    orders, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
-    plan = codec.from_plain(Plan, json.loads(orders.readline()))
+def main(plan: Plan, lifeline: int, replies: int) -> None:
     cancelled = threading.Event()
-    _after(lambda: os.read(orders.fileno(), 1), cancelled.set)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    _after(lambda: os.read(lifeline, 1), cancelled.set)
+    for number in CANCELLING:
         signal.signal(number, lambda *_: cancelled.set())
     try:
         outcome = _run(plan, cancelled)
     except (OSError, LaunchError) as error:
         outcome = Outcome(problem=str(error))
-    with contextlib.suppress(OSError):
-        replies.write(json.dumps(outcome, default=codec.to_plain))
-        replies.close()
-    if os.getsid(0) == os.getpid():
-        # Where orphans cannot be adopted, as on macOS, our own process group still holds most of them.
-        os.killpg(0, signal.SIGKILL)
+    with contextlib.suppress(OSError), open(replies, "w") as file:
+        file.write(json.dumps(outcome, default=codec.to_plain))
+    # Where orphans cannot be adopted, as on macOS, our own process group still holds most of them.
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def _run(plan: Plan, cancelled: threading.Event) -> Outcome:
@@ -147,7 +144,3 @@ class _Tail:
 
     def close(self) -> None:
         pass
-
-
-if __name__ == "__main__":
-    main()

@@ -8,8 +8,6 @@ import json
 import os
 import selectors
 import shutil
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,6 +20,7 @@ from gputop_tests.recording import home
 from gputop_tests.repro.invocation import Invocation
 from gputop_tests.repro.plan import Outcome, Plan
 from gputop_tests.repro.referee import Rules
+from gputop_tests.repro.trial_process import TrialProcess
 
 _CLEAN_UP_S = 15.0
 
@@ -39,7 +38,7 @@ class Trial:
 
 @dataclass
 class _Running:
-    process: subprocess.Popen[bytes]
+    process: TrialProcess
     folder: Path
     reply: bytearray = field(default_factory=bytearray)
 
@@ -110,21 +109,10 @@ class Trials:
             folder = self._new_folder()
             variables = invocation.prepare(folder, self._variables)
             plan = Plan(invocation.words, invocation.cwd, variables, str(folder), str(self._sysfs), rules, log)
-            # In a session of its own, so that Ctrl-C reaches only us, and away from the project's modules.
-            process = subprocess.Popen(
-                [sys.executable, "-m", f"{__package__}.trial"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                cwd="/",
-                start_new_session=True,
-            )
+            process = TrialProcess(plan)
         except OSError as error:
             raise UserError(f"Cannot start a trial in {self.folder}: {error.strerror}.") from None
-        assert process.stdin and process.stdout
-        running.register(process.stdout, selectors.EVENT_READ, _Running(process, folder))
-        with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(json.dumps(plan, default=codec.to_plain).encode() + b"\n")
-            process.stdin.flush()
+        running.register(process.replies, selectors.EVENT_READ, _Running(process, folder))
 
     def _new_folder(self) -> Path:
         while True:
@@ -136,11 +124,11 @@ class Trials:
                 return folder
 
     def _finish(self, trial: _Running) -> Outcome:
-        trial.process.communicate()
+        exit_code = trial.process.wait()
         try:
             outcome = codec.from_plain(Outcome, json.loads(trial.reply))
         except ValueError:
-            outcome = Outcome(problem=f"A trial's monitor died with exit code {trial.process.returncode}.")
+            outcome = Outcome(problem=f"A trial's monitor died with exit code {exit_code}.")
         self.survivors += outcome.survivors
         self.environment = outcome.environment
         if outcome.problem:
@@ -150,11 +138,9 @@ class Trials:
 
     def _cancel(self, trials: list[_Running]) -> None:
         for trial in trials:
-            trial.process.terminate()
+            trial.process.cancel()
         for trial in trials:
-            try:
-                trial.process.communicate(timeout=_CLEAN_UP_S)
-            except subprocess.TimeoutExpired:
+            if trial.process.wait(_CLEAN_UP_S) is None:
                 self.survivors.append(trial.process.pid)
             discard(trial.folder)
 

@@ -1,6 +1,8 @@
 import os
+import shlex
 
 import pytest
+from harness import PYTEST as LEAN_PYTEST
 from harness import linux_only
 from repro_runs import HANG, PYTEST, VICTIM, hangs_without_the_monitor, plant, record, repro, step
 
@@ -28,13 +30,13 @@ def test_one_culprit_among_200_takes_about_a_dozen_trials(project):
 
 
 def test_two_tests_that_are_needed_together(project):
-    plant(project, 4, [1, 3])
+    plant(project, 3, [0, 2], ABORT)
     record(project)
-    assert repro(project, "out")["tests"] == [step(1), step(3), VICTIM]
+    assert repro(project, "out")["tests"] == [step(0), step(2), VICTIM]
 
 
 def test_an_abort_in_one_xdist_workers_order_with_xdist_in_addopts(project):
-    plant(project, 4, [2], ABORT)
+    plant(project, 2, [1], ABORT)
     project.write("pyproject.toml", '[tool.pytest.ini_options]\naddopts = "-p xdist.plugin -n2 --dist loadfile"\n')
     project.write("test_other.py", "def test_elsewhere(): pass")
     record(project)
@@ -42,7 +44,7 @@ def test_an_abort_in_one_xdist_workers_order_with_xdist_in_addopts(project):
 
     result = repro(project, "out")
 
-    assert result["tests"] == [step(2), VICTIM]
+    assert result["tests"] == [step(1), VICTIM]
     assert "PYTEST_PLUGINS" not in result["command"]
     assert project.call(["sh", "-c", f"exec {result['command']}"]).returncode == -6
 
@@ -76,7 +78,7 @@ def test_a_crash_that_needs_a_wrappers_variable_and_another_files_import(project
                 os.abort()
         """,
     )
-    project.write("ci.sh", "export BACKEND=hip\nexec python -m pytest -q -p no:hypothesispytest")
+    project.write("ci.sh", f"export BACKEND=hip\nexec {shlex.join(LEAN_PYTEST)} -pno:xdist")
     record(project, "sh", "ci.sh")
 
     result = repro(project, "out")

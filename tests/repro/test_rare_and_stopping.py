@@ -6,17 +6,17 @@ from repro_runs import HANG, VICTIM, plant, record, repro, result_of, start_repr
 
 pytestmark = [linux_only, pytest.mark.timeout(900)]
 
-# Counting makes "one time in ten" the same in every run of this suite.
-ONE_IN_TEN = f"open('runs', 'a').write('.'); os.path.getsize('runs') % 10 == 1 and {HANG}"
+# Counting makes "one time in four" the same in every run of this suite.
+ONE_IN_FOUR = f"open('runs', 'a').write('.'); os.path.getsize('runs') % 4 == 1 and {HANG}"
 
 
-def test_a_test_that_hangs_one_time_in_ten(project):
-    plant(project, 0, [], ONE_IN_TEN)
+def test_a_test_that_hangs_one_time_in_four(project):
+    plant(project, 0, [], ONE_IN_FOUR)
     project.write("pyproject.toml", '[tool.pytest.ini_options]\naddopts = "-k victim"\n')
     record(project)
     result = repro(project, "out")
     assert result["tests"] == [VICTIM]
-    assert 0.08 < result["rate"] < 0.12
+    assert 0.2 < result["rate"] < 0.3
     assert "3 of " in result["summary"] and "(about 1 in " in result["summary"]
 
 
