@@ -17,6 +17,8 @@ from gputop_tests.sources.live_environment import LiveEnvironment
 
 # Reading a process takes a millisecond, unless it is wedged in a driver.
 _PATIENCE_S, _MAX_BLOCKED = 0.5, 4
+_CONFIGURATIONS = ("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
+_MAX_CONFIGURATION_CHARACTERS = 256 * 1024
 
 
 class Censor:
@@ -45,6 +47,7 @@ class Censor:
                 # So may a conftest, as from a .env file.
                 self._learn_from(*[each.start.pid for each in state.workers.values() if not each.ended][-2:])
             case ev.Environment() if "args" in event.facts.get("pytest", ()):
+                self._learn_from_configuration(event.facts["pytest"].get("rootdir", ""))
                 event = replace(event, facts=event.facts | {"pytest": self._mask_arguments(event.facts["pytest"])})
             case ev.WorkerEnd():
                 return (*self._held_back(event.worker), event)
@@ -61,6 +64,12 @@ class Censor:
         if not isinstance(words, list):
             return pytest
         return pytest | {"args": json.dumps(self.secrets.mask_command(list(map(str, words)), pytest.get("cwd", "")))}
+
+    def _learn_from_configuration(self, rootdir: str) -> None:
+        """Options in addopts are on no command line."""
+        for path in filter(os.path.isfile, (os.path.join(rootdir, name) for name in _CONFIGURATIONS)):
+            with contextlib.suppress(OSError), open(path, errors="replace") as file:
+                self.secrets.learn_text(file.read(_MAX_CONFIGURATION_CHARACTERS), rootdir)
 
     def _learn_from(self, *pids: int) -> None:
         self._readers = [each for each in self._readers if each.is_alive()]

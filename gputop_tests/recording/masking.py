@@ -78,6 +78,11 @@ class Secrets:
                 if found.by_value or name.endswith(("OPTS", "ARGS", "FLAGS")):
                     self.learn(found.name, value[found.start : found.end])
 
+    def learn_text(self, text: str, cwd: str = "") -> None:
+        for found in secret_names.in_text(text, cwd=cwd):
+            if found.by_name and found.by_value:
+                self.learn(found.name, text[found.start : found.end])
+
     def mask_command(self, words: Sequence[str], cwd: str = "") -> tuple[str, ...]:
         """Its secrets are learnt too."""
         findings = list(zip(words, secret_names.in_command(words, cwd), strict=True))
@@ -194,6 +199,8 @@ def _spellings(value: str) -> Iterator[str]:
 
 def _is_distinctive(piece: str) -> bool:
     """Not so the start of "integration-test-token-1", or the end of "token-for-llama3_70b"."""
+    if re.fullmatch("[0-9a-fA-F-]+", piece):
+        return len(set(piece)) >= 4
     return len(re.findall(r"(?=\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z])", piece)) >= 2 and not re.search("[a-z]{7}", piece)
 
 

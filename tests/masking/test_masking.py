@@ -72,6 +72,12 @@ def test_a_known_value_however_it_is_printed():
         assert secrets.mask(printed).strip("'\"") == "{masked}"
 
 
+def test_a_hexadecimal_value_that_is_cut_short():
+    assert Secrets({"A_TOKEN": "daeb4122004c97aa1f03556677889900"}).mask("daeb4122004c...556677889900") == (
+        "{masked}...{masked}"
+    )
+
+
 def test_a_value_that_nobody_declared_is_known_by_its_form():
     mask = Secrets().mask
     assert mask(f"+ export HF_TOKEN={TOKEN}\n") == "+ export HF_TOKEN={masked}\n"

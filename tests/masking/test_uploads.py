@@ -19,6 +19,7 @@ CONFTEST = """
     def pytest_addoption(parser):
         parser.addoption("--hf-token")
         parser.addoption("--model-url")
+        parser.addoption("--db-password")
 
     def pytest_generate_tests(metafunc):
         if "token" in metafunc.fixturenames:
@@ -31,7 +32,7 @@ SUITE = """
         pass
 
     def test_stuck(token, pytestconfig):
-        print("option", token, pytestconfig.option.model_url)
+        print("option", token, pytestconfig.option.model_url, pytestconfig.option.db_password)
         print("variables", *map(os.environ.get, ["JOB_SECRET", "WRAPPER_PASSWORD", "LATE_API_KEY"]), flush=True)
         threading.Thread(target=threading.Event().wait, name=token, daemon=True).start()
         if token == open("expected").read():
@@ -40,9 +41,10 @@ SUITE = """
 
 
 def plant(project):
-    values = {name: f"{name}7{uuid.uuid4().hex}" for name in ("token", "url", "job", "wrapper", "late")}
+    values = {name: f"{name}7{uuid.uuid4().hex}" for name in ("token", "url", "job", "wrapper", "late", "ini")}
     project.write("conftest.py", CONFTEST)
     project.write("test_it.py", SUITE)
+    project.write("pytest.ini", f"[pytest]\naddopts = --db-password {values['ini']}")
     project.write("dotenv", values["late"])
     project.write("expected", values["token"])
     return values
@@ -72,6 +74,7 @@ def test_nothing_that_is_recorded_or_sent_holds_a_secret(project):
     assert all("test_stuck[{masked:HF_TOKEN}]" in text for text in texts)
     evidence = project.read(f"out/{project.first('hang')['evidence']}")
     assert "variables {masked:JOB_SECRET} {masked:WRAPPER_PASSWORD} {masked:LATE_API_KEY}" in evidence
+    assert "@models.invalid/flux {masked:DB_PASSWORD}" in evidence
     assert f"test_passes[{values['token']}] PASSED" in project.read("log.out")
 
 
