@@ -10,17 +10,18 @@ from dataclasses import replace
 
 import psutil
 
-from gputop_tests.diagnosis import crashes, stacks
+from gputop_tests.diagnosis import crashes, culprits, stacks
 from gputop_tests.diagnosis.case import Case, Finding, Grade, Level
 from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.diagnosis.situation import Situation
-from gputop_tests.engine import actions
+from gputop_tests.engine import actions, rank_jobs
 from gputop_tests.engine import evidence as evidences
 from gputop_tests.engine.roster import Roster
 from gputop_tests.engine.run import Run
 from gputop_tests.engine.watch import Watch
 from gputop_tests.logformats.crashes import fatal_report, signal_in
 from gputop_tests.model import events as ev
+from gputop_tests.model.ranks import Rank
 from gputop_tests.model.text import plural
 from gputop_tests.sources.stacks.faulthandler import parse_stacks
 
@@ -40,6 +41,7 @@ class Endings:
         self._ended_at: dict[int, float] = {}
         self._last_fatal = ""
         self.ended_a_test = False
+        self.ended_a_job = False
         self._kills = 0
         # Once --max-hangs is reached: when the run is ended, unless it has stopped by itself.
         self.stop_at: float | None = None
@@ -67,6 +69,10 @@ class Endings:
         watch.runner.before_kill(replace(job, test=None) if watch.cancelled else job, report)
         if reason != "user":
             self._count_kill(watch)
+        if watch.ranks:
+            everyone = [pid for each in rank_jobs.living(watch) for pid in each.family]
+            self._end_job(watch, report, lambda: self.announce(watch, reason, cause, report, title, everyone))
+            return
         if self._end_step(watch, lambda pids: self.announce(watch, reason, cause, report, title, pids)):
             return
         self.announce(watch, reason, cause, report, title)
@@ -113,6 +119,34 @@ class Endings:
                 self._under_way.remove(entry)
                 self._report_survivors(watch, alive)
                 self._run.dying.intersection_update(self._run.table.parents)
+
+    def _end_job(self, stuck: Watch, report: str, fail_its_test: Callable[[], None]) -> None:
+        """Every rank goes at once, since one that saw another die would run on through its tests."""
+        run, (done, left) = self._run, rank_jobs.split(stuck)
+        others = [each for each in rank_jobs.living(stuck) if each is not stuck]
+        partners = [each for each in others if rank_jobs.shares_the_test(each, stuck)]
+        may_go_on = left and stuck.tests.running and not (run.journal.state.cancel or self.stop_at)
+        if left and not (may_go_on and self._can_regroup(stuck) and stuck.runner.start_again(done)):
+            run.journal.warn("not-run", rank_jobs.not_run(left))
+        fail_its_test()
+        for each in partners:
+            self._roster.finish_test(each, "failed", f"It was ended along with {stuck.name}.")
+        assert stuck.ranks
+        for each in (each for each in stuck.ranks.members if run.watches.get(each.job.pid) is each):
+            each.ending = True
+            run.dying |= each.family
+            if each is not stuck:
+                each.runner.before_kill(replace(each.job, fixture=None), report)
+        families = [self._family(each.job.pid, with_workers=False) for each in (stuck, *others)]
+        self.ended_a_job = True
+        self._under_way.append((None, actions.end_family(None, lambda: [p for each in families for p in each()]), []))
+        self.step()
+
+    def _can_regroup(self, stuck: Watch) -> bool:
+        """A script between the launcher and a rank has other steps, and another machine's ranks would not follow."""
+        assert stuck.ranks
+        is_whole = len(stuck.ranks.members) == stuck.ranks.size
+        return self._run.target.regroups and is_whole and not any(each.has_wrapper for each in stuck.ranks.members)
 
     def _count_kill(self, watch: Watch) -> None:
         self._kills += 1
@@ -194,6 +228,9 @@ class Endings:
         if number is None and (job.finished or not watch.tests.running or not job.stack_file):
             self._roster.finish_test(watch, "unknown")
             return
+        if watch.ranks:
+            self._rank_died(watch, number, output, fatal)
+            return
         self._crashed(watch, number, output, fatal)
         if (
             watch.death is None
@@ -202,6 +239,20 @@ class Endings:
         ):
             # Its parent has not noticed, because a forked child still holds their pipe.
             self._start(watch, self._family(job.pid, with_workers=False), None)
+
+    def _rank_died(self, watch: Watch, number: int | None, output: str, fatal: str) -> None:
+        others = [each for each in rank_jobs.describe(watch) if each.rank != watch.rank]
+        if number == signal.SIGTERM and (gone := [each for each in others if each.fate]):
+            culprit = culprits.find([*others, Rank(watch.rank)])
+            cause = f" {culprit.sentence}" if culprit else ""
+            self._roster.finish_test(
+                watch, "failed", f"Its launcher ended it after {culprits.names(gone)} had gone.{cause}"
+            )
+        elif self._run.target.regroups and watch.tests.running:
+            self.ended_a_test = True
+            self._end_job(watch, "", lambda: self._crashed(watch, number, output, fatal))
+        else:
+            self._crashed(watch, number, output, fatal)
 
     def _fatal_report(self, watch: Watch, alone: bool) -> str:
         """faulthandler writes past pytest's capture, into the run's own output, and does not say for whom."""

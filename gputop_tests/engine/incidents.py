@@ -13,7 +13,7 @@ from gputop_tests.diagnosis.case import Case, Finding, Grade, Level
 from gputop_tests.diagnosis.gpu import GpuActivity, activity
 from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.diagnosis.verdict import diagnose
-from gputop_tests.engine import actions, gpu_evidence
+from gputop_tests.engine import actions, gpu_evidence, rank_jobs
 from gputop_tests.engine import evidence as evidences
 from gputop_tests.engine.background import Pool
 from gputop_tests.engine.endings import Endings
@@ -30,6 +30,7 @@ from gputop_tests.recording import saved_cases
 # A verdict waits this long for native stacks, and a kill or a dump longer.
 _VERDICT_PATIENCE_S, _DUMP_PATIENCE_S = 1.5, 25.0
 _SWAMPED_DELAY_S = 4.0
+_UNSEEN = Finding(Grade.TOO_EARLY, Level.WAITING, Kind.UNSEEN)
 
 Hook = Callable[[ev.Event], str]
 
@@ -62,7 +63,7 @@ class Incidents:
             is_alive = watch.job.pid in self._run.table.parents
             if watch.has_moved_on or (is_alive and not _still_stuck(watch, now)):
                 self._run.journal.emit(ev.Cleared(id=watch.proceedings.verdict.id))
-                watch.proceedings.verdict = watch.proceedings.report = None
+                watch.proceedings.verdict = watch.proceedings.report = watch.proceedings.job_finding = None
 
     def dump(
         self,
@@ -79,13 +80,11 @@ class Incidents:
         task = self._judge.assignment(watch, all_stacks=True, may_signal=False, may_pause=False)
         task = replace(task, even_if_working=True)
         care = Care.NONE if then else self._care(watch, Care.MAIN_THREAD)
-        unread = watch.inspection.finding or Finding(
-            Grade.TOO_EARLY, Level.WAITING, Kind.UNSEEN, summary=f"{watch.name} was running {test}."
-        )
+        unread = watch.inspection.finding or replace(_UNSEEN, summary=f"{watch.name} was running {test}.")
         best = [evidences.quick(watch, watch.inspection.memory.scene, unread)]
-        finished = False
+        finished, of_other_ranks = False, self._rank_reader(watch, care)
         self.pending_dumps += 1
-        watch.proceedings.collecting = True
+        _set_collecting(watch, True)
 
         def work() -> None:
             case = observer.look(task)[0]
@@ -93,9 +92,12 @@ class Incidents:
             # A signal to the whole group may be ending it as we look. What was seen before is then the truer.
             dying = process and reason == "cancel" and not process.stacks and best[0].groups
             if process and not dying:
-                finding = (watch.proceedings.verdict and watch.inspection.finding) or diagnose(case)
+                judged = watch.proceedings.job_finding or watch.inspection.finding
+                finding = (watch.proceedings.verdict and judged) or diagnose(case)
                 best[0] = evidences.quick(watch, case.scene, finding)
                 best[0] = evidences.thorough(watch, observer, case, finding, task.handles, care)
+                if reason not in ("cancel", "deadline"):
+                    best[0] = rank_jobs.with_other_ranks(watch, best[0], of_other_ranks)
             elif watch.job.stack_file and (last := actions.read_stack_file(watch.job.pid, watch.job.stack_file)):
                 best[0] = Evidence(best[0].finding, stacks.group(last, {watch.job.pid: watch.name}, {}, watch.lead_tid))
             best[0].changes = run.past_runs.changes(test, run.journal.state) if test else ()
@@ -108,7 +110,7 @@ class Incidents:
                 return
             finished, evidence = True, best[0]
             self.pending_dumps -= 1
-            watch.proceedings.collecting = False
+            _set_collecting(watch, False)
             name = run.journal.recorder.evidence_name(watch.name, reason)
             text = evidences.render(run, watch, title, evidence)
             event = _dump_event(watch, test, phase, reason, evidence, run.journal.recorder.save(name, text))
@@ -132,7 +134,7 @@ class Incidents:
     def kill(self, watch: Watch, reason: str, title: str) -> None:
         """Evidence first. By the time it is saved the test may have finished, and is then left alone."""
         running, test = watch.tests.running, watch.job.test
-        if watch.ending or watch.proceedings.doomed:
+        if watch.ending or any(each.proceedings.doomed for each in rank_jobs.living(watch)):
             return
         gpus_are_idle = all(activity(use) is GpuActivity.IDLE for use in watch.readings.gpus)
         if watch.proceedings.verdict and watch.proceedings.report is not None and reason == "user" and gpus_are_idle:
@@ -161,6 +163,12 @@ class Incidents:
         if finding.level not in (Level.HANG, Level.SUSPECT) or not _still_stuck(watch, now):
             return
         watch.proceedings.case, watch.proceedings.finding = case, finding
+        if watch.ranks:
+            judgement = rank_jobs.judge(watch)
+            if judgement is None or judgement.speaker is not watch:
+                return
+            finding = watch.proceedings.job_finding = judgement.finding
+            watch.proceedings.ranks = judgement.ranks
         is_hang, was_hang = finding.level is Level.HANG, isinstance(verdict, ev.Hang)
         # Seeing less is no news. The hang stays open, and is not acted on until a look confirms it.
         sees_less = was_hang and not is_hang and _lacks_stacks(case.scene) and case.quiet_s < case.patience_s
@@ -179,7 +187,8 @@ class Incidents:
 
     def _end_as_judged(self, watch: Watch, reason: str) -> None:
         """The verdict's evidence serves, with the figures of the last look."""
-        verdict, report, finding = watch.proceedings.verdict, watch.proceedings.report, watch.proceedings.finding
+        verdict, report = watch.proceedings.verdict, watch.proceedings.report
+        finding = watch.proceedings.job_finding or watch.proceedings.finding
         assert verdict and report and finding
         text = report(finding)
         self._endings.end(watch, reason, replace(verdict, summary=finding.summary), text)
@@ -191,8 +200,10 @@ class Incidents:
         title = f"{'certain' if finding.certain else 'likely'} hang" if is_hang else "suspect"
         title += f" ({finding.kind.value})"
         name = run.journal.recorder.evidence_name(watch.name, finding.level.value)
-        watch.proceedings.collecting, watch.proceedings.report = True, None
+        watch.proceedings.report = None
+        _set_collecting(watch, True)
         care = self._care(watch, Care.EVERY_THREAD)
+        of_other_ranks = self._rank_reader(watch, care)
         announced: list[ev.Verdict | None] = []
 
         precedents: list[str] = []
@@ -201,7 +212,7 @@ class Incidents:
             return run.journal.recorder.save(name, evidences.render(run, watch, title, evidence))
 
         def quick() -> Evidence:
-            evidence = evidences.quick(watch, scene, finding)
+            evidence = rank_jobs.with_other_ranks(watch, evidences.quick(watch, scene, finding), _seen_of)
             evidence.add_facts(precedents)
             return evidence
 
@@ -218,6 +229,7 @@ class Incidents:
         def work() -> Evidence:
             precedents.extend(filter(None, [test and run.past_runs.precedent(test, finding.place, run.journal.state)]))
             evidence = evidences.thorough(watch, observer, case, finding, handles, care)
+            evidence = rank_jobs.with_other_ranks(watch, evidence, of_other_ranks)
             evidence.changes = run.past_runs.changes(test, run.journal.state) if test else ()
             evidence.add_facts(precedents)
             if not run.settings.readonly:
@@ -226,7 +238,7 @@ class Incidents:
             return evidence
 
         def gathered(evidence: Evidence | None) -> None:
-            watch.proceedings.collecting = False
+            _set_collecting(watch, False)
             evidence, late = evidence or quick(), bool(announced)
             announce(evidence)
             verdict, hook = announced[0], self._hook
@@ -257,6 +269,23 @@ class Incidents:
         patience_s = 0 if swamped else _VERDICT_PATIENCE_S
         run.journal.call_later(patience_s, lambda: announce(quick()))
 
+    def _rank_reader(self, watch: Watch, care: Care) -> Callable[[Watch], Evidence]:
+        """What it returns may block, and so is for the background."""
+        others = (each for each in rank_jobs.living(watch) if each is not watch)
+        tasks = {
+            each: self._judge.assignment(each, all_stacks=True, may_signal=False, may_pause=False) for each in others
+        }
+        give_up_at = time.monotonic() + evidences.NATIVE_BUDGET_S
+
+        def read(rank: Watch) -> Evidence:
+            if rank not in tasks or time.monotonic() > give_up_at:
+                return _seen_of(rank)
+            observer = self._judge.new_observer(rank)
+            case = observer.look(replace(tasks[rank], even_if_working=True))[0]
+            return evidences.thorough(rank, observer, case, _UNSEEN, tasks[rank].handles, care)
+
+        return read
+
     def _announce(self, watch: Watch, evidence: Evidence, path: str | None) -> ev.Verdict:
         journal, finding, job = self._run.journal, evidence.finding, watch.job
         if watch.proceedings.verdict:
@@ -268,6 +297,7 @@ class Incidents:
             "gpus": tuple(use.gpu for use in watch.readings.gpus),
             "headline": finding.headline,
             "remedy": finding.remedy,
+            "ranks": watch.proceedings.ranks,
         }
         if finding.level is Level.HANG:
             watch.proceedings.verdict = ev.Hang(confidence="certain" if finding.certain else "likely", **fields)
@@ -277,9 +307,19 @@ class Incidents:
         return watch.proceedings.verdict
 
     def _care(self, watch: Watch, if_healthy: Care) -> Care:
-        finding = watch.inspection.finding
+        finding = watch.proceedings.job_finding if watch.ranks else watch.inspection.finding
         is_hung = finding and finding.level is Level.HANG and (finding.certain or not self._is_brief)
         return Care.NONE if is_hung else if_healthy
+
+
+def _set_collecting(watch: Watch, collecting: bool) -> None:
+    """Every rank is paused for the evidence, and a look at one meanwhile would take that for a sign of life."""
+    for each in watch.ranks.members if watch.ranks else [watch]:
+        each.proceedings.collecting = collecting
+
+
+def _seen_of(rank: Watch) -> Evidence:
+    return evidences.quick(rank, rank.inspection.memory.scene, _UNSEEN)
 
 
 def _dump_event(

@@ -15,6 +15,7 @@ from functools import partial
 from gputop_tests import __version__
 from gputop_tests.diagnosis import policy
 from gputop_tests.diagnosis.kinds import Kind
+from gputop_tests.engine import rank_jobs
 from gputop_tests.engine.endings import Endings
 from gputop_tests.engine.incidents import Hook, Incidents
 from gputop_tests.engine.journal import Journal
@@ -164,6 +165,7 @@ class Monitor:
             self._sampler.skip(late_s, now)
         self._roster.update_families()
         self._sampler.read(now, elapsed_s)
+        rank_jobs.share_progress(run.watches.values())
         self._incidents.withdraw(now)
         self._roster.bury(now)
         self._incidents.tick()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import time
@@ -10,8 +11,9 @@ from signal import SIGTERM
 
 from gputop_tests.diagnosis.progress import Meter
 from gputop_tests.engine.run import Run
-from gputop_tests.engine.watch import Readings, TestLog, Watch
+from gputop_tests.engine.watch import RankJob, Readings, TestLog, Watch
 from gputop_tests.model import events as ev
+from gputop_tests.probe.launchers import Membership, is_launcher
 from gputop_tests.sources.capture import Capture
 from gputop_tests.sources.runners import base
 from gputop_tests.sources.runners.base import Job, Runner
@@ -35,6 +37,7 @@ class Roster:
         self._claimed: dict[int, Job] = {}
         self._families_as_of: object = None
         self.junit_paths: set[str] = set()
+        self.rank_jobs: dict[str, RankJob] = {}
         # A worker has left with a test that its runner never finished.
         self.left_unfinished = False
 
@@ -57,6 +60,10 @@ class Roster:
         if just_gone := [watch for watch in gone if watch.gone_at is None]:
             for watch in just_gone:
                 watch.gone_at = now
+                # The probe writes there as SIGTERM ends it, which its parent may not live to tell.
+                with contextlib.suppress(OSError):
+                    if watch.job.stack_file and os.path.getsize(watch.job.stack_file):
+                        watch.death = watch.death or (SIGTERM,)
             # Their last words may have come after the last poll.
             self.poll()
         for watch in gone:
@@ -117,6 +124,7 @@ class Roster:
         if self._run.watches.get(job.pid) is not watch:
             return
         del self._run.watches[job.pid]
+        watch.gone_at = watch.gone_at or time.monotonic()
         self._claimed.pop(job.pid, None)
         self._families_as_of = None
         self.left_unfinished |= watch.tests.running is not None or (
@@ -192,14 +200,28 @@ class Roster:
         self._families_as_of = None
         start = ev.WorkerStart(worker=name, pid=job.pid, runner=job.runner, on_kill=job.on_kill)
         start.coordinator = job.coordinator
+        if job.membership:
+            start.rank, start.job_size = job.membership.rank, job.membership.size
+            self._join_job(run.watches[job.pid], job.membership)
         run.journal.emit(start)
         if job.runner == "pytest" and run.target.mode == "run" and runner is not self._runners[0]:
             run.journal.warn_once("probe", _NO_PROBE)
+
+    def _join_job(self, watch: Watch, membership: Membership) -> None:
+        known = self.rank_jobs.get(membership.job)
+        if known is None or any(each.rank == watch.rank or each.ending for each in known.members):
+            known = self.rank_jobs[membership.job] = RankJob(membership.size)
+        table = self._run.table
+        parent = table.parents.get(watch.job.pid, 0)
+        watch.ranks, watch.has_wrapper = known, parent in table.parents and not is_launcher(table.command(parent))
+        known.members.append(watch)
 
     def _test_ended(self, watch: Watch, ended: ev.TestEnd) -> None:
         watch.tests.running = None
         watch.tests.finished += 1
         watch.tests.earlier.append(ended)
+        if watch.ranks:
+            watch.tests.all_ends.append(ended)
         self._run.journal.emit(ended)
 
     def _printed(self, watch: Watch, text: str, now: float) -> None:

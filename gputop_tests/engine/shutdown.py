@@ -130,6 +130,11 @@ class Shutdown:
             self._junit(self._stopped_since)
         elif self._cancelled_at is not None:
             self._junit("The run was cancelled.", interrupted=self._was_interrupted())
+        elif self._roster.rank_jobs:
+            # Ranks overwrite each other's file, and a fresh group's knows nothing of the earlier tests.
+            is_told = self._run.journal.state.failed_tests or not went_wrong
+            reason = "" if is_told else "The job ended before its tests did."
+            self._junit(reason, interrupted=self._endings.ended_a_job or bool(went_wrong))
         elif went_wrong and any(map(self._is_wanting, self._junit_paths())):
             self._junit("The run ended before this test did.")
 

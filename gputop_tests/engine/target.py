@@ -22,6 +22,8 @@ class Target:
     keeper: int | None = None
     # Negative for a signal. Only a parent learns it.
     exit_code: int | None = None
+    # The command is a launcher of ranks, and can be started again.
+    regroups = False
 
     def __init__(self, pid: int, command: tuple[str, ...], cwd: str) -> None:
         self.pid = pid

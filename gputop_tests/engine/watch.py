@@ -18,6 +18,7 @@ from gputop_tests.diagnosis.trails import Memory
 from gputop_tests.engine.observer import Observer
 from gputop_tests.model import events as ev
 from gputop_tests.model.gpus import GpuUse
+from gputop_tests.model.ranks import Rank
 from gputop_tests.model.settings import Settings
 from gputop_tests.model.stacks import ThreadStack
 from gputop_tests.sources.capture import Capture
@@ -39,6 +40,8 @@ class TestLog:
     began_at: float = 0.0
     earlier: deque[ev.TestEnd] = field(default_factory=lambda: deque(maxlen=10))
     finished: int = 0
+    # Only a rank keeps them all.
+    all_ends: list[ev.TestEnd] = field(default_factory=list)
     last_output: str = ""
     # The wall-clock time of the last read of its capture files that gave any text, and that text.
     last_read: tuple[float, str] = (0.0, "")
@@ -118,11 +121,24 @@ class Proceedings:
     # The last look that found it stuck.
     case: Case | None = None
     finding: Finding | None = None
+    # For a rank, the finding on its whole job, and where each rank stands.
+    job_finding: Finding | None = None
+    ranks: tuple[Rank, ...] = ()
     # Writes the verdict's evidence under a newer finding's summary, once it is complete and the hook has run.
     report: Callable[[Finding], str] | None = None
     collecting: bool = False
     # Evidence is being saved for a kill.
     doomed: bool = False
+
+
+@dataclass(eq=False)
+class RankJob:
+    """The ranks that one launch has here, the departed included. The roster writes its members."""
+
+    size: int
+    members: list[Watch] = field(default_factory=list)
+    # The last progress of any of them, as of the last tick.
+    progress_at: float = -math.inf
 
 
 @dataclass(eq=False)
@@ -140,6 +156,9 @@ class Watch:
     family: frozenset[int]
     inspection: Inspection = field(default_factory=Inspection)
     proceedings: Proceedings = field(default_factory=Proceedings)
+    ranks: RankJob | None = None
+    # A script stands between this rank and its launcher.
+    has_wrapper: bool = False
     gone_at: float | None = None
     death: tuple[int | None] | None = None
     # The endings write this.
@@ -157,7 +176,15 @@ class Watch:
         return self.readings.steps != self.job.steps
 
     @property
+    def rank(self) -> int:
+        return self.job.membership.rank if self.job.membership else 0
+
+    @property
     def progress_at(self) -> float:
+        return max(self.own_progress_at, self.ranks.progress_at) if self.ranks else self.own_progress_at
+
+    @property
+    def own_progress_at(self) -> float:
         """CPU time counts until a look shows that it is not work."""
         readings, inspection = self.readings, self.inspection
         computed_at = -math.inf if inspection.cpu_is_idle else readings.meter.computed_at

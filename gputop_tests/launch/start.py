@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 
 from gputop_tests.engine.signals import CANCELLING, PASSED_ON, on_signals
+from gputop_tests.launch import regroup
 from gputop_tests.launch.command import Launched, LaunchError, initial_environment
 from gputop_tests.launch.injection import ProbeFolder
 from gputop_tests.launch.quarantine import read_entries
@@ -35,7 +36,9 @@ def run(command: list[str], settings: Settings) -> int:
     early: list[int] = []
     on_signals(early.append, CANCELLING + PASSED_ON)
     try:
-        target = Launched(command, environment, with_tui, probe.path if probe else None)
+        regrouping = regroup.wrapped(command, probe.path) if probe and may_kill else None
+        target = Launched(regrouping or command, environment, with_tui, probe.path if probe else None)
+        target.command, target.regroups = tuple(command), bool(regrouping)
     except LaunchError as error:
         say(str(error))
         return exit_codes.NOT_FOUND if error.not_found else exit_codes.CANNOT_RUN

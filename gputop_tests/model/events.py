@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from gputop_tests.model.gpus import Gpu
+from gputop_tests.model.ranks import Rank
 from gputop_tests.model.stacks import Frame, StackGroup
 
 EVENT_TYPES: dict[str, type[Event]] = {}
@@ -67,6 +68,9 @@ class WorkerStart(Event):
     coordinator: bool = False
     # What follows from killing it, in a sentence.
     on_kill: str = ""
+    # For a rank: its number, and how many the job has on all machines.
+    rank: int | None = None
+    job_size: int | None = None
 
 
 @dataclass(kw_only=True)
@@ -119,6 +123,8 @@ class Verdict(Event):
     # The innermost line of the user's own code.
     place: Frame | None = None
     stacks: tuple[StackGroup, ...] = ()
+    # In a job, one verdict stands for all of these.
+    ranks: tuple[Rank, ...] = ()
 
 
 @dataclass(kw_only=True)

@@ -1,4 +1,4 @@
-"""The one reducer from events to the present state of a run. Its size does not grow with the number of tests."""
+"""The one reducer from events to the present state of a run. Only under ranks does it grow with the tests."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from gputop_tests.model import events as ev
 from gputop_tests.model.gpus import Gpu
+from gputop_tests.model.job_results import JobResults
+from gputop_tests.model.ranks import is_rank
 
 MAX_INCIDENTS = 1000
 
@@ -50,6 +52,7 @@ class RunState:
     notices: deque[ev.Notice] = field(default_factory=lambda: deque(maxlen=100))
     kernel: deque[ev.KernelMessage] = field(default_factory=lambda: deque(maxlen=100))
     environment: dict[str, dict[str, str]] = field(default_factory=dict)
+    _job_results: JobResults = field(default_factory=JobResults, compare=False, repr=False)
 
     @property
     def finished_tests(self) -> int:
@@ -70,7 +73,7 @@ class RunState:
             case ev.TestStart():
                 self._worker(event.worker).running = event
             case ev.TestEnd():
-                self.outcomes[event.outcome] += 1
+                self._count(event)
                 self._worker(event.worker).running = None
             case ev.Sample():
                 self.gpus = event.gpus
@@ -83,6 +86,7 @@ class RunState:
                 self.start, self.gpus = event, event.gpus
             case ev.Collected():
                 self.total_tests = (self.total_tests or 0) + event.tests
+                self._job_results = JobResults()
             case ev.WorkerStart():
                 self.workers = {name: worker for name, worker in self.workers.items() if not worker.ended}
                 self.workers[event.worker] = Worker(event)
@@ -122,6 +126,14 @@ class RunState:
                 self.link = event
             case ev.RunEnd():
                 self.end = event
+
+    def _count(self, end: ev.TestEnd) -> None:
+        if not is_rank(end.worker):
+            self.outcomes[end.outcome] += 1
+            return
+        self.outcomes -= Counter(filter(None, [self._job_results.outcome(end.test)]))
+        self._job_results.add(end)
+        self.outcomes[self._job_results.ends(end.test)[0].outcome] += 1
 
     def _worker(self, name: str) -> Worker:
         """A damaged recording may have lost a worker's start."""

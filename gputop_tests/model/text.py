@@ -82,3 +82,10 @@ def location(frame: Frame) -> str:
 def natural(name: str) -> tuple[str, ...]:
     """A sort key that puts gw2 before gw10."""
     return tuple(part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name))
+
+
+def failure_gist(report: str) -> str:
+    """The line of a failure's report that says most. pytest marks the exception's lines with an E."""
+    report = plain(report).strip()
+    found = re.search(r"^E +(\S.*)", report, re.MULTILINE)
+    return one_line(found[1] if found else report.partition("\n")[0], 300)

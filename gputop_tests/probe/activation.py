@@ -10,12 +10,13 @@ import time
 
 import pytest
 
-from . import access, protocol, supervisor
+from . import access, launchers, protocol, supervisor
 from .channel import Channel
 from .hooks import first
 from .last_stacks import leave_stacks_on_sigterm
 from .ledger import Ledger
 from .quarantine import Quarantine
+from .ranks import RankPlugin
 from .resume import Resume
 from .same_run import SameRun
 from .shared_fixtures import SharedFixtures
@@ -37,7 +38,10 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
     if channel.settings["may_stop"]:
         plugins.register(Stop(channel))
     ledger = None
-    if may_kill and not controller:
+    if membership := None if controller else launchers.membership(os.environ):
+        hello["membership"] = membership
+        plugins.register(RankPlugin(channel, membership.rank))
+    elif may_kill and not controller:
         hello["obstacle"] = supervisor.obstacle()
         ledger = None if hello["obstacle"] else _resume(channel, plugins)
 

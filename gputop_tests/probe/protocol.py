@@ -34,6 +34,12 @@ ENDED = "ended-"
 CRASHED = "crashed-"
 # {"reason"}, once no further test is to start.
 STOP = "stop"
+# Followed by a rank's pid: the ids of its tests, in order.
+TESTS = "tests-"
+# {rank: [id, ...]}: what a fresh group of ranks leaves out.
+DONE = "done"
+# These two are empty. The launcher is to be started again; the monitor has yet to take leave of some rank.
+AGAIN, RANKS_ALIVE = "again", "ranks-alive"
 
 
 def list_entries(folder: str) -> dict[str, tuple[str, str]]:

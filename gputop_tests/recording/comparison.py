@@ -7,9 +7,10 @@ from pathlib import Path
 
 from gputop_tests.model import events as ev
 from gputop_tests.model.errors import UserError
+from gputop_tests.model.ranks import is_rank
 from gputop_tests.model.state import RunState
 from gputop_tests.recording import changes, layout
-from gputop_tests.recording.outcomes import CRASHED, HUNG, PASSING, TIMED_OUT, UNFINISHED, badness, is_rank
+from gputop_tests.recording.outcomes import CRASHED, HUNG, PASSING, TIMED_OUT, UNFINISHED, badness
 from gputop_tests.recording.reader import Recording
 
 # A test is much slower when it takes both this many times as long and this much longer.

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from gputop_tests.model import events as ev
 from gputop_tests.model.gpus import IDLE_BELOW_PCT
+from gputop_tests.model.ranks import is_rank
 from gputop_tests.recording.losses import Loss
-from gputop_tests.recording.outcomes import is_rank
 
 # A reading stands for the time since the one before it, but not across a gap in the recording.
 MAX_SAMPLE_GAP_S = 30.0

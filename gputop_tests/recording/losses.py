@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from gputop_tests.model import events as ev
+from gputop_tests.model.ranks import is_rank
 from gputop_tests.model.stacks import Frame
 from gputop_tests.model.text import shorten
 from gputop_tests.recording import places
-from gputop_tests.recording.outcomes import CRASHED, HUNG, PASSING, TIMED_OUT, UNFINISHED, badness, is_rank
+from gputop_tests.recording.outcomes import CRASHED, HUNG, PASSING, TIMED_OUT, UNFINISHED, badness
 
 _KILLED_AS = {"hang": HUNG, "suspect": HUNG, "test-timeout": TIMED_OUT}
 _MAX_SUMMARY_CHARACTERS = 600

@@ -12,8 +12,3 @@ _BADNESS = {outcome: position for position, outcome in enumerate(ORDER)}
 def badness(outcome: str) -> int:
     """The outcome's position in ``ORDER``."""
     return _BADNESS.get(outcome, 1)
-
-
-def is_rank(worker: str) -> bool:
-    """Whether the worker is one of several that a launcher such as torchrun started to run the same tests."""
-    return worker.startswith("rank") and worker[4:5].isdigit()

@@ -12,11 +12,12 @@ from pathlib import Path
 
 from gputop_tests.model import codec
 from gputop_tests.model import events as ev
+from gputop_tests.model.ranks import is_rank
 from gputop_tests.model.text import plural
 from gputop_tests.recording import changes, layout
 from gputop_tests.recording.gpu_time import GpuTime, Held
 from gputop_tests.recording.losses import Loss, Losses
-from gputop_tests.recording.outcomes import UNFINISHED, badness, is_rank
+from gputop_tests.recording.outcomes import UNFINISHED, badness
 from gputop_tests.recording.reader import Recording
 
 # A test's id, its outcome and its duration in seconds. A run may have several for one test; the worst counts.

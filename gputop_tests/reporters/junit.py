@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import TextIO
 
 from gputop_tests.model import events as ev
+from gputop_tests.model.job_results import JobResults
+from gputop_tests.model.ranks import is_rank
 from gputop_tests.model.render import stack_text
-from gputop_tests.model.text import COLOUR, shorten
+from gputop_tests.model.text import COLOUR, failure_gist, shorten
 from gputop_tests.reporters.files import replacing
-from gputop_tests.reporters.wording import gist, timestamp
+from gputop_tests.reporters.wording import timestamp
 
 MAX_TEXT_CHARS = 64_000
 _FORBIDDEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
@@ -31,7 +33,7 @@ _Evidence = ev.Verdict | ev.Dump | ev.Crash
 
 
 def write_partial(path: Path, events: Iterable[ev.Event], reason: str) -> None:
-    """Tests that started and did not end are errors that give ``reason``. Raises OSError."""
+    """Tests that started and did not end are errors that give ``reason``, which a whole run lacks. Raises OSError."""
     # The totals come first in the file, so the cases wait in another.
     with (
         replacing(path) as file,
@@ -53,6 +55,7 @@ class _Suite:
         self._marks: Counter[str] = Counter()
         self._start: ev.RunStart | None = None
         self._now = 0.0
+        self._job = JobResults()
         self._ended_a_test_at_the_deadline = False
         # Both by worker and test. A worker that is collecting has no test.
         self._started_at: dict[tuple[str, str], float] = {}
@@ -61,6 +64,8 @@ class _Suite:
     def take(self, event: ev.Event) -> None:
         self._now = max(self._now, event.time)
         match event:
+            case ev.Collected():
+                self._write_job()
             case ev.TestStart():
                 self._started_at[event.worker, event.test] = event.time
             case ev.TestEnd():
@@ -73,10 +78,14 @@ class _Suite:
                 self._start = event
 
     def finish(self, reason: str) -> None:
-        for (worker, test), started_at in self._started_at.items():
-            text = f"{reason}\n\n{_evidence_text(self._evidence.get((worker, test)))}"
-            self._write(test, self._now - started_at, "error", reason, text.strip())
-        if not self._started_at and not (self._ended_a_test_at_the_deadline and self._marks["failure"]):
+        unfinished, why = dict(self._started_at), reason or "The job ended before this test did."
+        for (worker, test), started_at in unfinished.items():
+            text = f"{why}\n\n{_evidence_text(self._evidence.get((worker, test)))}".strip()
+            self._end(
+                ev.TestEnd(worker=worker, test=test, outcome="error", duration_s=self._now - started_at, detail=text)
+            )
+        self._write_job()
+        if reason and not unfinished and not (self._ended_a_test_at_the_deadline and self._marks["failure"]):
             # Without this, a run that was cut short while collecting or exiting would show as green.
             text = "\n\n".join([reason, *map(_evidence_text, list(self._evidence.values())[-4:])])
             self._write("gputop-tests::run", 0, "error", reason, text)
@@ -102,12 +111,19 @@ class _Suite:
             key = next((each for each in self._started_at if each[1] == event.test), key)
         self._started_at.pop(key, None)
         evidence = self._evidence.pop(key, None)
-        if event.outcome in ("passed", "xpassed"):
-            self._write(event.test, event.duration_s)
-            return
-        mark, message = _MARKS.get(event.outcome, _UNSEEN)
-        text = event.detail or _evidence_text(evidence)
-        self._write(event.test, event.duration_s, mark, gist(text) or message, text)
+        if is_rank(event.worker):
+            self._job.add(event)
+        else:
+            self._write_result(event, event.detail or _evidence_text(evidence))
+
+    def _write_job(self) -> None:
+        for ends in map(self._job.ends, self._job):
+            self._write_result(ends[0], "\n\n".join(f"{end.worker}: {end.detail}" for end in ends if end.detail))
+        self._job = JobResults()
+
+    def _write_result(self, end: ev.TestEnd, text: str) -> None:
+        mark, message = ("", "") if end.outcome in ("passed", "xpassed") else _MARKS.get(end.outcome, _UNSEEN)
+        self._write(end.test, end.duration_s, mark, failure_gist(text) or message, text)
 
     def _write(self, test: str, duration_s: float, mark: str = "", message: str = "", text: str = "") -> None:
         self._marks[mark] += 1

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 from collections import Counter
 from datetime import datetime, timezone
 
 from gputop_tests.model import events as ev
 from gputop_tests.model.processes import signal_name as signal_name
 from gputop_tests.model.state import Incident, RunState
-from gputop_tests.model.text import duration, one_line, plain, plural
+from gputop_tests.model.text import duration, one_line, plural
 
 IncidentEvent = ev.Verdict | ev.Crash | ev.Kill
 # In the year 9999, the last that a date can have.
@@ -94,13 +93,6 @@ def against_usual(event: IncidentEvent | ev.Dump, state: RunState) -> str:
     if not running or running.test != event.test or running.usual_s is None:
         return ""
     return f"usually {duration(running.usual_s)}, now {duration(max(event.time - running.time, 0))}"
-
-
-def gist(report: str) -> str:
-    """The line of a failure's report that says most. pytest marks the exception's lines with an E."""
-    report = plain(report).strip()
-    found = re.search(r"^E +(\S.*)", report, re.MULTILINE)
-    return one_line(found[1] if found else report.partition("\n")[0], 300)
 
 
 def evidence_path(name: str | None, state: RunState) -> str:

@@ -10,12 +10,13 @@ from pathlib import Path
 from gputop_tests.model import events as ev
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.gpus import IDLE_BELOW_PCT, Gpu
+from gputop_tests.model.ranks import is_rank
 from gputop_tests.model.stacks import StackGroup
 from gputop_tests.model.state import Incident, RunState
 from gputop_tests.model.text import plural, shorten
 from gputop_tests.recording import layout
 from gputop_tests.recording.gpu_time import MAX_SAMPLE_GAP_S
-from gputop_tests.recording.outcomes import UNFINISHED, badness, is_rank
+from gputop_tests.recording.outcomes import UNFINISHED, badness
 from gputop_tests.recording.reader import Recording
 from gputop_tests.reporters import wording
 from gputop_tests.reporters.report.series import Curve, Span, SpanRow

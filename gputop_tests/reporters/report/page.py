@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gputop_tests import __version__
 from gputop_tests.model import events as ev
-from gputop_tests.model.text import clock, duration, one_line, plural, size
+from gputop_tests.model.text import clock, duration, failure_gist, one_line, plural, size
 from gputop_tests.reporters import wording
 from gputop_tests.reporters.report import cards, phrases
 from gputop_tests.reporters.report.digest import Attempt, Digest
@@ -93,7 +93,7 @@ def _warnings(digest: Digest) -> Html:
 def _failures(digest: Digest) -> Html:
     rows = [
         folded(
-            (tag("code", one_line(each.test, 300)), tag("span.meta", wording.gist(each.detail))),
+            (tag("code", one_line(each.test, 300)), tag("span.meta", failure_gist(each.detail))),
             tag("pre", each.detail or "No report was recorded."),
         )
         for each in digest.failures

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gputop_tests.model import events as ev
-from gputop_tests.model.text import clock, duration, one_line, size
+from gputop_tests.model.text import clock, duration, failure_gist, one_line, size
 from gputop_tests.reporters import ci, log_text, wording
 from gputop_tests.reporters.report import phrases
 from gputop_tests.reporters.report.digest import Digest, Story
@@ -89,7 +89,7 @@ def _unfinished(digest: Digest) -> Iterator[str]:
 
 def _failures(digest: Digest) -> Iterator[str]:
     for each in digest.failures[:MAX_TESTS]:
-        yield " - ".join(filter(None, [one_line(each.test, 300), one_line(wording.gist(each.detail), 120)]))
+        yield " - ".join(filter(None, [one_line(each.test, 300), one_line(failure_gist(each.detail), 120)]))
     yield from _rest(digest.state.failed_tests, MAX_TESTS)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from gputop_tests.model.events import Event
+from gputop_tests.probe.launchers import Membership
 
 
 class ProcessTree(Protocol):
@@ -40,6 +41,9 @@ class Job:
     coordinator: bool = False
     # It stands for a whole command, until a runner finds a real worker in it.
     stand_in: bool = False
+    # For a rank: its place in its job, and its tests in order if they are known.
+    membership: Membership | None = None
+    collected: tuple[str, ...] = ()
     test: str | None = None
     # collection, setup, call, teardown or exit.
     phase: str = "collection"
@@ -158,6 +162,10 @@ class Runner:
 
     def wind_down(self, reason: str) -> bool:
         """Have it start no further test and give its report. False if that cannot be asked of it."""
+        return False
+
+    def start_again(self, done: Mapping[int, Sequence[str]]) -> bool:
+        """Have a job's launcher start a fresh group, in which each rank leaves those tests out."""
         return False
 
     def last_words(self) -> Iterable[Event]:

@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 import psutil
 
 from gputop_tests.model import events as ev
-from gputop_tests.probe import protocol
+from gputop_tests.probe import launchers, protocol
 from gputop_tests.sources.runners import pytest_command
 from gputop_tests.sources.runners.base import Job, ProcessTree, Retired, Runner, TestBegan, TestFinished, Update
 from gputop_tests.sources.runners.outside import ancestors
 from gputop_tests.sources.runners.pytest_position import Position, Reader
 
 _SERIAL = "Without xdist this ends the whole pytest run: its remaining tests do not run, and it writes no report."
+_RANK = "Every rank of the job ends, and its remaining tests do not run."
 _CONTROLLER = "The whole pytest run ends, and it writes no report."
 # Time for the probe to say hello, in a process that may have one.
 _PROBE_GRACE_S = 5.0
@@ -122,7 +123,7 @@ class LivePytest(Runner):
         is_worker = pytest_command.is_xdist_worker(command)
         is_pytest = is_worker or pytest_command.is_pytest(command)
         if is_pytest or (pytest_command.is_python(command) and len(self._processes) < _MAX_SCRIPTS):
-            may_have_probe = _may_have_probe(pid)
+            may_have_probe = protocol.FOLDER_VARIABLE in _environment(pid)
             due_at = time.monotonic() + max(0.0, _PROBE_GRACE_S - tree.age_s(pid)) * may_have_probe
             reader = Reader(pid, is_pytest, is_worker)
             self._processes[pid] = _Process(pid, command, reader, is_worker, due_at, may_have_probe)
@@ -206,6 +207,8 @@ class LivePytest(Runner):
     def _new_job(self, process: _Process, coordinates: bool, tree: ProcessTree) -> Job:
         if coordinates:
             return Job("controller", process.pid, "pytest", _CONTROLLER, coordinator=True)
+        if not process.is_worker and (membership := launchers.membership(_environment(process.pid))):
+            return Job(f"rank{membership.rank}", process.pid, "pytest", _RANK, membership=membership)
         if not process.is_worker:
             return Job("main", process.pid, "pytest", _SERIAL)
         outcome = pytest_command.after_a_worker_dies(tree.command(tree.parents[process.pid]))
@@ -226,8 +229,8 @@ class LivePytest(Runner):
             yield ev.Notice(kind="no-test-names", summary=summary)
 
 
-def _may_have_probe(pid: int) -> bool:
+def _environment(pid: int) -> dict[str, str]:
     try:
-        return protocol.FOLDER_VARIABLE in psutil.Process(pid).environ()
+        return psutil.Process(pid).environ()
     except (psutil.Error, OSError):
-        return False
+        return {}

@@ -11,7 +11,7 @@ import signal
 import socket
 import stat
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from gputop_tests.model import codec
 from gputop_tests.model import events as ev
 from gputop_tests.model.durations import seconds
 from gputop_tests.probe import protocol
+from gputop_tests.probe.launchers import Membership
 from gputop_tests.sources.runners.base import (
     Blinded,
     Died,
@@ -30,6 +31,7 @@ from gputop_tests.sources.runners.base import (
     TestFinished,
     Update,
 )
+from gputop_tests.sources.runners.pytest_ranks import PytestRanks
 
 MAX_LINE_BYTES = 4 * 1024 * 1024
 MAX_NAME_CHARACTERS = 16_000
@@ -56,6 +58,7 @@ class ProbedPytest(Runner):
     def __init__(self, folder: str, listener: socket.socket | None, quarantined: Iterable[str] = ()) -> None:
         self._unmatched = dict.fromkeys(quarantined)
         self._folder = folder
+        self._ranks = PytestRanks(folder)
         self._listener = listener
         self._connections: list[socket.socket] = []
         self._channel = os.open(os.path.join(folder, protocol.CHANNEL), os.O_RDWR)
@@ -100,6 +103,9 @@ class ProbedPytest(Runner):
         self._write(protocol.STOP, {"reason": reason})
         return True
 
+    def start_again(self, done: Mapping[int, Sequence[str]]) -> bool:
+        return self._ranks.start_again(done)
+
     def last_words(self) -> Iterable[ev.Event]:
         if not self._unmatched:
             return ()
@@ -129,6 +135,7 @@ class ProbedPytest(Runner):
         process = self._processes.get(job.pid)
         if process and process.job is job:
             del self._processes[job.pid]
+            self._ranks.leave(job)
             with contextlib.suppress(OSError):
                 os.unlink(os.path.join(self._folder, f"{protocol.STACKS}{job.pid}"))
 
@@ -217,6 +224,8 @@ class ProbedPytest(Runner):
         if facts["stack_signal"]:
             job.stack_signal = _checked(int, facts["stack_signal"])
             job.stack_file = os.path.join(self._folder, f"{protocol.STACKS}{pid}")
+        if fields := facts.get("membership"):
+            self._ranks.join(job, Membership(str(fields[0]), _checked(int, fields[1]), _checked(int, fields[2])))
         if earlier := self._processes.get(pid):
             # A script has called pytest.main again.
             self._counted.discard(earlier.session)
@@ -230,6 +239,7 @@ class ProbedPytest(Runner):
     def _coordinate(self, process: _Process) -> list[Update]:
         """Only now does it turn out to be xdist's controller."""
         serial, process.session = process.job, process.job.pid
+        self._ranks.leave(serial)
         process.job = Job("controller", serial.pid, "pytest", "The whole pytest run ends.", coordinator=True)
         process.job.stack_signal, process.job.stack_file = serial.stack_signal, serial.stack_file
         process.job.junit_path = serial.junit_path
@@ -238,7 +248,7 @@ class ProbedPytest(Runner):
     def _collected(self, process: _Process, count: int, tid: int) -> list[Update]:
         job = process.job
         job.test, job.idle, job.tid = None, process.is_xdist_worker, None if tid == job.pid else tid
-        if process.session in self._counted:
+        if process.session in self._counted or (job.membership and not self._ranks.collected(job)):
             return []
         self._counted.add(process.session)
         lead = self._processes.get(process.session, process)

@@ -1,0 +1,57 @@
+"""One verdict for a job, from the findings on each of its ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from gputop_tests.diagnosis import culprits
+from gputop_tests.diagnosis.case import Finding, Grade, Level
+from gputop_tests.diagnosis.kinds import Kind
+from gputop_tests.model.ranks import Rank
+
+
+def combine(ranks: Sequence[Rank], findings: Mapping[int, Finding], speaker: int, size: int) -> Finding:
+    """``findings`` has a hang or a suspect for each living rank here. ``speaker`` is in the stuck test."""
+    culprit, own = culprits.find(ranks), findings[speaker]
+    waiting = {each.rank for each in ranks if each.call and not each.fate}
+    # MPI spins while it waits. With every rank in one call, that could also be a long transfer.
+    unsure = [
+        finding
+        for rank, finding in findings.items()
+        if finding.level is not Level.HANG and not (culprit and rank in waiting and finding.kind is Kind.SPIN)
+    ]
+    unseen = size - len(ranks)
+    if unsure:
+        doubt = max(unsure, key=lambda each: each.grade is Grade.MAY_BE_WORKING)
+        grade, level, kind = doubt.grade, Level.SUSPECT, doubt.kind
+    elif unseen and waiting and not own.certain:
+        grade, level, kind = Grade.MAY_BE_WORKING, Level.SUSPECT, Kind.REMOTE_WAIT
+    else:
+        grade, level = Grade.PROVEN if own.certain else Grade.FROZEN, Level.HANG
+        is_mismatch = culprit and (speaker in waiting or own.level is not Level.HANG)
+        kind = Kind.COLLECTIVE_MISMATCH if is_mismatch and len(waiting) == len(findings) else own.kind
+
+    if culprit:
+        sentences = [culprit.sentence, f"On rank {speaker}, {own.summary}"]
+    elif len(findings) > 1:
+        sentences = [f"No rank stands out: {' and '.join(culprits.positions(ranks))}.", own.summary]
+    else:
+        sentences = [own.summary]
+    if unseen:
+        sentences.append(
+            f"Only {len(ranks)} of the job's {size} ranks can be seen from here; "
+            "give every node's recording to 'gputop-tests report'."
+        )
+    others = (f"On rank {rank}, {finding.summary}" for rank, finding in sorted(findings.items()) if rank != speaker)
+    return replace(
+        own,
+        grade=grade,
+        level=level,
+        kind=kind,
+        summary=" ".join(sentences),
+        headline=f"held up by rank {culprit.rank}; {own.headline}" if culprit else own.headline,
+        chain=(*culprits.positions(ranks), *own.chain),
+        facts=(*[next(others, "")] * (len(findings) > 1), *own.facts),
+        remedy=(culprit and culprit.remedy) or own.remedy,
+    )

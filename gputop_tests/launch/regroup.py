@@ -1,0 +1,73 @@
+"""Stands between the keeper and a launcher such as torchrun, and starts it again when the monitor asks for that.
+
+It is a program of its own, so that the command still has one process and one exit code.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+from gputop_tests.probe import launchers, protocol
+from gputop_tests.probe.group_signal import GroupSignalDetector
+
+_FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_DECISION_S = 20.0
+# The tests' PYTHONPATH is not for us.
+_BOOTSTRAP = "import sys;sys.path.append(sys.argv[1]);from gputop_tests.launch.regroup import main;main(*sys.argv[2:])"
+
+
+def wrapped(command: list[str], folder: str) -> list[str] | None:
+    """None unless the command is a launcher that starts pytest. Any other step must not run twice."""
+    starts_pytest = any(os.path.basename(word) in ("pytest", "py.test") for word in command)
+    if not (starts_pytest and launchers.is_launcher(command) and shutil.which(command[0])):
+        return None
+    packages = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    return [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, packages, folder, *command]
+
+
+def main(folder: str, *command: str) -> None:
+    detector, again = GroupSignalDetector(), os.path.join(folder, protocol.AGAIN)
+    launcher: subprocess.Popen[bytes] | None = None
+    received: set[int] = set()
+
+    def forward(number: int, _frame: object) -> None:
+        received.add(number)
+        if launcher is None and number in _FORWARDED[:4]:
+            sys.exit(128 + number)
+        if launcher and not detector.saw_it_too():
+            launcher.send_signal(number)
+
+    for number in _FORWARDED:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, forward)
+    while True:
+        launcher = subprocess.Popen(command, env=_environment(), close_fds=False)
+        code = launcher.wait()
+        # The launcher can see a rank die before the monitor does.
+        give_up_at = time.monotonic() + _DECISION_S
+        while code and os.path.exists(os.path.join(folder, protocol.RANKS_ALIVE)) and time.monotonic() < give_up_at:
+            if os.path.exists(again) or received.intersection(_FORWARDED[:4]):
+                break
+            time.sleep(0.05)
+        if received.intersection(_FORWARDED[:4]) or not os.path.exists(again):
+            break
+        os.unlink(again)
+    detector.close()
+    if code < 0:
+        with contextlib.suppress(OSError):
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    sys.exit(code)
+
+
+def _environment() -> dict[bytes, bytes]:
+    """As it was given to us. Under the C locale, Python adds LC_CTYPE to its own."""
+    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as initial:
+        return dict(entry.split(b"=", 1) for entry in initial.read().split(b"\0") if b"=" in entry)
+    return dict(os.environb)

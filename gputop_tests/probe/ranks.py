@@ -1,0 +1,49 @@
+"""pytest as one rank of a job. A rank is never resumed alone: its launcher starts a fresh group."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from . import protocol
+from .channel import Channel
+from .hooks import first, outermost
+
+
+class RankPlugin:
+    def __init__(self, channel: Channel, rank: int) -> None:
+        self._channel = channel
+        # The tests that earlier groups have dealt with.
+        self._done: list[str] = (channel.note(protocol.DONE) or {}).get(str(rank), [])
+
+    @outermost
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> Generator[None, Any, Any]:
+        result = yield
+        done = set(self._done)
+        dropped = [item for item in items if item.nodeid in done]
+        if len(dropped) != len(self._done):
+            # Their ids have changed, but ranks only work together if their order has not.
+            dropped = items[: len(self._done)]
+        if dropped:
+            gone = set(dropped)
+            items[:] = [item for item in items if item not in gone]
+            config.hook.pytest_deselected(items=dropped)
+        return result
+
+    @first
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        with contextlib.suppress(OSError), open(
+            self._channel.path(f"{protocol.TESTS}{self._channel.pid}"), "w"
+        ) as file:
+            json.dump([item.nodeid for item in session.items], file)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        # The launcher would take it for a failure, and end the ranks that still have tests.
+        if self._done and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            session.exitstatus = pytest.ExitCode.OK

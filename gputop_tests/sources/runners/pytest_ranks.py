@@ -1,0 +1,65 @@
+"""The monitor's side of probe/ranks.py and launch/regroup.py."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from gputop_tests.probe import protocol
+from gputop_tests.probe.launchers import Membership
+from gputop_tests.sources.runners.base import Job
+
+
+class PytestRanks:
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+        self._alive: set[int] = set()
+        self._done: dict[int, list[str]] = defaultdict(list)
+        # By job, the ranks that have collected and the lists of tests that have been counted.
+        self._counted: dict[str, tuple[set[int], set[int]]] = {}
+
+    def join(self, job: Job, membership: Membership) -> None:
+        job.name, job.membership = f"rank{membership.rank}", membership
+        job.on_kill = "Its test fails and every rank ends. Where the command is the launcher, a fresh group goes on."
+        self._alive.add(job.pid)
+        with contextlib.suppress(OSError):
+            (self._folder / protocol.RANKS_ALIVE).touch()
+            # A launcher that restarts its ranks by itself has made the fresh group already.
+            (self._folder / protocol.AGAIN).unlink(missing_ok=True)
+
+    def collected(self, job: Job) -> bool:
+        """Whether its tests add to the run's total."""
+        assert job.membership
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            file = self._folder / f"{protocol.TESTS}{job.pid}"
+            job.collected = tuple(map(str, json.loads(file.read_bytes())))
+            file.unlink()
+        ranks, orders = self._counted.get(job.membership.job, (set(), set()))
+        if job.membership.rank in ranks:
+            ranks, orders = set(), set()
+        order = hash(tuple(test.partition("[")[0] for test in job.collected))
+        self._counted[job.membership.job] = ranks | {job.membership.rank}, orders | {order}
+        return order not in orders and not self._done
+
+    def leave(self, job: Job) -> None:
+        if job.pid in self._alive:
+            self._alive.remove(job.pid)
+            if not self._alive:
+                with contextlib.suppress(OSError):
+                    (self._folder / protocol.RANKS_ALIVE).unlink()
+
+    def start_again(self, done: Mapping[int, Sequence[str]]) -> bool:
+        for rank, tests in done.items():
+            self._done[rank] += tests
+        try:
+            draft = self._folder / f"{protocol.DONE}.draft"
+            draft.write_text(json.dumps(self._done))
+            os.replace(draft, self._folder / protocol.DONE)
+            (self._folder / protocol.AGAIN).touch()
+        except OSError:
+            return False
+        return True
