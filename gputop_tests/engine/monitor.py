@@ -30,6 +30,7 @@ from gputop_tests.model import events as ev
 from gputop_tests.model.ports import Command
 from gputop_tests.model.settings import Settings
 from gputop_tests.model.text import duration
+from gputop_tests.sources import blind_spots
 from gputop_tests.sources.process_table import ProcessTable
 from gputop_tests.sources.runners.base import Runner
 
@@ -133,6 +134,10 @@ class Monitor:
         with journal.guard("the GPU source"):
             start.gpus = self._sampler.gpus.first(_FIRST_GPU_READING_S)
         journal.emit(start)
+        if problem := blind_spots.unknown_architecture():
+            journal.warn("architecture", problem)
+        if target.mode == "run" and (problem := blind_spots.unreadable_descendants()):
+            journal.warn_once("no-ptrace", problem)
         if start.gpus:
             with journal.guard("the GPU source"):
                 journal.emit(ev.Environment(facts={"drivers": self._sampler.gpus.versions()}))

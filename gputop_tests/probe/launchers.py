@@ -34,5 +34,5 @@ def membership(environment: Mapping[str, str]) -> Membership | None:
 def is_launcher(command: Sequence[str]) -> bool:
     """Its own script may come after an interpreter, and torchrun's module after ``python -m``."""
     words = [os.path.basename(word) for word in command if not word.startswith("-")][:2]
-    is_python = bool(words) and words[0].lower().startswith("python")
-    return any(word.startswith(_PROGRAMS) for word in words[: 1 + is_python])
+    is_interpreter = bool(words) and words[0].lower().startswith(("python", "sh", "bash"))
+    return any(word.startswith(_PROGRAMS) for word in words[: 1 + is_interpreter])

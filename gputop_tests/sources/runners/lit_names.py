@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import time
 from collections.abc import Sequence
 
 import psutil
 
-from gputop_tests.sources.stacks import tools
+from gputop_tests.sources.stacks import pyspy, tools
 
 # A stack costs tens of milliseconds, so it is read only for a command that has run this long.
 _STACK_AFTER_S = 1.0
@@ -54,11 +53,11 @@ def _from_environment(command: psutil.Process) -> str | None:
 def _from_stack(worker: int, folder: str) -> str | None:
     """For a lit that is too old to set the variable. Its tmpBase is FOLDER/Output/NAME for the test FOLDER/NAME."""
     with contextlib.suppress(tools.StackError, ValueError, KeyError, TypeError):
-        # Each -l lets a value be 128 characters longer.
-        threads = json.loads(tools.run("py-spy", ["dump", "--json", "--nonblocking", "-llllllll", f"-p{worker}"], 5))
+        # Each level lets a value be 128 characters longer.
+        threads = pyspy.dump(worker, 8, 5)
         for frame in (frame for thread in threads for frame in thread["frames"]):
             for variable in frame["locals"] or ():
                 if variable["name"] == "tmpBase" and "/Output/" in (variable["repr"] or ""):
-                    test_folder, _, name = variable["repr"].strip('"').rpartition("/Output/")
+                    test_folder, _, name = variable["repr"].strip("\"'").rpartition("/Output/")
                     return str(f"{test_folder}/{name}".removeprefix(f"{folder}/"))
     return None

@@ -9,13 +9,12 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterator, Sequence
 
+from gputop_tests.probe.launchers import is_launcher
 from gputop_tests.sources import procfs
-from gputop_tests.sources.runners import pytest_command
 from gputop_tests.sources.runners.base import ProcessTree
 from gputop_tests.sources.runners.outside import ancestors, children_by_parent, program
 
 _SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
-_LAUNCHERS = ("torchrun", "torch.distributed.", "mpirun", "mpiexec", "orterun", "prterun", "hydra_pmi_proxy", "srun")
 
 
 def stuck_step(tree: ProcessTree, awaited: Sequence[int]) -> int | None:
@@ -42,7 +41,7 @@ def stuck_step(tree: ProcessTree, awaited: Sequence[int]) -> int | None:
 
 def _step_around(tree: ProcessTree, stuck: int) -> int:
     line = [stuck, *ancestors(tree, stuck)]
-    launchers = [index for index, pid in enumerate(line) if _is_launcher(tree, pid)]
+    launchers = [index for index, pid in enumerate(line) if is_launcher(tree.command(pid))]
     for pid in line[max(launchers, default=0) : -1]:
         if not (_is_in_foreground(tree, pid) if _is_shell(tree, tree.parents[pid]) else _is_worker(tree, pid)):
             return pid
@@ -51,10 +50,6 @@ def _step_around(tree: ProcessTree, stuck: int) -> int:
 
 def _is_shell(tree: ProcessTree, pid: int) -> bool:
     return program(tree, pid).lstrip("-") in _SHELLS
-
-
-def _is_launcher(tree: ProcessTree, pid: int) -> bool:
-    return (pytest_command.python_program(tree.command(pid)) or program(tree, pid)).startswith(_LAUNCHERS)
 
 
 def _is_worker(tree: ProcessTree, pid: int) -> bool:

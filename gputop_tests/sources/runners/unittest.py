@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import time
@@ -15,7 +14,7 @@ from gputop_tests.sources.counters import cpu_clock_s
 from gputop_tests.sources.runners.background import Background
 from gputop_tests.sources.runners.base import Job, ProcessTree, Runner, Update
 from gputop_tests.sources.runners.outside import Current, program, unclaimed
-from gputop_tests.sources.stacks import tools
+from gputop_tests.sources.stacks import pyspy, tools
 
 _ON_KILL = "The test fails and this process's remaining tests do not run."
 # A stack costs tens of milliseconds. One is read when the process falls quiet, and otherwise only this often.
@@ -141,7 +140,7 @@ def _positions(pid: int) -> Iterator[Position | None]:
         read_s, cpu_when_read_s = time.monotonic(), cpu_s
         interval_s = min(2 * interval_s, _GIVEN_UP_EVERY_S)
         try:
-            threads = json.loads(tools.run("py-spy", ["dump", "--json", "--nonblocking", "--locals", f"-p{pid}"], 5))
+            threads = pyspy.dump(pid, 1, 5)
             folder = procfs.link(f"/proc/{pid}/cwd")
             found = next(filter(None, (position_in(thread["frames"][::-1], folder) for thread in threads)), None)
         except tools.StackError as error:
