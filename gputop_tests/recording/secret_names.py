@@ -10,20 +10,21 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import NamedTuple
 
-# Every name that can be a secret's holds one of these, which spares most texts the slower search.
+# Inside a text, only names that hold one of these are looked at, which spares most texts the slower search.
 _HINTS = ("token", "key", "secret", "passw", "passphrase", "_pass", "-pass", "pwd", "credential", "bearer")
 _HINT = "|".join(_HINTS)
 _SECRET_WORD = re.compile(r"\w*(token|secret|password|passwd|passphrase)|(api|access|secret|private)key|pwd")
 # These name a secret after a telling word, as in --api-key, or when the value looks like one.
 _VAGUE_WORDS = ("key", "pass", "pat", "auth", "credential", "credentials")
 _TELLING_BEFORE = re.compile(r"api|access|secret|private|licen[cs]e|auth|signing|encryption|master|db|admin|user|root")
-# As in --sort-key, --eos-token, --no-password and --forward-pass.
+_SWITCHES = ("no", "use", "ask")
+# As in --sort-key, --eos-token and --forward-pass.
 _HARMLESS_BEFORE = re.compile(
-    r"no|use|ask|sort|cache|primary|foreign|public|partition|group|hot|max|min|num|n|per|first|last|next|start|end|stop"
+    r"sort|cache|primary|foreign|public|partition|group|hot|max|min|num|n|per|first|last|next|start|end|stop"
     r"|bos|eos|pad|unk|sep|cls|mask|special|forward|backward|compiler|opt|single|multi|must|should|on"
 )
 _HARMLESS_LAST = re.compile(r"file|path|dir|name|url|uri|endpoint|sock")
-_NO_VALUE = re.compile(r"(?i:true|false|yes|no|on|off|none|null|auto|[01]|\*+)|\$[\w{(].*|\{masked.*|", re.DOTALL)
+_NO_VALUE = re.compile(r"(?i:true|false|yes|no|on|off|none|null|auto|[01]|\*+)|\$[A-Z_]+|\$[{(].*|\{masked.*|")
 _NAME_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*")
 _NAME_CHARACTERS, _LONGEST_NAME = string.ascii_letters + string.digits + "_.-", 80
 _ANY_SIGN = re.compile(r"""[= ]|://|["'][:,]""")
@@ -147,8 +148,10 @@ def unfinished_from(text: str) -> int:
 def _naming(name: str) -> _Naming:
     *before, last = [word.lower() for word in _NAME_WORD.findall(name)] or [""]
     qualifier = before[-1] if before else ""
-    if _HARMLESS_BEFORE.fullmatch(qualifier) or name.startswith("--no-") or name == "PWD":
+    if name.startswith("--no-") or name == "PWD":
         return _Naming.HARMLESS
+    if qualifier in _SWITCHES or (last in ("token", *_VAGUE_WORDS) and _HARMLESS_BEFORE.fullmatch(qualifier)):
+        return _Naming.FAINT
     if _SECRET_WORD.fullmatch(last):
         return _Naming.SECRET
     if last in _VAGUE_WORDS:

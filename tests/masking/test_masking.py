@@ -24,6 +24,8 @@ TOKEN = "hf_Zq81LmWx0Pa7RtYb42NcVd"
         ("env OPENAI_KEY=VALUE pytest", "env OPENAI_KEY={masked:OPENAI_KEY} pytest"),
         ("env API_KEY_STAGING=VALUE pytest", "env API_KEY_STAGING={masked:API_KEY_STAGING} pytest"),
         ("docker run --env=MYSQL_PWD=root", "docker run --env=MYSQL_PWD={masked:MYSQL_PWD}"),
+        ("env CACHE_TOKEN=VALUE", "env CACHE_TOKEN={masked:CACHE_TOKEN}"),
+        ("env CACHE_PASSWORD=$ecret1", "env CACHE_PASSWORD={masked:CACHE_PASSWORD}"),
         ("pytest -o api_key=VALUE", "pytest -o api_key={masked:API_KEY}"),
         ("sh -c 'MY_TOKEN=VALUE pytest'", "sh -c 'MY_TOKEN={masked:MY_TOKEN} pytest'"),
         ("""sh -c 'pytest --secret "a b"'""", """sh -c 'pytest --secret "{masked:SECRET}"'"""),
