@@ -30,16 +30,21 @@ _OTHER_LOOP = (
 
 
 def telling_deaths(case: Case, leads_elsewhere: bool) -> list[Death]:
-    """The few that belong in a summary. The first failure is the likeliest to have caused the others."""
+    """The few that belong in a summary. The first failure is the likeliest to have caused the others.
+
+    With ``leads_elsewhere``, the test is known to wait for something that is alive.
+    """
 
     def is_telling(death: Death) -> bool:
         if death.earlier:
             return death.unreaped and death.code != 0 and not leads_elsewhere
-        is_mild = death.victim is Victim.CHILD and death.code in (0, -signal.SIGTERM)
-        return not death.routine and not (is_mild and leads_elsewhere)
+        return not death.routine and not (is_mild(death) and leads_elsewhere)
+
+    def is_mild(death: Death) -> bool:
+        return death.victim is Victim.CHILD and death.code in (0, -signal.SIGTERM)
 
     def rank(death: Death) -> tuple[bool, bool]:
-        return death.earlier, death.victim is Victim.CHILD and death.code in (0, -signal.SIGTERM)
+        return death.earlier, is_mild(death)
 
     deaths = sorted(filter(is_telling, case.clues.deaths), key=rank)
     best = [each for each in deaths if rank(each) == rank(deaths[0])]

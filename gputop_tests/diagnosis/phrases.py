@@ -124,7 +124,9 @@ class Phrases:
         if polling:
             stack = self._graph.stack(thread)
             loop = f" ({stack.loop})" if stack and stack.loop and thread.pid in self._case.family else ""
-            if wait.call in (Call.SLEEP, Call.RUNNING):
+            if wait.call is Call.RUNNING:
+                return f"goes round a loop with almost nothing to do{loop}"
+            if wait.call is Call.SLEEP:
                 return f"sleeps and retries in a loop{loop}"
             return f"keeps waking from its {wait.call.value} with almost nothing to do{loop}"
         if wait.call is Call.CONNECT:

@@ -41,7 +41,7 @@ WORDS = {
     "test_fork_polls": (FORK_ADVICE, "died"),
     "test_fork_spins": (f"burns.*{FORK_ADVICE}", "died"),
     "test_fork_waits_for_its_parent": ("waits for child", "spawn"),
-    "test_fork_without_threads": ("sleeps and retries", "spawn"),
+    "test_fork_without_threads": ("a loop.*while not is_done", "spawn"),
     "test_flock_with_a_holder": (r"the lock /\S+/weights, held by pid \d+ \(cat\), which is alive", "Remove"),
     "test_exclusive_file_with_a_holder": (r"the lock /\S+/busy, held by pid \d+ \(cat\)", "Remove"),
     "test_folder_with_a_dead_owner": (r"the lock /\S+/building, made by pid \d+, which no longer exists", "held"),
