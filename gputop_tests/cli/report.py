@@ -10,33 +10,37 @@ from gputop_tests.cli.options import Parser
 from gputop_tests.model.codec import to_plain
 from gputop_tests.model.text import one_line
 from gputop_tests.recording import home
-from gputop_tests.reporters.report import data, page, text
+from gputop_tests.reporters.report import data, nodes, page, text
 from gputop_tests.reporters.report.digest import Digest
 from gputop_tests.reporters.report.saving import write_page
 from gputop_tests.reporters.streams import to_stderr
 
 _EXAMPLES = """\
 gputop-tests report .gputop
-gputop-tests report recording --html report.html"""
+gputop-tests report recording --html report.html
+gputop-tests report recording/node-*"""
 
 
 def main(arguments: list[str]) -> int:
     parser = Parser("report", "Summarise a recording: its incidents, slowest tests and idle GPU time.", _EXAMPLES)
-    parser.add_argument("folder", metavar="DIR", type=Path, help="a recording, or a folder of them for the newest")
+    about = "a recording, or a folder of them for the newest; several are the nodes of one job"
+    parser.add_argument("folders", metavar="DIR", type=Path, nargs="+", help=about)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write one self-contained page")
     flags = parser.parse_args(arguments)
-    folder = home.itself_or_newest(flags.folder)
-    digest = Digest(folder)
+    folders = list(dict.fromkeys(map(home.itself_or_newest, flags.folders)))
+    digests = list(map(Digest, folders))
+    job = nodes.tell(digests) if len(digests) > 1 else None
+    digest, job_lines = (job.node, job.lines) if job else (digests[0], [])
     if flags.html:
-        write_page(page.render(digest), flags.html)
-    choice = _choice(flags.folder, folder)
+        write_page(page.render(digest, job_lines), flags.html)
+    choice = [] if job else _choice(flags.folders[0], folders[0])
     if flags.json:
-        print(json.dumps(data.render(digest), default=to_plain, indent=2), flush=True)
+        print(json.dumps(data.render(digest) | {"job": job and job.as_data()}, default=to_plain, indent=2), flush=True)
         for line in choice:
             to_stderr(line)
     else:
-        print(text.render(digest, choice), end="", flush=True)
+        print(text.render(digest, choice, job_lines), end="", flush=True)
     if flags.html:
         to_stderr(f"Wrote {one_line(str(flags.html))}")
     return 0

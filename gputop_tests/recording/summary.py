@@ -69,7 +69,8 @@ class Summariser:
         self._losses = Losses()
         self._running: dict[str, str] = {}
         self._began: dict[str, float] = {}
-        self._of_ranks: dict[str, Result] = {}
+        # By test and rank, the last result: a fresh group runs again what came after a stuck test.
+        self._of_ranks: dict[str, dict[str, Result]] = {}
         self._now = 0.0
         self._damaged_lines = 0
         self._flaws: list[str] = []
@@ -88,7 +89,8 @@ class Summariser:
         unfinished = set(self._running.values())
         for test, _, _ in lost:
             self._of_ranks.pop(test, None)
-        yield from (each for each in self._of_ranks.values() if each[0] not in unfinished or each[1] in ev.FAILING)
+        worst = (max(each.values(), key=lambda one: (badness(one[1]), one[2])) for each in self._of_ranks.values())
+        yield from (each for each in worst if each[0] not in unfinished or each[1] in ev.FAILING)
         yield from ((test, UNFINISHED, 0.0) for test in sorted(unfinished))
         yield from lost
 
@@ -132,7 +134,7 @@ class Summariser:
     def _start_test(self, worker: str, test: str) -> Result | None:
         abandoned = self._running.get(worker)
         self._running[worker], self._began[worker] = test, self._now
-        return None if abandoned is None else (abandoned, UNFINISHED, 0.0)
+        return None if abandoned is None or is_rank(worker) else (abandoned, UNFINISHED, 0.0)
 
     def _end_test(self, worker: str, test: str, outcome: str, duration_s: float) -> Result | None:
         lost = self._losses.concern(worker) and self._losses.explain(worker, test, outcome, self._now, self._began)
@@ -140,8 +142,7 @@ class Summariser:
         self._began.pop(worker, None)
         result = None if lost else (test, outcome, duration_s)
         if result and is_rank(worker):
-            known = self._of_ranks.get(test, result)
-            self._of_ranks[test] = max(known, result, key=lambda each: (badness(each[1]), each[2]))
+            self._of_ranks.setdefault(test, {})[worker] = result
             return None
         return result
 

@@ -92,8 +92,8 @@ class Digest:
         self._attempts = 0
         self._running: dict[str, Attempt] = {}
         self._outcomes: Counter[str] = Counter()
-        # A test that several ranks ran counts once, at its worst.
-        self._of_ranks: dict[str, Attempt] = {}
+        # By test and rank, the last attempt. The test counts once, at its worst.
+        self._of_ranks: defaultdict[str, dict[str, Attempt]] = defaultdict(dict)
         self._earlier: defaultdict[str, deque[str]] = defaultdict(lambda: deque(maxlen=MAX_EARLIER_TESTS))
         self._sampled_s: float | None = None
         self._read()
@@ -145,8 +145,8 @@ class Digest:
             raise UserError(f"The recording in {self.recording.folder} {why}: {layout.EVENTS} holds no event.")
         for worker in list(self._running):
             self._abandon(worker, self.length_s)
-        for attempt in self._of_ranks.values():
-            self._count(attempt)
+        for attempts in self._of_ranks.values():
+            self._count(max(attempts.values(), key=lambda each: badness(each.outcome)))
         self.state.outcomes = self._outcomes
 
     def _take(self, event: ev.Event) -> None:
@@ -189,8 +189,7 @@ class Digest:
     def _keep(self, attempt: Attempt, at_s: float) -> None:
         self.lanes[attempt.worker].add(Span(attempt.start_s, max(at_s, attempt.start_s), attempt.test, attempt.outcome))
         if is_rank(attempt.worker):
-            known = self._of_ranks.get(attempt.test, attempt)
-            self._of_ranks[attempt.test] = max(known, attempt, key=lambda each: badness(each.outcome))
+            self._of_ranks[attempt.test][attempt.worker] = attempt
         else:
             self._count(attempt)
 

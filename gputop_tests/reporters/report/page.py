@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gputop_tests import __version__
 from gputop_tests.model import events as ev
@@ -18,7 +18,7 @@ MAX_ROWS_ABOVE_INCIDENTS = 16
 _TONES = {"passed": "good", "failed": "bad", "error": "bad", "unfinished": "warn"}
 
 
-def render(digest: Digest) -> str:
+def render(digest: Digest, job: Sequence[str] = ()) -> str:
     headline, tone = phrases.headline(digest)
     chart = timeline(digest)
     stories = section("Incidents", cards.incident_cards(digest)), section("Dumps", cards.dump_cards(digest))
@@ -31,6 +31,7 @@ def render(digest: Digest) -> str:
             tag("p.command", command) if (command := phrases.command(digest)) else None,
         ),
         (tag("p.flaw.warn", flaw) for flaw in digest.flaws),
+        section("The whole job", [tag("p", line) for line in job]),
         tag("div.tiles", _tiles(digest)),
         # A tall timeline would push the incidents out of sight.
         (chart, stories) if len(digest.lanes) + len(digest.gpus) <= MAX_ROWS_ABOVE_INCIDENTS else (stories, chart),

@@ -14,8 +14,8 @@ from gputop_tests.reporters.report.digest import Digest, Story
 MAX_STORIES, MAX_DUMPS, MAX_TESTS, MAX_GPUS = 30, 16, 10, 16
 
 
-def render(digest: Digest, choice: Sequence[str] = ()) -> str:
-    """``choice`` says which recording of a folder this is."""
+def render(digest: Digest, choice: Sequence[str] = (), job: Sequence[str] = ()) -> str:
+    """``choice`` says which recording of a folder this is, and ``job`` what its job's nodes say together."""
     opening = [
         f"{phrases.headline(digest)[0]}: {phrases.command(digest)}".rstrip(": "),
         phrases.whereabouts(digest),
@@ -33,7 +33,7 @@ def render(digest: Digest, choice: Sequence[str] = ()) -> str:
         "Slowest tests": _slowest(digest),
         "GPUs": _gpus(digest),
     }
-    blocks = ["\n".join(opening) + "\n"]
+    blocks = ["\n".join(lines) + "\n" for lines in (job, opening) if lines]
     for title, lines in sections.items():
         if body := "\n".join(lines):
             blocks.append(f"{title}\n{ci.indented(body, '  ')}")
