@@ -128,7 +128,7 @@ def render(run: Run, watch: Watch, title: str, evidence: Evidence) -> str:
     for heading, lines in sections.items():
         if lines:
             parts.append("\n".join([heading, *(f"  {one_line(line, 500)}".rstrip() for line in lines)]))
-    return "\n\n".join(parts) + "\n"
+    return run.journal.secrets.mask("\n\n".join(parts) + "\n")
 
 
 def last_lines(output: str) -> list[str]:

@@ -239,8 +239,12 @@ class Observer:
     def _warn(self, pid: int, error: StackError) -> None:
         job = self._job
         # A process that is starting or ending often cannot be read, and the next sample will do.
-        if pid == job.pid and error.lasting and job.phase != "exit" and self._handle and self._handle.is_running():
-            summary = f"Cannot read the stack of {job.name} (pid {pid}): {advice(error, job.stack_file is not None)}"
+        is_worker = pid == job.pid
+        lasts = error.lasting if is_worker else error.repeated
+        if lasts and job.phase != "exit" and self._handle and self._handle.is_running():
+            who = job.name if is_worker else f"a process that {job.name} depends on"
+            has_probe = is_worker and job.stack_file is not None
+            summary = f"Cannot read the stack of {who} (pid {pid}): {advice(error, has_probe)}"
             self._journal.warn_once("no-ptrace" if error.refused else "no-stacks", summary)
 
     def _cached(self, pid: int) -> _Stacks | None:
