@@ -51,6 +51,8 @@ class Case:
     runner_has_alarm: bool = False
     # Something that a background thread waits for has been working.
     bystander_works: bool = False
+    # It is one rank of a job that a launcher started.
+    is_rank: bool = False
     # They are gathered once it has been found stuck, and no grade depends on them.
     clues: Clues = field(default_factory=Clues)
 
@@ -93,6 +95,8 @@ class Finding:
     chain: tuple[str, ...] = ()
     remedy: str | None = None
     place: Frame | None = None
+    # The processes that it waits for, by any path, the likeliest cause first.
+    awaited: tuple[int, ...] = ()
     # Processes beyond the family whose work is the family's progress, and those whose work only might be.
     dependencies: frozenset[int] = frozenset()
     bystanders: frozenset[int] = frozenset()

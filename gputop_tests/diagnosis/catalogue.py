@@ -39,6 +39,8 @@ class Row(NamedTuple):
 
 CUDA, ROCM = ("libcuda.so*",), ("libhsa-runtime64*", "libamdhip64*", "libhsakmt*")
 GPU_RUNTIMES = (*CUDA, *ROCM)
+MPI_HELPERS = ("libopen-pal*", "libpmix*")
+MPI_LIBRARIES = ("libmpi.so*", "libmpich*", *MPI_HELPERS)
 
 ROWS = (
     Row(Role.EVENT_THREAD, "seen on an H100, driver 580", ("cuda-EvtHandlr", "cuda0000*"), CUDA),
@@ -47,6 +49,7 @@ ROWS = (
     Row(Role.HOUSEKEEPING, "RCCL is a fork of NCCL; its own source was not read", libraries=("librccl*",)),
     Row(Role.HOUSEKEEPING, "pytorch ProcessGroupNCCL.cpp; seen with 2.11", ("pt_nccl_watchdg", "pt_nccl_heartbt")),
     Row(Role.HOUSEKEEPING, "seen with torch 2.11", ("pt_tcpstore*",)),
+    Row(Role.HOUSEKEEPING, "seen with Open MPI 4.1: the threads that talk to mpirun", libraries=MPI_HELPERS),
     Row(Role.TRANSPORT, "seen with torch 2.13", ("gloo_tcp_loop",)),
     Row(Role.GPU_FEEDER, "iree hal/drivers/hip/dispatch_thread.c and cleanup_thread.c", ("iree-hal-hip-*",)),
     Row(Role.GPU_FEEDER, "the thread names in iree-base-runtime 3.14", ("iree-hip-queue-", "iree-pro*")),

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 from gputop_tests.diagnosis.case import Case
 from gputop_tests.diagnosis.catalogue import COLLECTIVES
-from gputop_tests.diagnosis.kinds import Kind
-from gputop_tests.diagnosis.roles import matches
-from gputop_tests.model.processes import Thread
+from gputop_tests.diagnosis.effort import device_wait, mpi_call
+from gputop_tests.diagnosis.gpu import GpuActivity, activity
+from gputop_tests.model.ranks import Rank
 from gputop_tests.model.stacks import ThreadStack
 
 
@@ -35,17 +35,27 @@ def _who(group: list[ThreadStack]) -> str:
     return f"the rank with pid {group[0].pid}" if group[0].rank is None else f"rank {group[0].rank}"
 
 
-def waited_in(case: Case, kind: Kind) -> str:
-    """The collective that a rank's test waits in; empty if it is not known to wait in one."""
-    stack, thread = case.scene.stacks.get(case.tid), case.scene.threads.get(case.tid)
-    if call := stack and call_of(stack):
+def waited_in(case: Case, tid: int) -> str:
+    """The collective that the thread waits in; empty if it is not known to wait in one."""
+    stack, thread = case.scene.stacks.get(tid), case.scene.threads.get(tid)
+    if call := (stack and call_of(stack)) or (thread and thread.motion and mpi_call(thread.motion)):
         return call
-    if thread and in_mpi(thread):
-        return "an MPI call"
-    # NCCL's calls return at once. A rank then waits for the kernel, which runs until the others join it.
-    return "a call to its busy GPU" if kind in (Kind.GPU_BUSY, Kind.GPU_PINNED) else ""
+    # NCCL's calls return at once. A rank then waits for their kernel, which runs until the others join it.
+    on_device = thread and thread.motion and device_wait(thread.motion, thread.motion.held)
+    is_busy = any(activity(use) is GpuActivity.BUSY for use in case.gpus)
+    return "a call to its busy GPU" if on_device and is_busy else ""
 
 
-def in_mpi(thread: Thread) -> bool:
-    libraries = (thread.inner_library, *(thread.motion.caught_in if thread.motion else ()))
-    return any(matches(library, ("libmpi*", "libopen-pal*", "mca_*", "MPI.cpython*")) for library in libraries)
+def ranks_inside(case: Case) -> list[Rank]:
+    """The ranks that a test has started itself. A rank's helpers inherit its number, and are younger."""
+    found: dict[int, Rank] = {}
+    for process in sorted(case.family_processes, key=lambda each: each.pid):
+        stack, call = process.stack_of(process.pid), waited_in(case, process.pid)
+        if stack is None:
+            continue
+        # Lightning makes the test's own process rank 0.
+        number = 0 if stack.rank is None and call and process.pid == case.pid else stack.rank
+        if number is not None and (number not in found or (call and not found[number].call)):
+            own = next((frame for frame in stack.frames_since_fork if frame.own), None)
+            found[number] = Rank(number, process.pid, call=call, place=own)
+    return [found[number] for number in sorted(found)]

@@ -107,11 +107,13 @@ def need_registers(case: Case) -> list[Thread]:
 
 def needs_native_frames(case: Case, process: Process) -> bool:
     """Only they can tell a device wait from work that moves as little. They take a pause, so all else comes first."""
-    return bool(case.gpus) and any(
+    uses_mpi = case.is_rank or any(matches(each.library, catalogue.MPI_LIBRARIES) for each in process.threads)
+    return bool(case.gpus or uses_mpi) and any(
         thread.motion
         and thread.motion.changed < PLENTY_OF_MOTION
         and _changes(case, process, thread) == 0
         and not device_wait(thread.motion, thread.motion.visited)
+        and not mpi_call(thread.motion)
         and role_of(case, thread) is not Role.EVENT_THREAD
         for thread in process.threads
     )
@@ -121,6 +123,13 @@ def device_wait(motion: Motion, outermost: int) -> str | None:
     """The name of the outermost device wait among that many of the thread's outermost frames."""
     functions = (frame.function.partition("(")[0] for frame in motion.frames[::-1][:outermost])
     return next((function for function in functions if matches(function, catalogue.DEVICE_WAITS)), None)
+
+
+def mpi_call(motion: Motion) -> str | None:
+    """The MPI call that the thread has stayed inside since the last look. MPI waits by spinning."""
+    frames = (each for each in motion.frames[::-1][: motion.held] if matches(each.file, catalogue.MPI_LIBRARIES))
+    names = (each.function.removeprefix("P") for each in frames)
+    return next((name if name.startswith("MPI_") else "an MPI call" for name in names), None)
 
 
 def _effort(case: Case, process: Process, thread: Thread, is_crowded: bool, is_alone: bool) -> Effort:
@@ -153,6 +162,8 @@ def _busy_effort(case: Case, process: Process, thread: Thread, motion: Motion, i
         return Effort.WORK if motion.changed >= PLENTY_OF_MOTION else Effort.UNSURE
     if device_wait(motion, motion.held) or (gpu_works and _stays_in_runtime(motion)):
         return Effort.WORK if changes or (gpu_works and motion.deeper >= _WORDS_OF_A_LAUNCH) else Effort.DEVICE_WAIT
+    if mpi_call(motion) and not changes:
+        return Effort.SPIN
     if changes > polls or motion.changed >= PLENTY_OF_MOTION or (gpu_works and device_wait(motion, motion.visited)):
         return Effort.WORK
     if polls or _stays_in_runtime(motion):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import islice
 
-from gputop_tests.diagnosis import causes, clue_phrases, collectives, forks, hints
+from gputop_tests.diagnosis import causes, clue_phrases, collectives, culprits, forks, hints
 from gputop_tests.diagnosis.case import Finding, Grade, Level
 from gputop_tests.diagnosis.effort import Effort
 from gputop_tests.diagnosis.gpu import GpuActivity, activity, describe
@@ -57,6 +57,9 @@ def explain(seen: Situation, finding: Finding, ruling: Ruling) -> Finding:
         *_obstacle(seen, finding, ruling, say),
     ]
     sentences = [f"{say.subject(lead)} {', which '.join(clauses)}.", *map(_sentence, asides)]
+    ranks = collectives.ranks_inside(case) if is_stuck else []
+    if any(each.call for each in ranks) and (culprit := culprits.find(ranks)):
+        sentences.insert(0, culprit.sentence)
 
     readings = list(case.gpus)
     if kind.value.startswith("gpu-") and kind is not Kind.GPU_DRIVER:
@@ -134,7 +137,8 @@ def _asides(seen: Situation, finding: Finding, about: Thread, say: Phrases) -> l
     elif finding.level in (Level.HANG, Level.SUSPECT) and not finding.certain:
         # A pool's task or another rank, to which no wait could be followed.
         children = (each for each in seen.threads if each.pid in case.family and each.pid != case.pid)
-        asides += of(each for each in children if seen.graph.in_own_code(each) and each.wait.call is not Call.DEVICE)
+        in_own_code = (each for each in children if seen.graph.in_own_code(each) and each.wait.call is not Call.DEVICE)
+        asides += of(sorted(in_own_code, key=lambda each: bool(collectives.waited_in(case, each.tid))))
     if kind in _POLLING and about is seen.lead and not case.clues.retry:
         asides += [f"{each.name} is held open by pid {each.pids[0]}" for each in case.scene.lock_files[:2]]
     return list(dict.fromkeys(asides))

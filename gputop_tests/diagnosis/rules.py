@@ -272,7 +272,9 @@ def expects_a_signal(seen: Situation, children_only: bool = False) -> Ruling | N
         stack and stack.frames and is_plumbing(stack.frames[0].file)
     )
     can_handle = in_python and lead.wait.call not in (Call.DEVICE, Call.STOPPED)
-    if not children_only and (lead.wait.call is Call.SIGNAL or (handled and can_handle)):
+    # Some shells sleep until a signal comes when all they do is `wait` for their children.
+    reaps = lead.wait.awaited and case.scene.processes[case.pid].name in ("sh", "dash", "ash", "zsh")
+    if not children_only and ((lead.wait.call is Call.SIGNAL and not reaps) or (handled and can_handle)):
         return Ruling(Kind.ALARM, lead)
     return _first(Kind.ALARM, (each for each in seen.chain.awaited if case.scene.processes[each.pid].may_have_timer))
 

@@ -50,11 +50,12 @@ def group(
     for stack in stacks:
         same[fold(stack.frames), waits.get(stack.tid or 0, "")].append(stack)
 
-    def order(item: tuple[tuple[tuple[Frame, ...], str], list[ThreadStack]]) -> tuple[bool, bool, bool, int]:
+    def order(item: tuple[tuple[tuple[Frame, ...], str], list[ThreadStack]]) -> tuple[int, ...]:
         (frames, _), members = item
         is_lead = any(stack.tid == lead for stack in members)
         in_collective = collectives.call_of(members[0]) is not None
-        return not is_lead, not in_collective, not any(frame.own for frame in frames), len(members)
+        is_rank = in_collective or (members[0].rank is not None and members[0].tid == members[0].pid)
+        return not is_lead, not is_rank, not any(frame.own for frame in frames), len(members), in_collective
 
     return tuple(
         StackGroup(tuple(_member(stack, owners) for stack in members), frames, wait)

@@ -33,6 +33,8 @@ def diagnose(case: Case, account: Account | None = None) -> Finding:
     if grade is Grade.STIRRING and case.quiet_s >= case.patience_s:
         finding = Finding(grade, Level.HANG, rules.is_blocked(seen).kind)
     finding = explanation.explain(seen, finding, ruling)
+    awaited = (seen.chain.end, *(step.waiter for step in seen.chain.steps), *seen.chain.awaited)
+    finding = replace(finding, awaited=tuple(dict.fromkeys(each.pid for each in awaited)))
 
     for_the_test = [*seen.chain.awaited, *(each for each in seen.chain.background if _works_for_the_test(seen, each))]
     dependencies = awaited_pids(seen.graph.reach(for_the_test).values())

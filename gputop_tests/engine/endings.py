@@ -11,9 +11,8 @@ from dataclasses import replace
 import psutil
 
 from gputop_tests.diagnosis import crashes, culprits, stacks
-from gputop_tests.diagnosis.case import Case, Finding, Grade, Level
+from gputop_tests.diagnosis.case import Finding, Grade, Level
 from gputop_tests.diagnosis.kinds import Kind
-from gputop_tests.diagnosis.situation import Situation
 from gputop_tests.engine import actions, rank_jobs
 from gputop_tests.engine import evidence as evidences
 from gputop_tests.engine.roster import Roster
@@ -157,8 +156,8 @@ class Endings:
 
     def _end_step(self, watch: Watch, announce: Callable[[list[int]], None]) -> bool:
         """End only what it is stuck in, if its runner knows that it can go on from there."""
-        run, table, case = self._run, self._run.table, watch.proceedings.case
-        awaited = _awaited(case) if case and watch.proceedings.verdict else ()
+        run, table, finding = self._run, self._run.table, watch.proceedings.finding
+        awaited = finding.awaited if finding and watch.proceedings.verdict else ()
         heads = () if run.journal.state.cancel else watch.runner.step_to_end(watch.job, table, watch.family, awaited)
         if not heads:
             return False
@@ -287,11 +286,3 @@ class Endings:
         run.journal.emit(crash)
         watch.runner.after_crash(job, text)
         self._roster.finish_test(watch, "failed", text)
-
-
-def _awaited(case: Case) -> tuple[int, ...]:
-    """The processes that its test waits for, by any path, the likeliest cause first."""
-    chain = Situation(case).chain
-    return tuple(
-        dict.fromkeys(each.pid for each in (chain.end, *(step.waiter for step in chain.steps), *chain.awaited))
-    )

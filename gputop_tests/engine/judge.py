@@ -96,6 +96,8 @@ class Judge:
     def assignment(self, watch: Watch, all_stacks: bool, may_signal: bool, may_pause: bool) -> Assignment:
         run, job, readings, now = self._run, watch.job, watch.readings, time.monotonic()
         others = [each for each in run.watches.values() if each is not watch and each.gone_at is None]
+        # The ranks of a job are judged together, so none defers to another.
+        others = [each for each in others if not (each.ranks and each.ranks is watch.ranks)]
         restless_at, restless_gpu = readings.restless_gpu
         case = Case(
             worker=watch.name,
@@ -119,6 +121,7 @@ class Judge:
             harness=frozenset(each.job.pid for each in others if each.job.coordinator != job.coordinator),
             monitor=self._ours,
             watchdog_at_s=watch.tests.began_at + job.watchdog_s if job.watchdog_s else None,
+            is_rank=watch.ranks is not None,
             runner_has_alarm=job.has_alarm,
             bystander_works=now - readings.bystander_meter.worked_at < watch.hang_after_s,
         )
@@ -156,8 +159,10 @@ class Judge:
         if watch.tests.running:
             run.table.trace_to(watch.job.pid, finding.dependencies, now - watch.tests.began_at + LONGEST_POLL_S)
         barriers = {*self._ours, run.target.pid, *run.watches}
+        # Another rank's CPU time may be a spin, which only its own looks can tell.
+        judged = watch.family.union(*(each.family for each in (watch.ranks.members if watch.ranks else ())))
         inspection.dependencies, inspection.bystanders = (
-            frozenset(run.table.with_descendants(pids, barriers)) - watch.family if pids else pids
+            frozenset(run.table.with_descendants(pids, barriers)) - judged if pids else pids
             for pids in (finding.dependencies, finding.bystanders)
         )
         if process := case.scene.processes.get(watch.job.pid):

@@ -134,11 +134,13 @@ class Observer:
         return stacks
 
     def with_rank(self, pid: int, stacks: _Stacks) -> _Stacks:
-        if not any(map(collectives.call_of, stacks)):
+        """Once one process is in a collective, the others may be ranks that have not reached it."""
+        if not (stacks and (self._ranks or any(map(collectives.call_of, stacks)))):
             return stacks
         if pid not in self._ranks:
             self._ranks[pid] = pyspy.read_rank(pid)
-        return tuple(replace(stack, rank=self._ranks[pid]) for stack in stacks)
+        rank = self._ranks[pid]
+        return stacks if stacks[0].rank == rank else tuple(replace(stack, rank=rank) for stack in stacks)
 
     def ask_probe(self, again: bool) -> _Stacks:
         """Unless ``again``, a worker is signalled once in a phase."""
@@ -202,7 +204,7 @@ class Observer:
             processes[pid] = replace(
                 process,
                 threads=tuple(replace(t, motion=motions[t.tid]) if t.tid in motions else t for t in process.threads),
-                stacks=found or (),
+                stacks=self.with_rank(pid, found or ()),
                 stacks_failed=found is None,
                 stacks_dated=bool(found) and found is self._asked[1],
                 disturbed=actions.disturbed_at.get(pid, -1.0) >= self._scene_at,

@@ -67,7 +67,7 @@ def describe(stuck: Watch) -> tuple[Rank, ...]:
                 rank = replace(rank, outcome="unknown")
             rank = replace(rank, fate="exited" if each.job.finished else "died")
         elif case and finding and finding is each.inspection.finding:
-            rank = replace(rank, call=collectives.waited_in(case, finding.kind), place=finding.place)
+            rank = replace(rank, call=collectives.waited_in(case, case.tid), place=finding.place)
             rank = replace(rank, summary=finding.summary)
         ranks.append(replace(rank, outcome=end.outcome, failure=failure_gist(end.detail or "")) if end else rank)
     return tuple(ranks)

@@ -7,14 +7,12 @@ from dataclasses import dataclass
 
 from gputop_tests.explain.ledger import CRASHED, RUNNING, TIMED_OUT, Ledger
 from gputop_tests.logformats.faulthandler import FrameLine, ThreadLine, parse_line
-from gputop_tests.model.stacks import Frame
-from gputop_tests.sources.stacks.source_code import shortened
+from gputop_tests.model.stacks import Frame, is_own_code, shortened
 
 _OPENING = re.compile(r"(Timeout \(\d[\d:.]*\)!)|(\+{3} Timeout \+{3})|Fatal Python error: ")
 # A dump that a signal asked for has no other opening.
 _FIRST_THREAD = "(most recent call first):"
 _TEST_FILE = re.compile(r"(?:^|[/\\])(?:test[^/\\]*|[^/\\]*_tests?)\.py$")
-_LIBRARY = re.compile(r"[/\\](?:(?:site|dist)-packages|python\d[\d.]*t?|Lib)[/\\]|^<|[/\\]bin[/\\][\w.]+$")
 
 
 @dataclass(slots=True)
@@ -66,7 +64,7 @@ class Dump:
 
     def _take_frame(self, line: FrameLine) -> None:
         frame, thread = line.frame, self._thread
-        is_own = not _LIBRARY.search(frame.file)
+        is_own = is_own_code(frame.file)
         if line.outermost_first or thread.innermost is None:
             thread.innermost = frame
         if is_own and (line.outermost_first or thread.own is None):

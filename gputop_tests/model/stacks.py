@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -9,6 +10,9 @@ _PLUMBING = (
     "threading.py", "queue.py", "selectors.py", "socket.py", "logging/", "<frozen ",
     "multiprocessing/connection.py", "multiprocessing/queues.py", "multiprocessing/synchronize.py",
 )  # fmt: skip
+_INSTALLED = re.compile(r".*[/\\](?:(?:site|dist)-packages|lib(?:64)?/(?:python|pypy)[\d.]+t?|Lib(?=\\))[/\\](.+)")
+# Generated code, and the scripts that start a tool.
+_NOBODYS = re.compile(r"<.*|.*[/\\](?:bin[/\\][\w-]+|pytest|py\.test)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,3 +81,14 @@ def starts_child(frame: Frame) -> bool:
 def is_plumbing(file: str) -> bool:
     """The standard library's ways to wait and to log, which say nothing of why a thread does so."""
     return file.startswith(_PLUMBING)
+
+
+def is_own_code(path: str) -> bool:
+    """Whether a Python file is the user's, and not the standard library's or an installed package's."""
+    return not (_INSTALLED.fullmatch(path) or _NOBODYS.fullmatch(path))
+
+
+def shortened(path: str) -> str:
+    """A library's file from its package on."""
+    installed = _INSTALLED.fullmatch(path)
+    return installed[1] if installed else path

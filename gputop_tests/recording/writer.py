@@ -157,6 +157,6 @@ def _prepare(folder: Path) -> None:
         # An earlier recording is set aside, never overwritten.
         earlier = Path(tempfile.mkdtemp(prefix="earlier-", dir=folder))
         names = (layout.EVENTS, layout.SAMPLES, layout.OUTPUT, layout.OLDER_OUTPUT, layout.TERMINAL_LOG)
-        for name in (*names, layout.EVIDENCE):
+        for name in (*names, layout.JUNIT, layout.PYTESTS_JUNIT, layout.EVIDENCE):
             if (folder / name).exists():
                 (folder / name).rename(earlier / name)

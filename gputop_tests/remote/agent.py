@@ -28,7 +28,7 @@ _CHUNK_BYTES = 65536
 _BACKLOG_BYTES = 256 * 1024
 # Native stacks and the hook's output are added to an evidence file after its event.
 _FOLLOW_EVIDENCE_S = 120.0
-_HOOK_PATIENCE_S = 34.0
+_HOOK_TRAVEL_S = 4.0
 
 
 def identity(pid: int) -> str:
@@ -95,13 +95,13 @@ class Agent:
             for message in self._exchange():
                 self._obey(message)
 
-    def hook(self, event: ev.Event) -> str:
+    def hook(self, event: ev.Event, timeout_s: float) -> str:
         """Runs the user's hook on the near side. For any thread; it blocks, so that a kill comes after the hook."""
         number = next(self._numbers)
         answers = self._hook_answers[number] = queue.SimpleQueue[str]()
         self._hook_calls.append(wire.pack("hook", codec.encode(event), number))
         try:
-            return answers.get(timeout=_HOOK_PATIENCE_S)
+            return answers.get(timeout=timeout_s + _HOOK_TRAVEL_S)
         except queue.Empty:
             return "[The hang hook's output did not come back over the connection.]\n"
         finally:

@@ -7,6 +7,7 @@ import shutil
 import signal
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from gputop_tests.attach.local_runs import LocalRuns
@@ -63,7 +64,9 @@ def _watch(agent: Agent, orders: wire.Orders, folder: Path) -> None:
     # A reconnection must not turn the options that end tests on another run.
     if not is_same_run and not orders.watch_all:
         settings = settings.without_budgets()
-    runs = LocalRuns(settings, orders.pid, hook=agent.hook if orders.hook else None, watch_all=orders.watch_all)
+    hook = partial(agent.hook, timeout_s=orders.hook_s) if orders.hook_s else None
+    settings = settings._replace(hook_timeout=orders.hook_s or settings.hook_timeout)
+    runs = LocalRuns(settings, orders.pid, hook=hook, watch_all=orders.watch_all)
 
     def beat() -> wire.Beat:
         with contextlib.suppress(OSError):

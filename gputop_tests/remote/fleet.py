@@ -149,7 +149,7 @@ class _Fleet:
         return Outlets(
             new_mirror=partial(self._new_mirror, label),
             console=None if self._with_tui else Console(settings, prefix=label),
-            hook=partial(run_hook, settings.hang_hook) if settings.hang_hook else None,
+            hook=partial(run_hook, settings.hang_hook, timeout_s=settings.hook_timeout) if settings.hang_hook else None,
         )
 
     def _new_mirror(self, label: str, start: ev.RunStart) -> Mirror:
@@ -201,5 +201,5 @@ def _orders(settings: Settings, pid: int | None, watch_all: bool) -> wire.Orders
         readonly=settings.readonly,
         sysfs=str(settings.sysfs),
         log=tuple(map(str, settings.log)),
-        hook=bool(settings.hang_hook),
+        hook_s=settings.hook_timeout if settings.hang_hook else None,
     )

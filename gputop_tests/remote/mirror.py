@@ -31,7 +31,7 @@ class Mirror(Journal):
         # By engine and its name for the file.
         self._evidence: dict[tuple[float | None, str], str] = {}
         self._uncleared_hangs: set[int] = set()
-        self._unhooked: dict[float, ev.Verdict] = {}
+        self._unhooked: dict[float, ev.Verdict | ev.Dump] = {}
 
     @property
     def saw_lasting_hang(self) -> bool:
@@ -39,7 +39,7 @@ class Mirror(Journal):
 
     def take(self, event: ev.Event) -> None:
         for each in self._stitcher.take(self._localised(event)):
-            if isinstance(each, ev.Verdict):
+            if isinstance(each, ev.Verdict) or (isinstance(each, ev.Dump) and each.reason == "test-timeout"):
                 self._unhooked = dict([*self._unhooked.items(), (each.time, each)][-_MAX_UNHOOKED:])
             if isinstance(each, ev.Hang):
                 self._uncleared_hangs.add(each.id)
@@ -61,8 +61,8 @@ class Mirror(Journal):
         if self.recorder.save(name, plain(evidence.text[: wire.MAX_EVIDENCE_CHARACTERS])):
             self._evidence[key] = name
 
-    def claim_for_hook(self, verdict: ev.Event) -> ev.Verdict | None:
-        """This side's copy of the verdict, if it is this run's and no hook has had it."""
+    def claim_for_hook(self, verdict: ev.Event) -> ev.Verdict | ev.Dump | None:
+        """This side's copy of the verdict or the timeout's dump, if it is this run's and no hook has had it."""
         return self._unhooked.pop(verdict.time, None)
 
     def warn(self, kind: str, summary: str, worker: str | None = None) -> None:

@@ -188,7 +188,7 @@ class HostRuns:
             with self._hooks, mirror.guard("the hook"):
                 send(wire.pack("hooked", wire.Text(hook(verdict, mirror.warn)[: wire.MAX_HOOK_CHARACTERS]), number))
 
-        for run in self.live if hook and isinstance(event, ev.Verdict) else ():
+        for run in self.live if hook and isinstance(event, ev.Verdict | ev.Dump) else ():
             if verdict := run.mirror.claim_for_hook(event):
                 with contextlib.suppress(RuntimeError):
                     threading.Thread(target=work, args=(verdict, run.mirror), name="hook", daemon=True).start()

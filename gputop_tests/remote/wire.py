@@ -64,7 +64,8 @@ class Orders:
     readonly: bool
     sysfs: str
     log: tuple[str, ...]
-    hook: bool
+    # How long the hook may take; null if there is none.
+    hook_s: float | None
 
 
 @dataclass(frozen=True, slots=True)

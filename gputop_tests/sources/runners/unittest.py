@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from gputop_tests.model.stacks import is_own_code
 from gputop_tests.sources import procfs
 from gputop_tests.sources.counters import cpu_clock_s
 from gputop_tests.sources.runners.background import Background
@@ -85,7 +86,7 @@ def position_in(frames: list[dict[str, Any]], folder: str) -> Position | None:
     case = next((i for i in ours if frames[i]["filename"].endswith("/case.py") and frames[i]["name"] == "run"), None)
     inner = frames[ours[0] if case is None else case + 1 :]
     phase = next(filter(None, (_PHASES.get(frame["name"]) for frame in inner)), "call")
-    own = [frame for frame in inner if not re.search(r"/(?:unittest|(?:site|dist)-packages)/", frame["filename"])]
+    own = [frame for frame in inner if is_own_code(frame["filename"])]
     # Decorators put functions with names like test_wrapper around the test.
     tests = [frame for frame in (*own, *inner) if frame["name"].startswith("test") or frame["name"] == "runTest"]
     frame = next(iter((tests if phase == "call" else []) or own), None)

@@ -14,10 +14,10 @@ from typing import Any
 
 import psutil
 
-from gputop_tests.model.stacks import Frame, ThreadStack, is_plumbing
+from gputop_tests.model.stacks import Frame, ThreadStack, is_plumbing, shortened
 from gputop_tests.sources import procfs
 from gputop_tests.sources.stacks import tools
-from gputop_tests.sources.stacks.source_code import python_stack, shortened
+from gputop_tests.sources.stacks.source_code import python_stack
 from gputop_tests.sources.stacks.tools import StackError
 
 _PTHREAD_BYTES = 1024
@@ -56,7 +56,7 @@ def read_rank(pid: int) -> int | None:
     """Launchers set a variable; ``torch.multiprocessing`` only passes an argument. No other local is kept."""
     with contextlib.suppress(psutil.Error, OSError):
         variables = psutil.Process(pid).environ()
-        for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"):
+        for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK"):
             if variables.get(name, "").isdecimal():
                 return int(variables[name])
     with contextlib.suppress(StackError, ValueError, KeyError, TypeError):

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 from collections.abc import Iterable
 
-from gputop_tests.model.stacks import Frame, ThreadStack, is_plumbing
+from gputop_tests.model.stacks import Frame, ThreadStack, is_own_code, is_plumbing, shortened
 from gputop_tests.sources import procfs
 from gputop_tests.sources.stacks.loops import loop_around
 
 MAX_SOURCE_BYTES = 2 * 1024 * 1024
 MAX_FRAMES = 200
-
-_LIBRARY = re.compile(r".*/(?:(?:site|dist)-packages|lib(?:64)?/(?:python|pypy)[\d.]+t?)/(.+)")
 
 
 def python_stack(pid: int, tid: int | None, name: str, raw: Iterable[Frame], running: bool = False) -> ThreadStack:
@@ -26,9 +23,7 @@ def python_stack(pid: int, tid: int | None, name: str, raw: Iterable[Frame], run
         if frame.native:
             frames.append(frame)
             continue
-        library = _LIBRARY.fullmatch(frame.file)
-        own = not library and not frame.file.startswith("<") and not frame.file.endswith(("/pytest", "/py.test"))
-        shown = library[1] if library else frame.file.removeprefix(f"{cwd}/")
+        own, shown = is_own_code(frame.file), shortened(frame.file).removeprefix(f"{cwd}/")
         innermost = all(each.native for each in frames)
         is_caller = loop is None and not is_plumbing(shown)
         lines = _read(pid, os.path.join(cwd, frame.file)).split("\n") if own or innermost or is_caller else []
@@ -38,12 +33,6 @@ def python_stack(pid: int, tid: int | None, name: str, raw: Iterable[Frame], run
             loop = loop_around(lines, frame.line)
     header, only_beats = loop or ("", False)
     return ThreadStack(pid, tid, name, tuple(frames), loop=header, only_beats=only_beats, running=running)
-
-
-def shortened(path: str) -> str:
-    """A library's file from its package on."""
-    library = _LIBRARY.fullmatch(path)
-    return library[1] if library else path
 
 
 def _read(pid: int, path: str) -> str:
