@@ -80,6 +80,11 @@ ROWS = (
             "torch/utils/data/_utils/pin_memory.py:do_one_step",
         ),
     ),
+    Row(
+        Role.LIVENESS_POLL,
+        "Lightning's _ChildProcessObserver",
+        callers=("lightning*/strategies/launchers/subprocess_script.py:run",),
+    ),
     Row(Role.RENEWED_WAIT, "grpc/_common.py", callers=("grpc/_common.py:_wait_once", "grpc/_channel.py:_blocking")),
     Row(
         Role.RENEWED_WAIT,
@@ -115,3 +120,6 @@ COMPILES = ("cuModuleLoad*", "cuLibraryLoad*", "cuLink*", "hipModuleLoad*")
 
 # The Python files whose functions are collectives.
 COLLECTIVES = ("torch/distributed/distributed_c10d.py", "deepspeed/comm/comm.py", "horovod/torch/mpi_ops.py")
+
+# A process with one of these threads is in a torch process group.
+GROUP_THREADS = ("pt_gloo_runloop", "pt_nccl_watchdg")

@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from gputop_tests.diagnosis.case import Case
-from gputop_tests.diagnosis.catalogue import COLLECTIVES
+from gputop_tests.diagnosis.catalogue import COLLECTIVES, GROUP_THREADS, MPI_HELPERS
 from gputop_tests.diagnosis.effort import device_wait, mpi_call
 from gputop_tests.diagnosis.gpu import GpuActivity, activity
+from gputop_tests.diagnosis.roles import matches
+from gputop_tests.model.processes import Call, Process
 from gputop_tests.model.ranks import Rank
 from gputop_tests.model.stacks import ThreadStack
 
@@ -40,10 +42,18 @@ def waited_in(case: Case, tid: int) -> str:
     stack, thread = case.scene.stacks.get(tid), case.scene.threads.get(tid)
     if call := (stack and call_of(stack)) or (thread and thread.motion and mpi_call(thread.motion)):
         return call
+    if thread and thread.wait.call is Call.FUTEX and in_a_group(case.scene.processes[thread.pid]):
+        # DDP's backward pass and Work.wait() have no Python frame to know them by.
+        return "a call inside torch" if thread.inner_library.startswith("libtorch") else ""
     # NCCL's calls return at once. A rank then waits for their kernel, which runs until the others join it.
     on_device = thread and thread.motion and device_wait(thread.motion, thread.motion.held)
     is_busy = any(activity(use) is GpuActivity.BUSY for use in case.gpus)
     return "a call to its busy GPU" if on_device and is_busy else ""
+
+
+def in_a_group(process: Process) -> bool:
+    threads = (each.name in GROUP_THREADS or matches(each.library, MPI_HELPERS) for each in process.threads)
+    return any(threads) or any(map(call_of, process.stacks))
 
 
 def ranks_inside(case: Case) -> list[Rank]:

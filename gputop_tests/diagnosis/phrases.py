@@ -8,7 +8,7 @@ from itertools import takewhile
 from gputop_tests.diagnosis import clue_phrases
 from gputop_tests.diagnosis.case import Case
 from gputop_tests.diagnosis.catalogue import Role
-from gputop_tests.diagnosis.effort import device_wait
+from gputop_tests.diagnosis.effort import device_wait, mpi_call
 from gputop_tests.diagnosis.waits import Chain, Step, WaitGraph
 from gputop_tests.model.processes import INTERPRETER, Awaited, Call, Thing, Thread
 from gputop_tests.model.stacks import Frame
@@ -160,6 +160,8 @@ class Phrases:
         share, stack = self._case.trail(thread).rates.cpu, self._graph.stack(thread)
         if self._case.clues.retry and self._case.clues.retry.tid == thread.tid:
             return f"burns {share:.0%} of a core as it {self.state(thread)}"
+        if call := thread.motion and mpi_call(thread.motion):
+            return f"spins in {call}, which is how MPI waits"
         loop = f" ({stack.loop})" if stack and stack.loop and thread.pid in self._case.family else ""
         still = "while its memory and I/O stand still, which may be a spin or a computation"
         return f"burns {share:.0%} of a core{loop} {still}"

@@ -133,9 +133,9 @@ class Observer:
             self._stacks[pid] = clock, stacks
         return stacks
 
-    def with_rank(self, pid: int, stacks: _Stacks) -> _Stacks:
-        """Once one process is in a collective, the others may be ranks that have not reached it."""
-        if not (stacks and (self._ranks or any(map(collectives.call_of, stacks)))):
+    def with_rank(self, pid: int, stacks: _Stacks, in_a_group: bool = False) -> _Stacks:
+        """Once one process is a rank, the others may be ranks that have not got as far."""
+        if not (stacks and (in_a_group or self._ranks or any(map(collectives.call_of, stacks)))):
             return stacks
         if pid not in self._ranks:
             self._ranks[pid] = pyspy.read_rank(pid)
@@ -204,7 +204,7 @@ class Observer:
             processes[pid] = replace(
                 process,
                 threads=tuple(replace(t, motion=motions[t.tid]) if t.tid in motions else t for t in process.threads),
-                stacks=self.with_rank(pid, found or ()),
+                stacks=self.with_rank(pid, found or (), collectives.in_a_group(process)),
                 stacks_failed=found is None,
                 stacks_dated=bool(found) and found is self._asked[1],
                 disturbed=actions.disturbed_at.get(pid, -1.0) >= self._scene_at,

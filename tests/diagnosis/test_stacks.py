@@ -85,6 +85,14 @@ def test_torch_ranks_in_different_collectives_and_a_stuck_data_loader(project):
         def test_ranks(tmp_path):
             torch.multiprocessing.start_processes(train, [tmp_path / "store"], nprocs=4, start_method="fork")
 
+        def step(rank, store):
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+            dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+            queue.Queue().get() if rank else dist.barrier(async_op=True).wait()
+
+        def test_absent_rank(tmp_path):
+            torch.multiprocessing.start_processes(step, [tmp_path / "store"], nprocs=2, start_method="fork")
+
         def collate(batch):
             return queue.Queue().get() if 5 in batch else batch
 
@@ -94,8 +102,9 @@ def test_torch_ranks_in_different_collectives_and_a_stuck_data_loader(project):
                 pass
         """,
     )
-    assert project.finish(project.watch(*PYTEST, options=["--on-hang=kill"])) == 1
-    ranks, loader = project.events("hang")
+    assert project.finish(project.watch(*PYTEST, options=["--on-hang=kill"]), 240) == 1
+    ranks, absent, loader = project.events("hang")
+    assert absent["summary"].startswith("Rank 1 never reached the collective, and is at test_it.py:19")
     assert "3 ranks in barrier, rank 1 in recv" in ranks["summary"]
     assert ranks["stacks"][1]["members"][0].startswith("rank 1 ")
-    assert "test_it.py:17" in loader["summary"]
+    assert "test_it.py:25" in loader["summary"]
