@@ -1,9 +1,9 @@
-"""Makes the pictures in screenshots/ from real runs in tmux. It takes about three minutes.
+"""Makes the pictures in screenshots/ from real runs in tmux. It takes about five minutes.
 
     python scripts/screenshots.py [FOLDER]
 
-It needs tmux, rsvg-convert, the Fira Code font and the dev extra. The tests, the hang (an IREE fence that nothing
-signals) and the monitor are real. The GPUs are stand-in sysfs files, whose load the tests write.
+It needs tmux, rsvg-convert, the Fira Code font, torch and the dev extra. The tests, the hangs and the monitor
+are real. The GPUs are stand-in sysfs files, whose load the tests write.
 """
 
 from __future__ import annotations
@@ -34,8 +34,9 @@ def project_window(size: tuple[int, int], cards: int, partitions: int = 1) -> It
     with tempfile.TemporaryDirectory() as folder:
         project = Project(Path(folder))
         shutil.copytree(Path(__file__).with_name("screenshot_suite"), folder, dirs_exist_ok=True)
-        AmdTree.build(project.folder / "sysfs", cards, partitions)
-        AmdTree.install(folder)
+        if cards:
+            AmdTree.build(project.folder / "sysfs", cards, partitions)
+            AmdTree.install(folder)
         env = project.env | {"GPUTOP_SYSFS": "sysfs", "GPUTOP_OUT": ".gputop/nightly", "PYTEST_ADDOPTS": "-q tests"}
         with contextlib.closing(project), contextlib.closing(TmuxWindow(folder, env, size)) as window:
             yield window
@@ -82,6 +83,28 @@ def sixty_four_gpus() -> None:
         take(window, "64-gpus", "likely hang: ")
 
 
+def stuck_job() -> None:
+    with project_window((140, 42), cards=0) as window:
+        launch = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=4"]
+        pytest = ["-m", "pytest", "--noconftest", "distributed"]
+        window.run(
+            "env",
+            "PYTEST_ADDOPTS=-q",
+            "GLOO_SOCKET_IFNAME=lo",
+            "OMP_NUM_THREADS=1",
+            "gputop-tests",
+            "run",
+            "--hang-after=20",
+            "--",
+            *launch,
+            *pytest,
+        )
+        take(window, "stuck-job", "LIKELY HANG", "culprit")
+        window.resize(80, 24)
+        take(window, "stuck-job-80x24", "culprit")
+
+
 if __name__ == "__main__":
     four_gpus()
     sixty_four_gpus()
+    stuck_job()

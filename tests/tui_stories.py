@@ -3,8 +3,12 @@
 import random
 from dataclasses import replace
 
+from gputop_tests.diagnosis import job_verdict
+from gputop_tests.diagnosis.case import Finding, Grade, Level
+from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.model import events as ev
 from gputop_tests.model.gpus import Gpu
+from gputop_tests.model.ranks import Rank
 from gputop_tests.model.stacks import Frame, StackGroup
 
 T0 = 1_700_000_000.0
@@ -126,3 +130,53 @@ def _sample(number, test, began, now, stall_at, gpus, dice):
         vram_bytes=2 * GIB if used else None,
         wait="futex" if quiet_s else "",
     )
+
+
+JOB_TEST, NEXT_TEST = "tests/test_ddp.py::test_gradients", "tests/test_ddp.py::test_checkpoint"
+IN_COLLECTIVE = Frame("average", "tests/test_ddp.py", 25, own=True, source="dist.all_reduce(grads)")
+IN_LOADER = Frame("next_batch", "tests/test_ddp.py", 12, own=True, source="batches.get()")
+# What a rank may be doing in place of waiting with the others.
+DEEDS = {
+    "blocks": {"call": "", "place": IN_LOADER},
+    "fails": {"test": NEXT_TEST, "call": "barrier", "outcome": "failed", "failure": "AssertionError: logits drifted"},
+    "dies": {"call": "", "place": None, "fate": "died"},
+}
+
+
+def job(size, deeds=None, gpus=0, quiet_s=75):
+    """A job's ranks in one test. ``deeds`` says which are at fault, by number; without it there is no verdict."""
+    odd = {number: DEEDS[deed] for number, deed in (deeds or {}).items()}
+    ranks = [replace(Rank(n, 5000 + n, JOB_TEST, "all_reduce", IN_COLLECTIVE), **odd.get(n, {})) for n in range(size)]
+    command, devices = ("torchrun", f"--nproc-per-node={size}", "-m", "pytest"), gpus_at(gpus, lambda n: 0)
+    events = [ev.RunStart(time=T0, command=command, pid=4000, host="runner-7", gpus=devices)]
+    # Ranks start in no order.
+    for rank in sorted(ranks, key=lambda each: str(each.rank), reverse=True):
+        about = {"time": T0, "worker": f"rank{rank.rank}"}
+        events.append(ev.WorkerStart(**about, pid=rank.pid, rank=rank.rank, job_size=size, on_kill="Every rank ends."))
+        events.append(ev.TestStart(**about, test=JOB_TEST))
+        if rank.outcome:
+            events.append(ev.TestEnd(**about, test=JOB_TEST, outcome=rank.outcome, duration_s=0))
+            events.append(ev.TestStart(**about, test=rank.test))
+    events += [ev.WorkerEnd(time=T0, worker=f"rank{rank.rank}") for rank in ranks if rank.fate]
+    events.append(ev.Collected(time=T0, tests=20))
+    living = [rank for rank in ranks if not rank.fate]
+    if deeds is not None:
+        stayers = [rank for rank in living if not rank.outcome]
+        speaker = min(stayers, key=lambda each: each.rank not in odd)
+        own = Finding(Grade.FROZEN, Level.HANG, Kind.FUTEX, headline="futex wait for 62 s")
+        own = replace(own, summary="test_gradients is in a futex wait with no timeout. No progress for 62 s.")
+        found = job_verdict.combine(ranks, {rank.rank: own for rank in living}, speaker.rank, size)
+        stacks = [
+            StackGroup(tuple(f"rank {rank.rank} (pid {rank.pid}) MainThread" for rank in members), (place,))
+            for place in (IN_LOADER, IN_COLLECTIVE)
+            if (members := [rank for rank in living if rank.place == place])
+        ]
+        words = {name: getattr(found, name) for name in ("summary", "headline", "facts", "chain", "remedy")}
+        about = {"pid": speaker.pid, "test": JOB_TEST, "kind": found.kind.value, "ranks": tuple(ranks)}
+        events.append(hang(T0 + 62, f"rank{speaker.rank}", **words, **about, stacks=tuple(stacks)))
+    samples = [
+        ev.WorkerSample(f"rank{rank.rank}", "waiting", "call", rank.test, quiet_s, quiet_s, 60, 0, GIB, used)
+        for rank in living
+        for used in [(rank.rank % gpus,) if gpus else ()]
+    ]
+    return [*events, ev.Sample(time=T0 + quiet_s, workers=tuple(samples), gpus=devices)]

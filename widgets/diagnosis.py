@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from gputop_tests.diagnosis import culprits
 from gputop_tests.model import events as ev
 from gputop_tests.model.run_story import WorkerHistory
 from gputop_tests.model.state import RunState, Worker
 from gputop_tests.model.text import duration, plural
 from gputop_tests.widgets.canvas import Document
 from gputop_tests.widgets.charts import bar
+from gputop_tests.widgets.jobs import Part, parts_in
 from gputop_tests.widgets.lines import Line, as_text, clean, fit, folded, joined, paragraph
 from gputop_tests.widgets.scene import Scene
 from gputop_tests.widgets.stacks import frame_lines, group_lines, why_no_stack
+from gputop_tests.widgets.verdict_text import as_of_now, without_paths
 from gputop_tests.widgets.words import (
     STATUSES,
     evidence_path,
@@ -30,10 +33,12 @@ def section(title: str, lines: list[Line], note: str = "") -> list[Line]:
     return [[], [(title.upper(), "bold faint"), (f"  {note}", "faint")], *lines] if lines else []
 
 
-def finding_lines(finding: Finding, state: RunState, width: int) -> list[Line]:
+def finding_lines(finding: Finding, state: RunState, width: int, facts_note: str = "") -> list[Line]:
     look = label_of(finding)
+    parts = parts_in(finding) if isinstance(finding, ev.Verdict) else []
     about = [finding.kind] if isinstance(finding, ev.Verdict) else []
-    about += [finding.worker, f"pid {finding.pid}", finding.phase]
+    about += [f"{len(parts)} ranks"] if parts else [finding.worker, f"pid {finding.pid}"]
+    about.append(finding.phase)
     lines = [
         [(f"{look.glyph} {look.word}", f"bold {look.style}"), (f"  {clean(' · '.join(about))}", "muted")],
         *(folded([(clean(finding.test), "bold")], width) if finding.test else []),
@@ -41,13 +46,29 @@ def finding_lines(finding: Finding, state: RunState, width: int) -> list[Line]:
         *paragraph(finding.summary, width),
     ]
     facts = [row for fact in finding.facts for row in paragraph(fact, width, "", ("• ", look.style))]
+    # A job's chain starts with where its ranks are, which has a section of its own.
+    positions = culprits.positions([part.rank for part in parts])
     chain = [
         row
-        for depth, link in enumerate(finding.chain)
+        for depth, link in enumerate(link for link in finding.chain if link not in positions)
         for row in paragraph(link, width, "", (f"{'  ' * min(depth - 1, 6)}╰─▶ " if depth else "● ", look.style))
     ]
     remedy = paragraph(finding.remedy, width, "good") if isinstance(finding, ev.Verdict) and finding.remedy else []
-    return lines + section("Facts", facts) + section("Who waits for whom", chain) + section("What to do", remedy)
+    lines += section("Ranks", _rank_lines(parts, width)) + section("Facts", facts, facts_note)
+    lines += section("Who waits for whom", chain, f"on {clean(finding.worker, 16)}" if parts else "")
+    return lines + section("What to do", remedy)
+
+
+def _rank_lines(parts: list[Part], width: int) -> list[Line]:
+    """The culprit first, and ranks that stand alike in one line."""
+    lines: list[Line] = []
+    for is_held_up in (False, True):
+        alike = [part for part in parts if part.is_held_up is is_held_up]
+        for position in culprits.positions([part.rank for part in alike]):
+            look = alike[0].look
+            lead = (f"{look.glyph} {look.word:8}", look.style if is_held_up else f"bold {look.style}")
+            lines += paragraph(without_paths(position, alike[0].verdict.test), width, "", lead)
+    return lines
 
 
 def evidence_lines(name: str | None, state: RunState, width: int) -> list[Line]:
@@ -78,19 +99,24 @@ def _last_verdict(worker: Worker, state: RunState) -> ev.Verdict | None:
     if not worker.ended:
         return verdict_of(worker)
     events = (incident.event for incident in reversed(state.incidents) if incident.outcome != "cleared")
-    return next((each for each in events if isinstance(each, ev.Verdict) and each.pid == worker.start.pid), None)
+    verdicts = (each for each in events if isinstance(each, ev.Verdict))
+    return next((each for each in verdicts if worker.start.pid in (each.pid, *(r.pid for r in each.ranks))), None)
 
 
 def explanation(scene: Scene, width: int) -> list[Line]:
-    state, worker = scene.state, scene.worker
+    state, worker = scene.state, scene.subject
     if worker is None:
         return [[("No worker is selected.", "faint")]]
     dump, verdict = _dump_of(worker), _last_verdict(worker, state)
+    note = ""
+    if verdict and worker.incident:
+        verdict, age_s = as_of_now(verdict, state), state.now - verdict.time
+        note = f"read {duration(age_s)} ago" if age_s >= 5 else ""
     finding = verdict or dump
-    lines = finding_lines(finding, state, width) if finding else _no_verdict(scene, worker, width)
+    lines = finding_lines(finding, state, width, note) if finding else _no_verdict(scene, worker, width)
     if left := time_left(worker):
         lines[0] = [*lines[0], (f" · {left}", "bold warn")]
-    past = scene.history.workers[worker.start.worker]
+    past = scene.history.workers[scene.selected or ""]
     if past.profile_test == (finding.test if finding else test_of(worker)):
         lines += profile_lines(past, state, width)
     return lines + evidence_lines((dump and dump.evidence) or (verdict and verdict.evidence) or None, state, width)
@@ -119,7 +145,7 @@ def _no_verdict(scene: Scene, worker: Worker, width: int) -> list[Line]:
 
 
 def stack_lines(scene: Scene, width: int) -> list[Line]:
-    state, worker = scene.state, scene.worker
+    state, worker = scene.state, scene.subject
     if worker is None:
         return []
     dump, verdict = _dump_of(worker), _last_verdict(worker, state)
@@ -136,9 +162,10 @@ def diagnosis_text(scene: Scene) -> str:
 
 
 def _stack_age(scene: Scene) -> Line:
-    if scene.dumping is not None and scene.dumping == scene.selected:
+    worker = scene.subject
+    if worker and scene.dumping == worker.start.worker:
         return [("dumping…", "bold accent")]
-    dump = scene.worker and _dump_of(scene.worker)
+    dump = worker and _dump_of(worker)
     return [(f"dumped {duration(max(scene.state.now - dump.time, 1))} ago", "faint")] if dump else []
 
 
@@ -151,16 +178,17 @@ class Explanation(Document):
         self.alone = False
 
     def content(self, width: int) -> list[Line]:
-        scene = self.scene
-        verdict = scene.worker and verdict_of(scene.worker)
+        scene, worker = self.scene, self.scene.subject
+        verdict = worker and verdict_of(worker)
         self.heading = [("Diagnosis", "bold"), (f" {clean(scene.selected or '', 16)}", "accent")]
+        self.heading += [(f" {part.look.word}", part.look.style)] if (part := scene.part) else []
         self.frame_style = f"{label_of(verdict).style}/60" if verdict else "line"
         self.corner = _stack_age(scene) if self.alone else []
         lines = explanation(scene, width)
         if not self.alone:
             return lines
         stacks = section("Stacks", stack_lines(scene, width), "innermost first")
-        dump = scene.worker and _dump_of(scene.worker)
+        dump = worker and _dump_of(worker)
         if dump and dump.reason == "user":
             # Whoever asked for the stacks should not have to scroll to them.
             saved = [[(f"Saved in {evidence_path(dump.evidence, scene.state)}", "muted")]] if dump.evidence else []

@@ -12,9 +12,10 @@ from gputop_tests.widgets.canvas import Canvas, framed
 from gputop_tests.widgets.charts import bar, graph, heat, resample, sparkline
 from gputop_tests.widgets.gpu_grid import heat_grid
 from gputop_tests.widgets.health import open_verdicts
-from gputop_tests.widgets.lines import Line, clean, first_that_fits, fit, joined, paragraph, spread, width_of
+from gputop_tests.widgets.jobs import parts_of
+from gputop_tests.widgets.lines import Line, clean, first_that_fits, fit, joined, spread, width_of
 from gputop_tests.widgets.scene import Scene
-from gputop_tests.widgets.words import Look, brief_size, label_of, percent
+from gputop_tests.widgets.words import STATUSES, Look, brief_size, label_of, percent
 
 _CARD_WIDTH, _CARD_HEIGHT = 34, 5
 _ROW_WIDTH = 38
@@ -29,7 +30,7 @@ class GpuPanel(Canvas):
     def wanted_height(self, width: int, limit: int) -> int:
         count = len(self.scene.state.gpus)
         if not count:
-            return min(len(self._absence(width)), 2)
+            return 0
         if depth := self._card_depth(width, limit):
             return min(limit, 12) // depth * depth
         if columns := self._row_columns(width, limit):
@@ -39,7 +40,7 @@ class GpuPanel(Canvas):
     def draw(self, width: int, height: int) -> list[Line]:
         gpus = self.scene.state.gpus
         if not gpus:
-            return self._absence(width)
+            return []
         stuck = self._stuck_users()
         if depth := self._card_depth(width, height):
             return self._cards(stuck, width, height // depth, depth)
@@ -77,16 +78,15 @@ class GpuPanel(Canvas):
             lines += [[piece for part in parts for piece in part] for parts in zip(*cards, strict=True)]
         return lines
 
-    def _absence(self, width: int) -> list[Line]:
-        state = self.scene.state
-        notice = next((notice for notice in state.notices if notice.kind == "no-gpu"), None)
-        text = notice.summary if notice else "No GPU has been seen."
-        return paragraph(text, width - 1, "muted @screen.show('events')", (" ○ ", "faint")) if state.start else []
-
     def _stuck_users(self) -> dict[int, tuple[str, Look]]:
         """For each GPU that a stuck worker uses, the worst such worker."""
-        verdicts = reversed(open_verdicts(self.scene.state))
-        return {gpu.index: (verdict.worker, label_of(verdict)) for verdict in verdicts for gpu in verdict.gpus}
+        state = self.scene.state
+        verdicts = reversed(open_verdicts(state))
+        users = {gpu.index: (verdict.worker, label_of(verdict)) for verdict in verdicts for gpu in verdict.gpus}
+        for name, part in sorted(parts_of(state).items(), key=lambda item: not item[1].is_held_up):
+            sample = state.workers[name].sample
+            users |= dict.fromkeys(sample.gpus if sample else (), (name, part.look))
+        return users
 
     def _window_s(self) -> float:
         """Long enough to show the load falling away before a verdict."""
@@ -165,7 +165,8 @@ def _totals(gpus: Sequence[Gpu]) -> Line:
 
 def _legend(gpus: Sequence[Gpu], stuck: dict[int, tuple[str, Look]], width: int, has_bars: bool) -> Line:
     notes = [[(f"GPU {gpu.index}: {clean(gpu.fault, 30)}", "bad")] for gpu in gpus if gpu.fault]
-    notes += [[(f"GPU {at}: {clean(name, 10)} {look.word}", look.style)] for at, (name, look) in sorted(stuck.items())]
+    users = sorted(stuck.items(), key=lambda item: (item[1][1].word == STATUSES["held"].word, item[0]))
+    notes += [[(f"GPU {at}: {clean(name, 10)} {look.word}", look.style)] for at, (name, look) in users]
     shared = [("load is the whole card's", "faint")] if any(gpu.shared_load for gpu in gpus) else []
     key = [("cells: load %  ", "faint"), ("━ ", "violet"), ("VRAM", "faint")] if has_bars else []
     choices = (joined([*notes[:3], key, shared]), joined([*notes[:1], shared]), joined(notes[:1]))

@@ -8,6 +8,7 @@ from gputop_tests.model import events as ev
 from gputop_tests.model.state import Incident, RunState
 from gputop_tests.model.text import duration, plural
 from gputop_tests.widgets.scene import Scene
+from gputop_tests.widgets.verdict_text import after, as_of_now
 from gputop_tests.widgets.words import label_of, status_of, test_of, time_in_test_s, time_left, verdict_of
 
 HUNG, FAULT, SUSPECT, STALE, PAUSED, FAILED, FINE, OVER = range(8)
@@ -24,6 +25,8 @@ class Health:
     # The worker and test that it is about.
     worker: str | None = None
     test: str | None = None
+    # With current figures.
+    verdict: ev.Verdict | None = None
 
 
 def open_verdicts(state: RunState) -> list[ev.Verdict]:
@@ -58,7 +61,7 @@ def _trouble(state: RunState) -> Health | None:
         more = ", ".join(filter(None, [time_left(state.workers[worst.worker]), more]))
         rank = HUNG if isinstance(worst, ev.Hang) else SUSPECT
         test = worst.test or f"in {worst.phase}"
-        return Health(rank, look.word, look.style, more, worst.summary, worst.worker, test)
+        return Health(rank, look.word, look.style, more, "", worst.worker, test, as_of_now(worst, state))
     if faulty:
         return Health(FAULT, "GPU fault", "bad", "; ".join(f"GPU {gpu.index}: {gpu.fault}" for gpu in faulty))
     for name, worker in state.workers.items():
@@ -114,5 +117,6 @@ def _story(incident: Incident) -> str:
     event = incident.event
     subject = event.test or event.worker
     if isinstance(event, ev.Verdict):
+        event = after(event, event.quiet_s + (incident.closed_at or event.time) - event.time)
         return f"{label_of(event).word} in {subject}, {incident.outcome} ({event.headline or event.kind})"
     return f"{subject} {'crashed' if isinstance(event, ev.Crash) else 'was killed'}"

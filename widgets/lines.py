@@ -105,6 +105,16 @@ def paragraph(text: str, width: int, style: str = "", lead: Piece = ("", "")) ->
     return [[(" " * indent, "") if number else lead, (row, style)] for number, row in enumerate(rows)]
 
 
+def in_rows(text: str, width: int, count: int, style: str = "") -> list[Line]:
+    """A paragraph of exactly ``count`` full rows. The last is cut at its end."""
+    rest, rows = " ".join(clean(text, 4000).split()), []
+    for number in range(1, count + 1):
+        head = rest if number == count else paragraph(rest, width)[0][1][0]
+        rows.append(fit([(head, style)], width))
+        rest = rest[len(head) :].lstrip()
+    return rows
+
+
 def as_text(lines: Iterable[Line]) -> str:
     return "".join("".join(text for text, _ in line).rstrip() + "\n" for line in lines)
 

@@ -12,7 +12,7 @@ from gputop_tests.widgets.health import FAILED, Health, health_of
 from gputop_tests.widgets.lines import Line, centred, clean, fit, joined, paragraph, spread, under, width_of
 from gputop_tests.widgets.scene import Scene
 from gputop_tests.widgets.summary import BRAND, command_of, done_of, name_of, pill, progress_bar
-from gputop_tests.widgets.words import label_of, percent, rough, verdict_of
+from gputop_tests.widgets.words import label_of, percent, rough
 
 _LOGO = (
     "┏━┓┏━┓╻ ╻╺┳╸┏━┓┏━┓   ╺┳╸┏━╸┏━┓╺┳╸┏━┓",
@@ -105,8 +105,7 @@ def _rows(scene: Scene, health: Health, width: int) -> list[Line]:
         figures.append([(f"{clock(scene.elapsed_s):>8}", "muted")])
     name = [*fit(pill(health), 15), (name_of(scene), "bold"), ("  ", "")]
     name.append((clean(command_of(state), width - width_of(name) - width_of(joined(figures, (" ", ""))) - 2), "muted"))
-    worker = state.workers.get(health.worker or "")
-    if worker and (verdict := verdict_of(worker)):
+    if verdict := health.verdict:
         story = [
             (f"{clean(health.test or '', width // 2)}  ", "bold"),
             (clean(verdict.headline), label_of(verdict).style),

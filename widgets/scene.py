@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from gputop_tests.model.run_story import RunStory
 from gputop_tests.model.state import RunState, Worker
+from gputop_tests.widgets.jobs import Part, parts_of
 
 
 @dataclass
@@ -43,6 +44,15 @@ class Scene:
         return self.state.workers.get(self.selected or "")
 
     @property
+    def part(self) -> Part | None:
+        return parts_of(self.state).get(self.selected or "")
+
+    @property
+    def subject(self) -> Worker | None:
+        """Whom the keys act on. In a stuck job that is the rank with the verdict, which is in the stuck test."""
+        return self.state.workers[part.verdict.worker] if (part := self.part) else self.worker
+
+    @property
     def elapsed_s(self) -> float:
         return self.state.now - (self.history.timeline.start or self.state.now)
 
@@ -52,7 +62,7 @@ class Scene:
 
     @property
     def can_dump(self) -> bool:
-        return self.is_live and self.worker is not None and not self.worker.ended
+        return self.is_live and (worker := self.subject) is not None and not worker.ended
 
     @property
     def can_kill(self) -> bool:

@@ -6,6 +6,8 @@ import keyword
 import re
 from collections.abc import Sequence
 
+from gputop_tests.diagnosis import culprits
+from gputop_tests.model.ranks import Rank
 from gputop_tests.model.stacks import Frame, StackGroup
 from gputop_tests.model.state import RunState
 from gputop_tests.model.text import plural
@@ -14,6 +16,7 @@ from gputop_tests.widgets.lines import Line, clean, fit, joined, under
 from gputop_tests.widgets.scene import Scene
 from gputop_tests.widgets.words import label_of, place_of, status_of, test_of, verdict_of
 
+_RANK = re.compile(r"rank ?(\d{1,9}) ")
 _TOKEN = re.compile(
     r"""(?P<faint>\#.*)|(?P<good>"[^"]*"|'[^']*')|(?P<warn>\b\d[\w.]*)"""
     rf"|(?P<violet>\b(?:{'|'.join(keyword.kwlist)})\b)|(?P<accent>\w+(?=\())|\w+|\s+|."
@@ -56,11 +59,15 @@ def group_lines(groups: Sequence[StackGroup], state: RunState, width: int, colou
 
 
 def _members(group: StackGroup) -> str:
-    """Threads of one process name it once."""
+    """Threads of one process name it once, and ranks go by their numbers."""
     parts = [member.partition(") ") for member in group.members]
+    threads = ", ".join(dict.fromkeys(thread for _, _, thread in parts[:20]))
+    ranks = [found[1] for process, _, _ in parts if (found := _RANK.match(process))]
+    if len(set(ranks)) > 1 and len(ranks) == len(parts):
+        return f"{culprits.names([Rank(number) for number in sorted(set(map(int, ranks)))])}: {threads}"
     if len(parts) == 1 or len({process for process, _, _ in parts}) > 1:
         return ", ".join(group.members[:8])
-    return ", ".join(dict.fromkeys(thread for _, _, thread in parts[:20]))
+    return f"rank {ranks[0]}: {threads}" if ranks else threads
 
 
 class StackPanel(Panel):
@@ -77,10 +84,12 @@ class StackPanel(Panel):
             return placeholder("It has ended." if worker else "No worker is selected.", width, height)
         self.heading += [(f" {clean(worker.start.worker, 16)}", "accent"), (f" pid {worker.start.pid}", "faint")]
         self.corner = [(clean(worker.sample.wait, 20), "muted")] if worker.sample and worker.sample.wait else []
-        verdict = verdict_of(worker)
+        verdict = part.verdict if (part := self.scene.part) else verdict_of(worker)
         frames = worker.stack.frames if worker.stack and worker.stack.test == test_of(worker) else ()
         if verdict and verdict.stacks and not frames:
-            frames = verdict.stacks[0].frames
+            # A job's verdict holds every rank's stacks.
+            own = (group for group in verdict.stacks if f"(pid {worker.start.pid})" in " ".join(group.members))
+            frames = next((group.frames for group in (own if part else verdict.stacks)), ())
         if not frames and worker.stack and test_of(worker):
             # Quick tests end before they are sampled; an empty panel would flicker.
             frames, self.footnote = worker.stack.frames, [("from an earlier test", "faint")]
@@ -89,9 +98,9 @@ class StackPanel(Panel):
             return placeholder("No test is running." if is_resting else why_no_stack(state), width, height)
         lines = frame_lines(frames, state, width, label_of(verdict).style if verdict else "accent")
         # Deep in a library, the user's own line matters more than the frames between it and the top.
-        own = next((y for y, line in enumerate(lines) if line[0][0] == "▶ "), 0)
-        if height >= 4 and own + 2 > height:
-            lines[height - 3 : own] = [[(f"  … {plural(own - height + 3, 'frame')}", "faint")]]
+        at = next((y for y, line in enumerate(lines) if line[0][0] == "▶ "), 0)
+        if height >= 4 and at + 2 > height:
+            lines[height - 3 : at] = [[(f"  … {plural(at - height + 3, 'frame')}", "faint")]]
         return lines
 
 

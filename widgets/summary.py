@@ -10,11 +10,13 @@ from gputop_tests.model.text import clock
 from gputop_tests.widgets.canvas import Canvas
 from gputop_tests.widgets.charts import stacked_bar
 from gputop_tests.widgets.health import FAILED, Health, health_of, open_verdicts
+from gputop_tests.widgets.jobs import is_in_job, parts_in, parts_of
 from gputop_tests.widgets.lines import (
     Line,
     clean,
     first_that_fits,
     fit,
+    in_rows,
     joined,
     key_hint,
     paragraph,
@@ -23,6 +25,7 @@ from gputop_tests.widgets.lines import (
     width_of,
 )
 from gputop_tests.widgets.scene import Scene
+from gputop_tests.widgets.verdict_text import gist
 from gputop_tests.widgets.words import OUTCOMES, outcome_look, rough, status_of, test_id
 
 BRAND: Line = [(" gputop", "bold teal"), ("-tests ", "bold accent")]
@@ -130,7 +133,8 @@ class Progress(Canvas):
 
     def _time_left(self) -> Line:
         state = self.scene.state
-        if (left_s := self.scene.history.time_left_s()) is not None:
+        # A stuck job holds up every test that is left.
+        if (left_s := self.scene.history.time_left_s()) is not None and not parts_of(state):
             return [(f"~{rough(left_s)} left", "text")]
         if state.end is None and open_verdicts(state):
             return [("held up", "warn")]
@@ -139,12 +143,18 @@ class Progress(Canvas):
 
 
 class Banner(Canvas):
-    """One or two lines of text; from a height of three, with half a line of colour above and below."""
+    """A line that says what is worst, and lines that say why; if ``is_padded``, half a line of colour around them."""
 
     def __init__(self, scene: Scene, owns_run: bool) -> None:
         super().__init__()
         self.scene = scene
         self._owns_run = owns_run
+        self.is_padded = False
+
+    def wanted_detail_rows(self, width: int) -> int:
+        """A verdict's cause is worth a second row."""
+        verdict, inner = health_of(self.scene).verdict, width - 4
+        return 2 if verdict and len(gist(verdict, 2 * inner)) > inner else 1
 
     def draw(self, width: int, height: int) -> list[Line]:
         health = health_of(self.scene)
@@ -152,40 +162,43 @@ class Banner(Canvas):
         inner = width - 4
         keys = self._keys(health)
         lead = [*pill(health), (" ", "")]
-        room = inner - width_of(lead)
+        room, detail_rows = inner - width_of(lead), height - 1 - 2 * self.is_padded
         if health.worker:
-            lead += [(f" {clean(health.worker, 16)}  ", f"bold {health.style}")]
+            ranks = parts_in(health.verdict) if health.verdict else []
+            lead += [(f" {f'{len(ranks)} ranks' if ranks else clean(health.worker, 16)}  ", f"bold {health.style}")]
             more: Line = [(f"  {health.summary}", health.style)] if health.summary else []
             keys = keys if inner - width_of(lead + keys + more) > 24 else []
             first = [*lead, *test_id(health.test or "", inner - width_of(lead + keys + more) - 2, "bold"), *more]
-            second = clean(health.detail)
+            # A break between words wastes a few cells.
+            second = gist(health.verdict, detail_rows * (inner - 4)) if health.verdict else health.detail
         else:
             keys = keys if room - width_of(keys) > len(health.summary) + 2 else []
             head, *rest = paragraph(health.summary, room - 1)
             first = [*lead, (" ", ""), *head]
             second = " ".join([*(row[1][0] for row in rest), clean(health.detail)]).strip()
-        rows = [spread(first, keys, inner), fit([(second, "text" if health.worker else "muted")], inner)]
+        detail = in_rows(second, inner, detail_rows, "text" if health.worker else "muted")
+        rows = [spread(first, keys, inner), *detail]
         lines = [[(" ", ""), *under(f"on:{tint}", [(" ", ""), *row, (" ", "")])] for row in rows]
-        if height < 3:
+        if not self.is_padded:
             return lines
         # Without colour or Unicode, half blocks would be noise.
         top, bottom = (
             [(" ", ""), (glyph * (width - 2), tint)] for glyph in ("  " if self.app.get_line_filters() else "▄▀")
         )
-        return [top, *lines[: height - 2], bottom]
+        return [top, *lines, bottom]
 
     def _keys(self, health: Health) -> Line:
-        scene, worker = self.scene, self.scene.worker
+        scene, worker = self.scene, self.scene.subject
         if health.worker is None:
             if scene.playback and scene.state.incidents:
                 return key_hint("i", "go to incident", "screen.incident(1)")
             return key_hint("5", "failures", "screen.show('failures')") if scene.history.failures else []
-        if worker is None or health.worker != scene.selected:
+        if worker is None or health.worker != worker.start.worker:
             return key_hint("i", "select it", "screen.incident(1)")
         if status_of(worker) == "debugger":
             return key_hint(":", "type to it", "screen.debug") if self._owns_run else []
         dump = key_hint("d", "dump", "screen.dump") if scene.can_dump else []
-        kill = key_hint("k", "kill", "screen.kill") if scene.can_kill else []
+        kill = key_hint("k", "kill job" if is_in_job(worker) else "kill", "screen.kill") if scene.can_kill else []
         return joined([dump or key_hint("3", "diagnosis", "screen.show('diagnosis')"), kill])
 
 
@@ -199,7 +212,7 @@ class Notices(Canvas):
 
     def messages(self) -> list[str]:
         state, playback = self.scene.state, self.scene.playback
-        # The GPU panel says this one itself.
+        # The table of workers has a footnote for this one.
         latest = {notice.kind: notice for notice in state.notices if notice.kind != "no-gpu" or state.gpus}
         timed = [(notice.time, notice.summary) for notice in latest.values()]
         timed += [(state.kernel[-1].time, f"Kernel: {state.kernel[-1].summary}")] if state.kernel else []

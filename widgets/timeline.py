@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
@@ -10,13 +12,15 @@ from operator import attrgetter
 from textual import events
 
 from gputop_tests.model import events as ev
+from gputop_tests.model.ranks import is_rank
 from gputop_tests.model.text import clock, natural
-from gputop_tests.model.timeline import Lane, Mark, Span
+from gputop_tests.model.timeline import Lane, Span
 from gputop_tests.widgets.canvas import Panel, placeholder, window
 from gputop_tests.widgets.charts import graph, resample
+from gputop_tests.widgets.jobs import job_name, parts_in
 from gputop_tests.widgets.lines import Line, clean, fit, joined
 from gputop_tests.widgets.scene import Scene
-from gputop_tests.widgets.words import brief, label_of
+from gputop_tests.widgets.words import Look, brief, label_of
 
 _START = attrgetter("start")
 _TICKS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 86400)
@@ -44,6 +48,17 @@ class _Scale:
         return self.start + (self.end - self.start) * column / self.columns
 
 
+@dataclass(frozen=True, slots=True)
+class _Stall:
+    """A verdict, as it is drawn in one lane."""
+
+    start: float
+    end: float | None
+    look: Look
+    test: str | None
+    is_held_up: bool = False
+
+
 class TimelinePanel(Panel):
     """With ``compact`` it is a picture for the overview, without a cursor or the GPUs."""
 
@@ -62,9 +77,11 @@ class TimelinePanel(Panel):
 
     def lanes(self) -> list[Lane]:
         lanes = [lane for lane in self.scene.history.timeline.lanes.values() if lane.spans or lane.marks]
-        # With more lanes than fit, those with an incident must be among the first.
+        # With more lanes than fit, those with an incident must be among the first. Ranks stay in their order.
         crowded = len(lanes) > 16
-        return sorted(lanes, key=lambda lane: (crowded and not lane.marks, natural(lane.worker)))
+        return sorted(
+            lanes, key=lambda lane: (crowded and not (lane.marks or is_rank(lane.worker)), natural(lane.worker))
+        )
 
     def wanted_height(self, limit: int) -> int:
         count, lanes = len(self.scene.state.gpus), 4 + 2 * len(self.lanes())
@@ -126,6 +143,7 @@ class TimelinePanel(Panel):
         self._first = window(self._first, range(at, at + 1), len(lanes), room)
         self.shown = (self._first, len(lanes) + height - room)
         lines, self._lanes_by_line = top, {}
+        verdicts = _verdicts_by_lane(timeline.lanes.values())
         for lane in lanes[self._first : self._first + room]:
             self._lanes_by_line[len(lines)] = lane.worker
             is_chosen = chosen is not None and lane is chosen[0]
@@ -133,7 +151,7 @@ class TimelinePanel(Panel):
             name = clean(lane.worker, self._gutter - 2)
             style = "bold accent" if is_chosen else "faint" if lane.ended_at else "muted"
             lines.append([("▌" if is_chosen else " ", "accent"), *fit([(name, style)], self._gutter - 1)])
-            lines[-1] += _lane_line(lane, scale, timeline.end, cursor, len(lines) // pitch)
+            lines[-1] += _lane_line(lane, verdicts[lane.worker], scale, timeline.end, cursor, len(lines) // pitch)
             lines += [[]] * (pitch - 1)
         return lines[: height - len(loads)] + loads
 
@@ -194,9 +212,25 @@ class TimelinePanel(Panel):
         return lines
 
 
-def _lane_line(lane: Lane, scale: _Scale, now: float, cursor: Span | None, row: int) -> Line:
+def _verdicts_by_lane(lanes: Iterable[Lane]) -> dict[str, list[_Stall]]:
+    """A job's verdict lies across the lanes of all its ranks."""
+    found: dict[str, list[_Stall]] = defaultdict(list)
+    for lane in lanes:
+        for mark in lane.marks:
+            if not isinstance(mark.event, ev.Verdict):
+                continue
+            parts = parts_in(mark.event)
+            if not parts:
+                found[lane.worker].append(_Stall(mark.start, mark.end, label_of(mark.event), mark.event.test))
+            for part in parts:
+                name = "-".join(filter(None, [f"rank{part.rank.rank}", job_name(lane.worker)]))
+                found[name].append(_Stall(mark.start, mark.end, part.look, part.rank.test, part.is_held_up))
+    return found
+
+
+def _lane_line(lane: Lane, verdicts: list[_Stall], scale: _Scale, now: float, cursor: Span | None, row: int) -> Line:
     """Each column shows the test at its middle; failures, the cursor and verdicts are then drawn over that."""
-    cells: list[Span | Mark | None] = []
+    cells: list[Span | _Stall | None] = []
     shades: dict[int, int] = {}
     step = (scale.end - scale.start) / scale.columns
     for column in range(scale.columns):
@@ -210,8 +244,7 @@ def _lane_line(lane: Lane, scale: _Scale, now: float, cursor: Span | None, row: 
             shades[id(lane.spans[at])] = (at + row) % 2
         else:
             cells.append(None)
-    verdicts = [mark for mark in lane.marks if isinstance(mark.event, ev.Verdict)]
-    overlays: list[Span | Mark] = [*lane.failures, *([cursor] if cursor else []), *verdicts]
+    overlays: list[Span | _Stall] = [*lane.failures, *([cursor] if cursor else []), *verdicts]
     for each in overlays:
         for column in scale.cells(each.start, each.end or now):
             cells[column] = each
@@ -222,15 +255,15 @@ def _lane_line(lane: Lane, scale: _Scale, now: float, cursor: Span | None, row: 
     return line
 
 
-def _block(item: Span | Mark | None, width: int, shade: int, chosen: bool, now: float) -> Line:
+def _block(item: Span | _Stall | None, width: int, shade: int, chosen: bool, now: float) -> Line:
     if item is None:
         return [(" " * width, "")]
-    if isinstance(item, Mark):
-        look = label_of(item.event)
-        test = _short_name(getattr(item.event, "test", None) or "")
+    if isinstance(item, _Stall):
+        look, test = item.look, _short_name(item.test or "")
+        style = f"text on:{look.style}/24" if item.is_held_up else f"bold back on:{look.style}"
         age = f"{look.word} {brief((item.end or now) - item.start)}"
         text = next((text for text in (f"{test}: {age}", age, look.word, "!") if len(text) < width), "")
-        return fit([(f" {text}" if text else "!", f"bold back on:{look.style}")], width, f"on:{look.style}")
+        return fit([(f" {text}" if text else "!", style)], width, style)
     failed = item.outcome in ev.FAILING
     colour, strength = {"passed": ("good", 28), "running": ("accent", 45), "unfinished": ("warn", 30)}.get(
         item.outcome, ("bad", 50) if failed else ("text", 25)

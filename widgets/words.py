@@ -24,6 +24,9 @@ class Look:
 STATUSES = {
     "hang": Look("■", "hung", "bad", "nothing visible can end its wait"),
     "suspect": Look("▲", "suspect", "warn", "no visible progress; may be working"),
+    # These two are a rank's part in its job's verdict, and take that verdict's colour.
+    "culprit": Look("▶", "culprit", "bad"),
+    "held": Look("○", "held up", "bad"),
     "debugger": Look("◆", "debugger", "violet", "at a prompt; never judged"),
     "ending": Look("✕", "ending", "bad", "being killed"),
     "suspended": Look("◆", "stopped", "violet", "the run is suspended"),

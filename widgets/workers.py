@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +15,10 @@ from gputop_tests.model.text import natural, plural
 from gputop_tests.model.timeline import mean
 from gputop_tests.widgets.canvas import Panel, placeholder, window
 from gputop_tests.widgets.charts import bar, sparkline
+from gputop_tests.widgets.jobs import Part, job_name, look_of, parts_of, story_of
 from gputop_tests.widgets.lines import Line, clean, fit, joined, under
 from gputop_tests.widgets.scene import Scene
+from gputop_tests.widgets.verdict_text import as_of_now, without_paths
 from gputop_tests.widgets.words import (
     STATUSES,
     brief,
@@ -49,6 +52,16 @@ class _Column:
     numeric: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class _Slot:
+    """A line of the table: a worker's row, or a note on the workers that it lists."""
+
+    workers: list[Worker]
+    is_note: bool = False
+    # A note that stands in for its workers' rows.
+    is_alone: bool = False
+
+
 class WorkerTable(Panel):
     def __init__(self, scene: Scene) -> None:
         super().__init__()
@@ -57,17 +70,16 @@ class WorkerTable(Panel):
         self.filter = ""
         self._first = 0
         self._names_by_line: list[str] = []
+        self._parts: dict[str, Part] = {}
 
     def rows(self) -> list[Worker]:
         """Those that pass the filter. Stuck workers come first in any order."""
-        workers = list(self.scene.state.workers.values())
-        if words := self.filter.lower().split():
-            workers = [worker for worker in workers if all(word in _searchable(worker) for word in words)]
-        return sorted(workers, key=lambda each: (_urgency(each), self._sort_key(each), natural(each.start.worker)))
+        workers = self._sorted()
+        words = self.filter.lower().split()
+        return [each for each in workers if all(word in _searchable(each, self._part(each)) for word in words)]
 
-    def wanted_height(self) -> int:
-        workers = self.scene.state.workers.values()
-        return 3 + max(len(workers) + sum(bool(worker.incident) for worker in workers), 1)
+    def wanted_height(self, limit: int) -> int:
+        return 3 + max(len(self._slots(self._sorted(), limit - 3)), 1)
 
     def scroll_lines(self, count: int) -> None:
         if name := self.neighbour(count):
@@ -98,26 +110,74 @@ class WorkerTable(Panel):
         self._names_by_line = []
         if not rows:
             return placeholder("No worker matches." if self.filter else "No test worker has been seen.", width, height)
-        # A worker with a verdict has a second line for it.
-        slots = [(worker, second) for worker in rows for second in (False, True)[: 1 + bool(worker.incident)]]
-        chosen = [y for y, (worker, _) in enumerate(slots) if worker.start.worker == self.scene.selected] or [0]
+        slots = self._slots(rows, height - 1)
+        chosen = [y for y, slot in enumerate(slots) if self._is_selected(slot)] or [0]
         self._first = window(self._first, range(chosen[0], chosen[-1] + 1), len(slots), height - 1)
         self.shown = (self._first, len(slots) + 1)
         columns = self._columns(width - 2, [len(each.start.worker) for each in rows if not each.start.coordinator])
         lines = [[("  ", ""), *joined((self._title(column) for column in columns), (" ", ""))]]
-        for worker, second in slots[self._first : self._first + height - 1]:
-            lines.append(self._row(worker, second, columns, width))
-            self._names_by_line.append(worker.start.worker)
+        for slot in slots[self._first : self._first + height - 1]:
+            lines.append(self._line(slot, columns, width))
+            self._names_by_line.append(slot.workers[0].start.worker)
         return lines
 
+    def _part(self, worker: Worker) -> Part | None:
+        return self._parts.get(worker.start.worker)
+
+    def _sorted(self) -> list[Worker]:
+        """A job's ranks stay together, in the place of the most urgent of them."""
+        self._parts, workers = parts_of(self.scene.state), self.scene.state.workers.values()
+        jobs: dict[str, int] = {}
+        for worker in workers:
+            if worker.start.rank is not None:
+                job = job_name(worker.start.worker)
+                jobs[job] = min(_urgency(worker), jobs.get(job, _urgency(worker)))
+
+        def key(worker: Worker) -> Any:
+            name = worker.start.worker
+            if worker.start.rank is None:
+                return _urgency(worker), (), self._sort_key(worker), natural(name)
+            return jobs[job_name(name)], natural(job_name(name)), self._sort_key(worker), natural(name)
+
+        return sorted(workers, key=key)
+
+    def _slots(self, rows: list[Worker], room: int) -> list[_Slot]:
+        """A verdict has a note under its row. Where a stuck job does not fit, notes stand in for its ranks."""
+        stretches: list[list[Worker]] = []
+        for worker in rows:
+            part, above = self._part(worker), self._part(stretches[-1][-1]) if stretches else None
+            if part and above and part.standing == above.standing and part.rank.rank == above.rank.rank + 1:
+                stretches[-1].append(worker)
+            else:
+                stretches.append([worker])
+        noted = [bool(each[0].incident or self._part(each[0])) for each in stretches]
+        is_crowded, slots = len(rows) + sum(noted) > room, []
+        for stretch, has_note in zip(stretches, noted, strict=True):
+            part, shown = self._part(stretch[0]), stretch
+            if is_crowded and part and (part.is_held_up or len(stretch) > 1):
+                shown = [each for each in stretch if each.start.worker == self.scene.selected]
+            slots += [_Slot([each]) for each in shown] + [_Slot(stretch, True, not shown)] * has_note
+        return slots
+
+    def _is_selected(self, slot: _Slot) -> bool:
+        return len(slot.workers) == 1 and slot.workers[0].start.worker == self.scene.selected
+
     def _describe(self, rows: list[Worker]) -> None:
-        statuses = [status_of(worker) for worker in self.scene.state.workers.values() if not worker.start.coordinator]
+        state = self.scene.state
+        looks = Counter(
+            look_of(each, self._part(each)) for each in state.workers.values() if not each.start.coordinator
+        )
         self.heading = [("Workers", "bold")]
         if self.filter:
             self.heading += [(f" /{clean(self.filter, 20)}", "accent"), (f" {len(rows)} match", "muted")]
-        present = [(look, statuses.count(name)) for name, look in STATUSES.items() if name in statuses]
-        self.corner = joined([(f"{count} {look.word}", look.style)] for look, count in present)
-        self.footnote = [(f"by {self.sort}", "faint")] if self.sort != SORTS[0] else []
+        present = [look for status in STATUSES.values() for look in looks if look.word == status.word]
+        self.corner = joined([(f"{looks[look]} {look.word}", look.style)] for look in present)
+        no_gpu: Line = []
+        if not state.gpus and any(notice.kind == "no-gpu" for notice in state.notices):
+            no_gpu = under(
+                "@screen.show('events')", [("No GPU found: ", "muted"), ("6", "bold accent"), (" says why", "muted")]
+            )
+        self.footnote = joined([[(f"by {self.sort}", "faint")] if self.sort != SORTS[0] else [], no_gpu])
 
     def _sort_key(self, worker: Worker) -> Any:
         sample = worker.sample
@@ -141,11 +201,11 @@ class WorkerTable(Panel):
         with_usual = width >= 100 and self.scene.history.knows_usual_durations
         has_gpus = bool(self.scene.state.gpus)
         columns = [
-            _Column("state", 10, _state),
+            _Column("state", 10, self._state),
             _Column("worker", min(max([6, *name_widths]), 8 if width < 100 else 16), _name),
             _Column("test", 0, self._test),
             _Column("time", 11 if with_usual else 5, self._time, numeric=not with_usual),
-            _Column("quiet", 10 if width < 145 else 14, _quiet),
+            _Column("quiet", 10 if width < 145 else 14, self._quiet),
             _Column("cpu", 5 + spark, self._cpu, numeric=not spark),
             _Column("mem", 5, _memory, numeric=True),
         ]
@@ -172,19 +232,43 @@ class WorkerTable(Panel):
         indent = " " * (column.name in ("quiet", "wait", "gpu") or (column.name == "time" and not column.numeric))
         return fit([(title.rjust(column.width) if column.numeric else indent + title, style + click)], column.width)
 
-    def _row(self, worker: Worker, second: bool, columns: list[_Column], width: int) -> Line:
-        verdict, selected = verdict_of(worker), worker.start.worker == self.scene.selected
-        colour = label_of(verdict).style if verdict else "accent"
-        if second and verdict:
-            text = f"{label_of(verdict).word}: {clean(verdict.headline or verdict.summary)}"
-            indent = columns[0].width + columns[1].width + 2
-            cells = [("╰ ".rjust(indent if indent + len(text) < width - 1 else 2), colour), (text, f"bold {colour}")]
+    def _line(self, slot: _Slot, columns: list[_Column], width: int) -> Line:
+        worker, selected = slot.workers[0], self._is_selected(slot)
+        colour = self._alarm(worker) or "accent"
+        if slot.is_note:
+            text, indent = clean(self._note(slot.workers)), columns[0].width + columns[1].width + 2
+            lead = [("╰ ".rjust(indent if indent + len(text) < width - 1 else 2), colour)]
+            lead = fit(self._state(worker, 0), columns[0].width + 1) if slot.is_alone else lead
+            cells = [*lead, (text, f"bold {colour}" if self._alarm(worker) else "text")]
         else:
             cells = joined((fit(column.cell(worker, column.width), column.width) for column in columns), (" ", ""))
         line = fit([("▌ " if selected else "  ", colour), *cells], width)
-        if verdict:
+        if self._alarm(worker):
             return under(f"{'cursor' * selected} on:{colour}/{22 if selected else 12}", line)
         return under("cursor", line) if selected else line
+
+    def _alarm(self, worker: Worker) -> str:
+        """The colour of its verdict. Ranks that are only held up have none, so that the culprit stands out."""
+        part = self._part(worker)
+        verdict = part.verdict if part else verdict_of(worker)
+        return label_of(verdict).style if verdict and not (part and part.is_held_up) else ""
+
+    def _note(self, workers: list[Worker]) -> str:
+        if parts := list(filter(None, map(self._part, workers))):
+            return without_paths(story_of(parts), parts[0].verdict.test)
+        verdict = verdict_of(workers[0])
+        assert verdict
+        verdict = as_of_now(verdict, self.scene.state)
+        return f"{label_of(verdict).word}: {verdict.headline or verdict.summary}"
+
+    def _state(self, worker: Worker, width: int) -> Line:
+        look = look_of(worker, self._part(worker))
+        return [(f"{look.glyph} {look.word}", f"bold {look.style}" if self._alarm(worker) else look.style)]
+
+    def _quiet(self, worker: Worker, width: int) -> Line:
+        part = self._part(worker)
+        is_stuck = worker.incident or part
+        return _quiet(worker, width, look_of(worker, part).style if is_stuck else "")
 
     def _test(self, worker: Worker, width: int) -> Line:
         test, phase = test_of(worker), worker.sample.phase if worker.sample else ""
@@ -196,8 +280,8 @@ class WorkerTable(Panel):
             return [(clean(worker.start.worker) if worker.start.coordinator else doing, "faint")]
         is_current = worker.sample and worker.sample.test == test
         tag = f" {clean(phase, 10)}" if is_current and phase != "call" and width > 20 else ""
-        verdict = verdict_of(worker)
-        return [*test_id(test, width - len(tag), f"bold {label_of(verdict).style}" if verdict else ""), (tag, "violet")]
+        alarm = self._alarm(worker)
+        return [*test_id(test, width - len(tag), alarm and f"bold {alarm}"), (tag, "violet")]
 
     def _time(self, worker: Worker, width: int) -> Line:
         age_s = time_in_test_s(worker, self.scene.state.now)
@@ -227,10 +311,17 @@ class WorkerTable(Panel):
         return [(f"{name:>3}", "faint"), (spark, "teal/80"), (f"{percent(past[-1]):>5}", "" if past[-1] else "faint")]
 
 
-def _searchable(worker: Worker) -> str:
+def _searchable(worker: Worker, part: Part | None) -> str:
     status, sample = status_of(worker), worker.sample
     gpus = " ".join(f"#{index}" for index in sample.gpus) if sample else ""
-    words = (worker.start.worker, status, STATUSES[status].word, test_of(worker) or "", sample.wait if sample else "")
+    status = part.verdict.type if part else status
+    words = (
+        worker.start.worker,
+        status,
+        look_of(worker, part).word,
+        test_of(worker) or "",
+        sample.wait if sample else "",
+    )
     return f"{' '.join(words)} {gpus}".lower()
 
 
@@ -244,11 +335,6 @@ def _urgency(worker: Worker) -> int:
     return 4 if status == "waiting" and sample and sample.quiet_s > max((sample.hang_after_s or 1e9) / 2, 10) else 5
 
 
-def _state(worker: Worker, width: int) -> Line:
-    look = STATUSES[status_of(worker)]
-    return [(f"{look.glyph} {look.word}", f"bold {look.style}" if worker.incident else look.style)]
-
-
 def _name(worker: Worker, width: int) -> Line:
     if worker.start.coordinator:
         # Its long name goes in the place of a test.
@@ -256,17 +342,17 @@ def _name(worker: Worker, width: int) -> Line:
     return [(clean(worker.start.worker, width), "faint" if worker.ended else "bold")]
 
 
-def _quiet(worker: Worker, width: int) -> Line:
+def _quiet(worker: Worker, width: int, colour: str) -> Line:
+    """``colour`` is that of its verdict, if it has one."""
     sample, status = worker.sample, status_of(worker)
     if sample is None or status not in ("working", "waiting", "suspect", "hang"):
         return []
-    quiet_s = 0.0 if has_moved_on(worker) and not worker.incident else sample.quiet_s
+    quiet_s = 0.0 if has_moved_on(worker) and not colour else sample.quiet_s
     figure = f" {brief(quiet_s)}" if quiet_s >= 1 else ""
     if not sample.hang_after_s:
         return [(" free".ljust(width - 5), "faint"), (figure, "muted")]
-    style = STATUSES[status].style if worker.incident else "accent"
-    filled = bar(quiet_s / sample.hang_after_s, width - 6 - (len(figure) > 5), style)
-    return [(" ", ""), *filled, (figure, style if worker.incident else "muted")]
+    filled = bar(quiet_s / sample.hang_after_s, width - 6 - (len(figure) > 5), colour or "accent")
+    return [(" ", ""), *filled, (figure, colour or "muted")]
 
 
 def _memory(worker: Worker, width: int) -> Line:

@@ -12,6 +12,7 @@ from textual.screen import ModalScreen
 from gputop_tests.model.state import Worker
 from gputop_tests.tui.keys import key
 from gputop_tests.widgets.canvas import Document
+from gputop_tests.widgets.jobs import is_in_job
 from gputop_tests.widgets.lines import Line, clean, folded, joined, key_hint, paragraph
 from gputop_tests.widgets.words import STATUSES, status_of, test_of
 
@@ -57,19 +58,22 @@ class KillDialog(Dialog):
     BINDINGS: ClassVar[list[BindingType]] = [key("y", "answer('kill')"), key("n,q,ctrl+c", "answer('')")]
 
     def __init__(self, worker: Worker) -> None:
-        super().__init__(f"Kill {clean(worker.start.worker, 20)}?")
+        self._is_job = is_in_job(worker)
+        super().__init__("Kill the whole job?" if self._is_job else f"Kill {clean(worker.start.worker, 20)}?")
         self._start, self._test, self._status = worker.start, test_of(worker), status_of(worker)
 
     def lines(self, width: int) -> list[Line]:
         look = STATUSES[self._status]
         judged = "" if self._status == "hang" else ", not judged hung"
-        consequence = f"It and every process that it started will be killed. {self._start.on_kill}"
+        who = f"{self._start.job_size} ranks" if self._is_job else f"pid {self._start.pid}"
+        # A rank's own sentence says that every rank ends.
+        extent = "" if self._is_job else "It and every process that it started will be killed."
         return [
             [],
             *folded([(clean(self._test or "No test is running.", 3 * width), "bold")], width),
-            [(f"pid {self._start.pid}  ", "muted"), (f"{look.glyph} {look.word}", look.style), (judged, "muted")],
+            [(f"{who}  ", "muted"), (f"{look.glyph} {look.word}", look.style), (judged, "muted")],
             [],
-            *paragraph(consequence, width),
+            *paragraph(f"{extent} {self._start.on_kill}", width),
             [],
             joined([key_hint("y", "kill", "screen.answer('kill')"), key_hint("n", "cancel", "screen.answer('')")]),
         ]

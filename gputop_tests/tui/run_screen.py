@@ -26,6 +26,7 @@ from gputop_tests.tui.prompt import Prompt
 from gputop_tests.tui.replay import Replay
 from gputop_tests.tui.selection import Selection
 from gputop_tests.widgets.health import FAILED, health_of
+from gputop_tests.widgets.jobs import is_in_job, to_blame
 from gputop_tests.widgets.key_bar import KeyBar
 from gputop_tests.widgets.scrubber import Scrubber
 from gputop_tests.widgets.summary import Banner, Notices, Progress, Tabs
@@ -133,9 +134,11 @@ class RunScreen(BaseScreen):
         notice_rows = 1 if not is_overview else 3 if height >= 34 else 2 - troubled
         if self._tabs.page == "events":
             self._notices.read_until = self.scene.state.now
+        detail_rows = self._banner.wanted_detail_rows(width) if is_overview and (troubled or height >= 28) else 0
+        self._banner.is_padded = height >= 34
         heights = {
             self._progress: 2 if height >= 34 else 1,
-            self._banner: 1 + (is_overview and (troubled or height >= 28)) + 2 * (height >= 34),
+            self._banner: 1 + detail_rows + 2 * self._banner.is_padded,
             self._notices: self._notices.wanted_height(width, notice_rows),
             self._scrubber: int(self.scene.playback is not None),
         }
@@ -151,7 +154,9 @@ class RunScreen(BaseScreen):
         """Answers to what the person did. A refusal comes as a warning about that worker."""
         for event in notable:
             if isinstance(event, ev.Kill):
-                self._say(f"Killed {event.worker}: {event.test or 'no test was running'}")
+                worker = self.scene.state.workers.get(event.worker)
+                whom = "the job" if worker and is_in_job(worker) else event.worker
+                self._say(f"Killed {whom}: {event.test or 'no test was running'}")
             elif isinstance(event, ev.Notice) and event.worker and time.monotonic() - self._killed_at < 10:
                 self._say(event.summary, "warning")
 
@@ -186,20 +191,20 @@ class RunScreen(BaseScreen):
         self.app.pop_screen()
 
     def action_dump(self) -> None:
-        if name := self.scene.selected:
-            self._selection.choose(name)
-            self.scene.dumping = name
-            self.run.feed.send(Command("dump", name))
+        if worker := self.scene.subject:
+            self._selection.choose(self.scene.selected)
+            self.scene.dumping = worker.start.worker
+            self.run.feed.send(Command("dump", worker.start.worker))
             self.page.enter()
             self.action_show("diagnosis")
 
     def action_kill(self) -> None:
-        worker, start = self.scene.worker, self.scene.state.start
+        worker, start = self.scene.subject, self.scene.state.start
         if worker is None or start is None:
             return
         command = Command("kill", worker.start.worker, test_of(worker))
         deliberate = time.monotonic() - self._killed_at > _DOUBLE_PRESS_S
-        if status_of(worker) == "hang" and start.mode == "run" and deliberate:
+        if status_of(worker) == "hang" and start.mode == "run" and deliberate and not is_in_job(worker):
             self._kill(command)
         else:
             self.app.push_screen(KillDialog(worker), lambda answer: self._kill(command) if answer else None)
@@ -215,7 +220,8 @@ class RunScreen(BaseScreen):
         if not isinstance(self.run, Replay):
             self._selection.step_needy(step)
         elif event := self.run.seek_incident(step):
-            self._selection.choose(getattr(event, "worker", self.scene.selected))
+            blamed = to_blame(event, self.scene.state) if isinstance(event, ev.Verdict) else None
+            self._selection.choose(blamed or getattr(event, "worker", self.scene.selected))
         self.page.enter()
         self.action_redraw()
 

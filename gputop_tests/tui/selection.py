@@ -9,6 +9,7 @@ from gputop_tests.model.state import Worker
 from gputop_tests.model.text import natural
 from gputop_tests.tui.follower import Follower
 from gputop_tests.widgets.health import open_verdicts
+from gputop_tests.widgets.jobs import to_blame
 from gputop_tests.widgets.words import status_of
 
 # A new incident does not take the selection from someone who chose it this lately.
@@ -26,7 +27,7 @@ class Selection:
         """The workers that wait for a person, worst first."""
         state = self._scene.state
         debugged = [name for name, worker in state.workers.items() if status_of(worker) == "debugger"]
-        return [verdict.worker for verdict in open_verdicts(state)] + debugged
+        return [to_blame(verdict, state) for verdict in open_verdicts(state)] + debugged
 
     def choose(self, name: str | None) -> None:
         self._scene.selected, self._chosen_at = name, time.monotonic()
@@ -44,7 +45,7 @@ class Selection:
         untouched = self._chosen_at == float("-inf")
         if worst and (worker is None or (worst != self._worst and is_free)):
             scene.selected = worst
-        elif worker is None or (untouched and follow and _dullness(worker) > 0):
+        elif worker is None or (untouched and follow and _dullness(worker) > 0 and not scene.part):
             workers = scene.state.workers
             ranks = {name: (_dullness(each), not each.incident, natural(name)) for name, each in workers.items()}
             scene.selected = min(ranks, key=ranks.__getitem__, default=None)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from tui_driving import ListFeed, in_loop, viewing
-from tui_stories import T0, story
+from tui_stories import T0, job, story
 
 from gputop_tests.model import events as ev
 
@@ -55,6 +55,9 @@ SCREENS = {
     "kill-prompt": (hung, (80, 24), "down k"),
     "64-gpus": (crowded, (200, 60), ""),
     "64-gpus-80x24": (crowded, (80, 24), ""),
+    "stuck-job": (lambda: [ListFeed(job(8, {5: "dies", 6: "dies"}, gpus=8))], (132, 40), ""),
+    "stuck-job-80x24": (lambda: [ListFeed(job(64, {47: "fails"}))], (80, 24), ""),
+    "stuck-job-timeline": (lambda: [ListFeed(job(4, {2: "blocks"}))], (80, 24), "2"),
     "no-gpu": (without_gpu, (80, 24), ""),
     "no-permission": (without_permission, (80, 24), ""),
     "fleet": (fleet, (132, 20), ""),

@@ -37,9 +37,9 @@ class OverviewPage(Page):
         yield from (self._gpus, self.table, self._timeline, Horizontal(self._stack, self._output))
 
     def lay_out(self, width: int, height: int) -> None:
-        wanted = self.table.wanted_height()
         details = 0 if height < 15 else max(height // 5, 6)
         gpus = self._gpus.wanted_height(width, max(height // 5 + (height >= 26), 4)) if height >= 10 else 0
+        wanted = self.table.wanted_height(height - gpus - details)
         table = max(min(wanted, height - gpus - details), 0) if details else max(height - gpus, 0)
         spare, lanes = height - gpus - table - max(details, 7), len(self._timeline.lanes())
         airy = 2 * lanes + 2
