@@ -122,7 +122,7 @@ class Incidents:
                 if then:
                     then(event, text)
 
-            if hook and not watch.has_moved_on:
+            if hook and watch.job.test == test:
                 about = watch.proceedings.verdict or event
                 self._hooks.submit(lambda: hook(about), hooked)
             elif then:

@@ -16,14 +16,16 @@ from gputop_tests import __version__
 from gputop_tests.diagnosis import policy
 from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.engine import rank_jobs
+from gputop_tests.engine.deaths import Deaths
 from gputop_tests.engine.endings import Endings
 from gputop_tests.engine.incidents import Hook, Incidents
 from gputop_tests.engine.journal import Journal
 from gputop_tests.engine.judge import Judge
+from gputop_tests.engine.junit_files import JunitFiles, JunitWriter
 from gputop_tests.engine.roster import Roster
 from gputop_tests.engine.run import LONGEST_POLL_S, PastRuns, Run
 from gputop_tests.engine.sampler import Sampler
-from gputop_tests.engine.shutdown import JunitWriter, Shutdown
+from gputop_tests.engine.shutdown import Shutdown
 from gputop_tests.engine.target import Target
 from gputop_tests.engine.watch import LAST_OUTPUT_CHARACTERS, Watch
 from gputop_tests.model import events as ev
@@ -81,8 +83,11 @@ class Monitor:
         self._endings = Endings(run, self._roster, self._sampler.before_kill)
         self._judge = Judge(run)
         self._incidents = Incidents(run, self._roster, self._judge, self._endings, hook, is_brief)
-        self._roster.on_death, self._judge.on_finding = self._endings.on_death, self._incidents.on_finding
-        self._shutdown = Shutdown(run, self._roster, self._incidents, self._endings, write_junit)
+        self._roster.on_death = Deaths(run, self._roster, self._endings).on_death
+        self._judge.on_finding = self._incidents.on_finding
+        self._shutdown = Shutdown(
+            run, self._roster, self._incidents, self._endings, JunitFiles(run, self._roster, write_junit)
+        )
         self._ticked_at = time.monotonic()
         self._tick_due_at = self._ticked_at + _SHORTEST_TICK_S
         self._leaving = False

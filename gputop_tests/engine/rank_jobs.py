@@ -89,10 +89,9 @@ def with_other_ranks(watch: Watch, own: Evidence, of_rank: Callable[[Watch], Evi
 
 
 def in_lockstep(watch: Watch) -> bool:
-    """Whether every rank has the same tests. Their parameters may differ, as when they hold the rank."""
+    """Whether every rank has the same tests."""
     members = watch.ranks.members if watch.ranks else []
-    orders = {tuple(test.partition("[")[0] for test in each.job.collected) for each in members}
-    return len(orders) == 1 and bool(watch.job.collected)
+    return bool(watch.job.collected) and all(each.job.order == watch.job.order for each in members)
 
 
 def shares_the_test(other: Watch, stuck: Watch) -> bool:

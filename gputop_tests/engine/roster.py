@@ -157,6 +157,8 @@ class Roster:
             start = ev.TestStart(time=update.time, worker=watch.name, test=update.test, usual_s=usual_s)
             watch.tests.begin(start, time.monotonic())
             self._run.journal.emit(start)
+            if watch.job.runner == "pytest" and self._run.target.mode == "run" and runner is not self._runners[0]:
+                self._run.journal.warn_once("probe", _NO_PROBE)
         elif isinstance(update, base.TestFinished) and not watch.ending:
             ended = ev.TestEnd(
                 worker=watch.name, test=update.test, outcome=update.outcome, duration_s=update.duration_s
@@ -204,8 +206,6 @@ class Roster:
             start.rank, start.job_size = job.membership.rank, job.membership.size
             self._join_job(run.watches[job.pid], job.membership)
         run.journal.emit(start)
-        if job.runner == "pytest" and run.target.mode == "run" and runner is not self._runners[0]:
-            run.journal.warn_once("probe", _NO_PROBE)
 
     def _join_job(self, watch: Watch, membership: Membership) -> None:
         known = self.rank_jobs.get(membership.job)

@@ -102,7 +102,10 @@ class RunStory:
         if state.end or not state.total_tests or not able or self._timed_tests < 3:
             return None
         mean_s = self._timed_s / self._timed_tests
-        started = state.finished_tests + sum(bool(worker.running) for worker in state.workers.values())
+        # Ranks that are in one test count as one worker.
+        started = state.finished_tests + len({w.running.test for w in state.workers.values() if w.running})
+        ranks = {w.running.test: w for w in able if w.start.rank is not None and w.running}
+        able = [w for w in able if w.start.rank is None] + list(ranks.values()) or able[:1]
         remaining = [
             _remaining_s(mean_s if test.usual_s is None else test.usual_s, state.now - test.time)
             for worker in able

@@ -37,26 +37,27 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
     hello = {"name": os.environ.get("PYTEST_XDIST_WORKER", "main") if controller else "main", "session": session}
     if channel.settings["may_stop"]:
         plugins.register(Stop(channel))
-    ledger = None
+    resume = None
     if membership := None if controller else launchers.membership(os.environ):
         hello["membership"] = membership
         plugins.register(RankPlugin(channel, membership.rank))
     elif may_kill and not controller:
         hello["obstacle"] = supervisor.obstacle()
-        ledger = None if hello["obstacle"] else _resume(channel, plugins)
+        resume = None if hello["obstacle"] else _resume(channel, plugins)
 
     os.environ[protocol.WORKER_VARIABLE] = str(channel.pid)
     access.allow_tracing(channel.settings["monitor"])
-    channel.send("hello", {**hello, "resumable": bool(ledger), "stack_signal": access.offer_stacks(channel)})
+    channel.send("hello", {**hello, "resumable": bool(resume), "stack_signal": access.offer_stacks(channel)})
     leave_stacks_on_sigterm(channel)
-    tracker = Tracker(channel, ())
+    tracker = Tracker(channel)
     plugins.register(tracker)
     plugins.register(_EarlyFacts(channel))
     if may_kill:
         tracker.listeners.append(Tripwire(channel).check)
-        plugins.register(SharedFixtures(channel, session))
-    if ledger:
-        tracker.listeners.append(ledger.reports.append)
+        plugins.register(SharedFixtures(channel, protocol.RANKS_SESSION if membership else session))
+    if resume:
+        tracker.on_start = resume.begin
+        tracker.listeners.append(resume.ledger.reports.append)
     if channel.settings["quarantine"]:
         plugins.register(Quarantine(channel, *channel.settings["quarantine"]))
     notes = channel.ended_in(session)
@@ -98,7 +99,7 @@ class _EarlyFacts:
             self._channel.send("junit", os.path.abspath(os.path.expanduser(os.path.expandvars(junit))))
 
 
-def _resume(channel: Channel, plugins: pytest.PytestPluginManager) -> Ledger | None:
+def _resume(channel: Channel, plugins: pytest.PytestPluginManager) -> Resume | None:
     """Fork a supervisor. This returns in each child that it starts."""
     path, began = channel.path(f"ledger-{os.getpid()}"), time.time()
     try:
@@ -108,10 +109,11 @@ def _resume(channel: Channel, plugins: pytest.PytestPluginManager) -> Ledger | N
         ledger = Ledger(path)
     except OSError:
         return None
-    plugins.register(Resume(ledger, next((note for note in notes[::-1] if note["phase"] != "collection"), None)))
+    resume = Resume(ledger, next((note for note in notes[::-1] if note["phase"] != "collection"), None))
+    plugins.register(resume)
     if notes:
         plugins.register(SameRun(began))
-    return ledger
+    return resume
 
 
 def _hide(folder: str) -> None:

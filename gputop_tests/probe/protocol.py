@@ -11,6 +11,8 @@ SESSION_VARIABLE = "GPUTOP_PROBE_SESSION"
 # Tests pass this on to what they start, which is how an orphan is traced to its worker.
 WORKER_VARIABLE = "GPUTOP_WORKER_PID"
 MONITOR_VARIABLE = "GPUTOP_MONITOR_PID"
+# A session is known by its first process. A fresh group of ranks has none in common with the last, so all share this.
+RANKS_SESSION = 0
 MODULE = "gputop_probe"
 # With plugin autoloading off, the probe must be named in PYTEST_PLUGINS, and pytest dies of a name that it cannot
 # import. So we name a harmless module that every Python has. Where PYTHONPATH has survived, our copy of it comes first.

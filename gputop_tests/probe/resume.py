@@ -22,7 +22,7 @@ class Resume:
     """``ended`` is the monitor's note on the test that the previous process did not survive."""
 
     def __init__(self, ledger: Ledger, ended: dict[str, Any] | None) -> None:
-        self._ledger = ledger
+        self.ledger = ledger
         self._ended = ended
         self._keys: dict[pytest.Item, Key] = {}
         self._set_aside: list[pytest.Item] = []
@@ -36,18 +36,16 @@ class Resume:
             self._keys[item] = function, next(counters[function])
         return (yield)
 
-    @outermost
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        self._ledger.begin(item, self._keys.get(item))
-        return (yield)
+    def begin(self, item: pytest.Item) -> None:
+        self.ledger.begin(item, self._keys.get(item))
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
-            self._ledger.warnings.append(warning_message)
+            self.ledger.warnings.append(warning_message)
 
     @first
     def pytest_runtestloop(self, session: pytest.Session) -> None:
-        entries = self._ledger.read()
+        entries = self.ledger.read()
         if not entries or not self._ended:
             return
         # The last test to begin has no results yet. It is the one that was ended, unless it had only just begun.
@@ -58,7 +56,7 @@ class Resume:
         with _muted(session.config):
             for entry, item in zip(finished, items):
                 _replay(session.config, entry, item)
-        self._ledger.forget()
+        self.ledger.forget()
         if last is entries[-1]:
             _replay(session.config, last.failed(self._ended["report"], self._ended["seconds"]), items[-1])
         self._set_aside = [item for item in items if item]

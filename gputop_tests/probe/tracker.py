@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable, Container, Generator
+from collections.abc import Callable, Generator
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
@@ -21,16 +21,16 @@ MAX_DETAIL_CHARACTERS = 16_000
 
 
 class Tracker:
-    def __init__(self, channel: Channel, replayed: Container[pytest.Item]) -> None:
+    def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._send = channel.send_encoded
         self._file: str | None = None
         self._outcome = ""
         self._failure: pytest.TestReport | None = None
-        self._replayed = replayed
         self._has_alarm = False
         # They get each report before other plugins do. A hook apiece would cost more than their work.
         self.listeners: list[Callable[[pytest.TestReport], None]] = []
+        self.on_start: Callable[[pytest.Item], None] | None = None
         self._call, self._teardown = channel.sender("call"), channel.sender("teardown")
         self._deaths = Deaths(channel)
 
@@ -75,8 +75,8 @@ class Tracker:
 
     @outermost
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        if item in self._replayed:
-            return (yield)
+        if self.on_start:
+            self.on_start(item)
         self._outcome, self._failure = "unknown", None
         self._deaths.counts.clear()
         marker = item.get_closest_marker("gputop")

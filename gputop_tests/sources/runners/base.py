@@ -44,6 +44,8 @@ class Job:
     # For a rank: its place in its job, and its tests in order if they are known.
     membership: Membership | None = None
     collected: tuple[str, ...] = ()
+    # Equal for ranks that have the same test functions. Their parameters may differ, as when they hold the rank.
+    order: int | None = None
     test: str | None = None
     # collection, setup, call, teardown or exit.
     phase: str = "collection"

@@ -116,7 +116,8 @@ class ProbedPytest(Runner):
     def _leave_note(self, kind: str, job: Job, report: str) -> None:
         process = self._processes[job.pid]
         spent_s = max(0.0, time.time() - process.began) if process.began else 0.0
-        note = {"session": process.session, "test": job.test, "phase": job.phase, "seconds": spent_s, "report": report}
+        session = protocol.RANKS_SESSION if job.membership else process.session
+        note = {"session": session, "test": job.test, "phase": job.phase, "seconds": spent_s, "report": report}
         self._write(f"{kind}{job.pid}", note | {"fixture": job.fixture, "time": time.time()})
 
     def _write(self, name: str, note: Mapping[str, object]) -> None:

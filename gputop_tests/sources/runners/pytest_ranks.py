@@ -41,7 +41,7 @@ class PytestRanks:
         ranks, orders = self._counted.get(job.membership.job, (set(), set()))
         if job.membership.rank in ranks:
             ranks, orders = set(), set()
-        order = hash(tuple(test.partition("[")[0] for test in job.collected))
+        order = job.order = hash(tuple(test.partition("[")[0] for test in job.collected))
         self._counted[job.membership.job] = ranks | {job.membership.rank}, orders | {order}
         return order not in orders and not self._done
 

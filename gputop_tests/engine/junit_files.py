@@ -1,0 +1,94 @@
+"""Decides when our JUnit file is written, and when it takes the place of pytest's."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+
+from gputop_tests.engine.roster import Roster
+from gputop_tests.engine.run import Run
+from gputop_tests.model import events as ev
+from gputop_tests.recording import layout
+from gputop_tests.recording.reader import Recording
+from gputop_tests.sources.runners.pytest_command import junit_path
+
+JunitWriter = Callable[[Path, Iterable[ev.Event], str], None]
+
+_NAMELESS_CASE = re.compile(rb'<testcase(?![^>]* name=")')
+
+
+class JunitFiles:
+    def __init__(self, run: Run, roster: Roster, writer: JunitWriter | None) -> None:
+        self._run = run
+        self._roster = roster
+        self._writer = writer
+        # When we last wrote each file.
+        self._ours: dict[str, float] = {}
+
+    def write(self, reason: str, replacing: Collection[str] = ()) -> None:
+        """To the recording, to each path where pytest has not written in this run, and over those named."""
+        self._write(reason, {path for path in self._paths() if path in replacing or not self._is_pytests_own(path)})
+
+    def after_cancel(self) -> None:
+        self.write("The run was cancelled.", self._paths() if self._was_interrupted() else ())
+
+    def after_end(self, ended_a_job: bool) -> None:
+        state, code = self._run.journal.state, self._run.target.exit_code
+        had_trouble = any(incident.outcome != "cleared" for incident in state.incidents)
+        wanting = [path for path in self._paths() if not self._is_pytests_own(path)]
+        # An earlier build's file must not stand for a run that failed before its first result.
+        is_stale = code and state.outcomes.keys() <= {"unknown"} and any(map(os.path.isfile, wanting))
+        if self._roster.rank_jobs:
+            reason = "The job ended before its tests did." if (code or ended_a_job) and not state.failed_tests else ""
+            ranks = (each.job for job in self._roster.rank_jobs.values() for each in job.members)
+            if had_trouble or is_stale:
+                # A fresh group's file knows nothing of the earlier tests.
+                self.write(reason, [job.junit_path or "" for job in ranks] if ended_a_job else ())
+            else:
+                self._write(reason, ())
+        elif wanting and (had_trouble or is_stale):
+            self.write("The run ended before this test did.")
+
+    def _paths(self) -> set[str]:
+        live = (watch.job.junit_path for watch in self._run.watches.values())
+        known = self._roster.junit_paths | set(filter(None, live))
+        named = junit_path(self._run.target.command, self._run.target.cwd)
+        return known or ({named} if named and os.path.isfile(named) else set())
+
+    def _is_pytests_own(self, path: str) -> bool:
+        """pytest writes its file only when it finishes, and then that one is the better."""
+        try:
+            changed = os.stat(path).st_mtime
+        except OSError:
+            return False
+        return changed >= self._run.target.began and changed != self._ours.get(path)
+
+    def _was_interrupted(self) -> bool:
+        """On Ctrl-C pytest leaves out a test that it has not heard the end of, or writes it as a nameless pass."""
+        if self._roster.left_unfinished:
+            return True
+        for path in filter(self._is_pytests_own, self._paths()):
+            with contextlib.suppress(OSError):
+                if os.path.isfile(path) and _NAMELESS_CASE.search(Path(path).read_bytes()):
+                    return True
+        return False
+
+    def _write(self, reason: str, paths: Collection[str]) -> None:
+        journal, folder = self._run.journal, self._run.journal.recorder.folder
+        if folder is None or self._writer is None:
+            return
+        journal.recorder.flush()
+        own = str(folder / layout.JUNIT)
+        # --junitxml may name the recording's own file.
+        for path in sorted({*paths, *([] if self._is_pytests_own(own) else [own])}):
+            try:
+                if self._is_pytests_own(path):
+                    journal.recorder.save(layout.PYTESTS_JUNIT, Path(path).read_text("utf-8", "replace"))
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                self._writer(Path(path), Recording(folder, [layout.EVENTS]).read(), reason)
+                self._ours[path] = os.stat(path).st_mtime
+            except OSError as error:
+                journal.warn_once("junit", f"Cannot write the results so far to {path}: {error.strerror}.", path)
