@@ -1,4 +1,7 @@
-"""What diagnosis is given, and what it answers."""
+"""The input of diagnosis, a ``Case``, and its result, a ``Finding``.
+
+A worker's *family* is its process and all its descendants. It is *quiet* while it makes no progress.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +41,7 @@ class Case:
     repeated_line: str | None = None
     # No thread may be stopped to read its registers.
     readonly: bool = False
-    # The user's additions to the catalogue.
+    # The --housekeeping patterns, which add to the catalogue of known threads.
     housekeeping: tuple[str, ...] = ()
     # The run's other workers that have something to do, and so get verdicts of their own.
     colleagues: Mapping[int, str] = field(default_factory=dict)
@@ -49,11 +52,11 @@ class Case:
     # When the runner's own timer for this test fires, and whether SIGALRM is the runner's too.
     watchdog_at_s: float | None = None
     runner_has_alarm: bool = False
-    # Something that a background thread waits for has been working.
+    # A process outside the family, which one of its background threads waits for, has been working.
     bystander_works: bool = False
-    # It is one rank of a job that a launcher started.
+    # The worker is one rank of a job that a launcher started.
     is_rank: bool = False
-    # They are gathered once it has been found stuck, and no grade depends on them.
+    # Clues are gathered only once the worker has been found stuck, and no grade depends on them.
     clues: Clues = field(default_factory=Clues)
 
     @property
@@ -65,6 +68,8 @@ class Case:
 
 
 class Grade(Enum):
+    """How strong the evidence of a hang is. Each rule has one grade, and the grade decides the ``Level``."""
+
     # This counts as progress: the quiet time starts again.
     PROGRESS = "progress"
     # Nothing can be said yet. A verdict that is open stays open, but is not acted on.
@@ -95,7 +100,7 @@ class Finding:
     chain: tuple[str, ...] = ()
     remedy: str | None = None
     place: Frame | None = None
-    # The processes that it waits for, by any path, the likeliest cause first.
+    # The processes that the test waits for, by any path, the likeliest cause first.
     awaited: tuple[int, ...] = ()
     # Processes beyond the family whose work is the family's progress, and those whose work only might be.
     dependencies: frozenset[int] = frozenset()

@@ -1,4 +1,4 @@
-"""What is positively known about threads and waits, as data. A thread that no row matches only delays a verdict."""
+"""The catalogue of well-known libraries' threads and waits. A thread that no row matches only delays a verdict."""
 
 from __future__ import annotations
 
@@ -7,24 +7,24 @@ from typing import NamedTuple
 
 
 class Role(Enum):
-    # It never ends a test's wait while the GPU is idle, and its CPU time is not work.
+    # The thread never ends a test's wait while the GPU is idle, and its CPU time is not work.
     HOUSEKEEPING = auto()
     # Housekeeping, except while it runs a callback of the user's.
     EVENT_THREAD = auto()
     # Housekeeping, except that its returns from the device's waits show the GPU finishing work.
     GPU_FEEDER = auto()
-    # Its ticks and its listener mean nothing, but the test may be waiting for the other end of its connections.
+    # The thread's wake-ups and listener mean nothing, but the test may be waiting for a peer that it is connected to.
     TRANSPORT = auto()
-    # Its timer only serves to check that something else is still alive, so it counts as blocked.
+    # The thread wakes only to check that something else is still alive, so it counts as blocked.
     LIVENESS_POLL = auto()
     # A library makes this short wait over and over, so it is not about to time out.
     RENEWED_WAIT = auto()
-    # What it reads is a child's log, which is not progress.
+    # The thread reads a child's log, which is not progress.
     COLLECTS_OUTPUT = auto()
 
 
 class Row(NamedTuple):
-    """A thread matches by any one of these. Each is a list of shell patterns."""
+    """One kind of thread. It matches by any of ``names``, ``libraries`` or ``callers``, which hold shell patterns."""
 
     role: Role
     # Where the row's facts come from.
@@ -100,7 +100,7 @@ ROWS = (
     Row(Role.COLLECTS_OUTPUT, "CPython Lib/subprocess.py", callers=("subprocess.py:*communicate",)),
 )
 
-# An event loop is known by the package that started it. An idle dask cluster's loops use 4 to 7% of a core each.
+# Packages whose event loops use noticeable CPU time while idle: an idle dask cluster's use 4 to 7% of a core each.
 TICKING_PACKAGES = ("distributed/",)
 
 # Native functions in which a thread waits for its GPU, spinning or not. Sources: clr hipamd/src/hip_context.cpp,
@@ -115,7 +115,7 @@ DEVICE_WAITS = (
 # A thread that is mostly in these, and changes next to no memory, is waiting: the vDSO only reads the clock.
 SPINNING_LIBRARIES = ("[[]vdso]", "libnccl*", "librccl*", *GPU_RUNTIMES)
 
-# Native functions that compile, inside the same libraries.
+# The GPU runtimes' functions that compile code, which is work although the thread stays in the runtime.
 COMPILES = ("cuModuleLoad*", "cuLibraryLoad*", "cuLink*", "hipModuleLoad*")
 
 # The Python files whose functions are collectives.

@@ -39,7 +39,7 @@ def kind_of_hang(seen: Situation) -> Kind:
         return Kind.DEADLOCK
     if any(each.wait.call is Call.DEVICE for each in seen.family):
         return Kind.SYNC_GPU_IDLE
-    # Where the wait has left the family, what happens at its far end is not this worker's GPU's doing.
+    # A wait that ends outside the family has nothing to do with this worker's GPU.
     if end.wait.call is Call.FUTEX and case.gpus and end.pid in case.family:
         return Kind.FUTEX_GPU_IDLE
     if end.wait.call is Call.GPU:
@@ -67,13 +67,13 @@ def family_stacks(case: Case) -> list[ThreadStack]:
 
 
 def lock_takers(seen: Situation) -> list[Thread]:
-    """The threads beside the chain's end that are blocked taking a Python lock, if it is so itself."""
+    """If the chain's last thread is blocked taking a Python lock, all the threads of its process that are."""
     threads = seen.case.scene.processes[seen.chain.end.pid].threads if _takes_lock(seen, seen.chain.end) else ()
     return [each for each in threads if _takes_lock(seen, each)]
 
 
 def lost_in_a_fork(seen: Situation) -> Thread | None:
-    """A forked child's only thread that waits within its own process, and so for a thread that did not come along."""
+    """Find a forked child whose only thread is in a futex wait, presumably for a thread that the fork did not copy."""
     for thread in seen.threads:
         process = seen.case.scene.processes[thread.pid]
         stack, parent = seen.graph.stack(thread), seen.case.scene.processes.get(process.parent)
@@ -87,7 +87,10 @@ def lost_in_a_fork(seen: Situation) -> Thread | None:
 
 
 def poller(seen: Situation, about: Thread) -> int:
-    """The family's thread whose loop the test is stuck in: its own, one that it waits for, or a pool's task."""
+    """The id of the family's thread whose loop holds the test up, or 0.
+
+    That is the test's own thread, one that it waits for, or one that runs a pool's task.
+    """
 
     def holds_it_up(thread: Thread) -> bool:
         is_task = thread.tid == thread.pid and seen.graph.in_own_code(thread)
@@ -99,14 +102,14 @@ def poller(seen: Situation, about: Thread) -> int:
 
 
 def _pool_is_idle(seen: Situation) -> bool:
-    """Its workers may be threads. One whose stack was not read may be in a task."""
+    """Whether no pool worker, process or thread, is running a task. False if any stack could not be read."""
     workers = [each for each in family_stacks(seen.case) if each.is_inside("multiprocessing/pool.py", "worker")]
     all_read = not any(each.stacks_failed for each in seen.case.family_processes)
     return all_read and not any(map(forks.runs_a_task, workers))
 
 
 def _takes_lock(seen: Situation, thread: Thread) -> bool:
-    """An Event or a Queue waits on a lock too, inside the threading module."""
+    """Whether the thread is blocked taking a Python lock, other than one inside an Event, a Queue or a Future."""
     stack = seen.graph.stack(thread)
     if not stack or not stack.frames or thread.wait.call is not Call.FUTEX or thread.inner_library != INTERPRETER:
         return False

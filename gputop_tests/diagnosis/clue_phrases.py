@@ -1,4 +1,4 @@
-"""Words for clues. Each phrase says what was seen, and leaves it to the reader that this is why the test waits."""
+"""Puts clues into words. Each phrase says only what was seen, and does not claim that this is why the test waits."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ _OTHER_LOOP = (
 
 
 def telling_deaths(case: Case, leads_elsewhere: bool) -> list[Death]:
-    """The few that belong in a summary. The first failure is the likeliest to have caused the others.
+    """The few deaths that belong in a summary, earliest first, since the first is likeliest to have caused the rest.
 
-    With ``leads_elsewhere``, the test is known to wait for something that is alive.
+    ``leads_elsewhere`` means that the test is known to wait for something that is alive.
     """
 
     def is_telling(death: Death) -> bool:
@@ -48,7 +48,7 @@ def telling_deaths(case: Case, leads_elsewhere: bool) -> list[Death]:
 
     deaths = sorted(filter(is_telling, case.clues.deaths), key=rank)
     best = [each for each in deaths if rank(each) == rank(deaths[0])]
-    # A pool's workers tend to die alike.
+    # A pool's workers tend to die in the same way, so only the first of each kind is kept.
     return list({(each.victim, each.error, each.code): each for each in reversed(best)}.values())[::-1][:_MAX_TOLD]
 
 
@@ -147,7 +147,7 @@ def task_place(it: Task) -> Frame | None:
 
 
 def other_tasks(case: Case, told: list[Task]) -> list[str]:
-    """The user's own come first, and a crowd in one place counts as one."""
+    """Describe the pending tasks that are not in ``told``: the user's own first, and those at one line together."""
     others = sorted((each for each in case.clues.tasks if each not in told), key=lambda each: each.own_frame is None)
     if not told and not any(each.own_frame for each in others):
         return []

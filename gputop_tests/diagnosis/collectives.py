@@ -20,7 +20,7 @@ def call_of(stack: ThreadStack) -> str | None:
 
 
 def differ(stacks: Iterable[ThreadStack]) -> str | None:
-    """Like "7 ranks in all_reduce, rank 2 in recv"; None unless ranks are in different calls."""
+    """Describe ranks that are in different calls, like "7 ranks in all_reduce, rank 2 in recv"; None if they agree."""
     ranks: dict[str, list[ThreadStack]] = defaultdict(list)
     for stack in stacks:
         if call := call_of(stack):
@@ -57,7 +57,11 @@ def in_a_group(process: Process) -> bool:
 
 
 def ranks_inside(case: Case) -> list[Rank]:
-    """The ranks that a test has started itself. A rank's helpers inherit its number, and are younger."""
+    """The ranks that a test has started itself.
+
+    A rank's helper processes inherit its number, so the one in a collective is taken, or else the one with the lowest
+    pid.
+    """
     found: dict[int, Rank] = {}
     for process in sorted(case.family_processes, key=lambda each: each.pid):
         stack, call = process.stack_of(process.pid), waited_in(case, process.pid)

@@ -21,7 +21,7 @@ def summary(
     kernel: Sequence[KernelMessage],
     earlier_failures: str = "",
 ) -> str:
-    """``warnings`` are the kinds of limit that the worker or the run had come near."""
+    """Say how a worker died, and the likely cause. ``warnings`` are the kinds of limit that it or the run came near."""
     lines = plain(output).splitlines()
     sentences = [f"{subject} died {f'by {_name(number)}' if number else 'suddenly'}"]
     if words := next((line for line in reversed(lines) if find(line, *LAST_WORDS) is not None), None):

@@ -22,7 +22,7 @@ class Culprit(NamedTuple):
 
 
 def find(ranks: Sequence[Rank]) -> Culprit | None:
-    """None where no rank stands out. The first rule that finds any decides."""
+    """The rank to blame, or None if none stands out. The causes are tried in order, and the first to fit decides."""
     living = [each for each in ranks if not each.fate]
     stayers = [each for each in living if not each.outcome]
     some_wait = any(each.call for each in living)
@@ -50,7 +50,7 @@ def find(ranks: Sequence[Rank]) -> Culprit | None:
 
 
 def positions(ranks: Sequence[Rank]) -> list[str]:
-    """Where each is, with those that are alike in one line."""
+    """Lines that say where the ranks are. Ranks in the same place share a line, and the smallest group comes first."""
     return [f"{names(group)} {_state(group)}" for group in sorted(_alike(ranks), key=len)]
 
 
@@ -72,7 +72,7 @@ def _alike(ranks: Sequence[Rank]) -> list[list[Rank]]:
     groups: dict[object, list[Rank]] = defaultdict(list)
     for each in sorted(ranks, key=lambda each: each.rank):
         groups[each.fate, each.test, each.call, each.place and (each.place.file, each.place.line)].append(each)
-    # Of two groups of one size, that with rank 0 is less often the odd one.
+    # Callers blame the first of the smallest groups. Reversing puts rank 0's last, as it is less often at fault.
     return list(groups.values())[::-1]
 
 

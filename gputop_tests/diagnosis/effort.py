@@ -14,7 +14,8 @@ from gputop_tests.diagnosis.progress import CPU_SHARE
 from gputop_tests.diagnosis.roles import matches, role_of
 from gputop_tests.model.processes import Call, Motion, Process, Thread
 
-# Words of stack memory. libcuda's spin changes about 15, and a compiler hundreds.
+# A thread that changes this many words of its stack is working. libcuda's spin changes about 15, and a compiler
+# hundreds.
 PLENTY_OF_MOTION = 128
 # On an H100, one long wait changed 2 words below its own loop each second, and each turn of a loop of waits 17.
 _WORDS_OF_A_LAUNCH = 8
@@ -28,7 +29,7 @@ _NOVELTY_OF_WORK = 0.25
 
 class Effort(Enum):
     WORK = auto()
-    # It takes another look to tell.
+    # Another look is needed to tell work from a spin.
     UNSURE = auto()
     # Housekeeping, or a timer's ticks.
     CHORE = auto()
@@ -38,6 +39,8 @@ class Effort(Enum):
 
 @dataclass(frozen=True)
 class Account:
+    """What each busy thread's CPU time goes to, and whether that adds up to work."""
+
     # By thread id, for the family's threads that have used a CPU.
     efforts: Mapping[int, Effort]
     # WORK or UNSURE, or else CHORE if the family's CPU time is known not to be progress.
@@ -69,7 +72,7 @@ def account(case: Case) -> Account:
 
 
 def busy_threads(case: Case, process: Process) -> list[int]:
-    """Those whose stack memory is worth watching."""
+    """The ids of the threads that are busy enough for their stack memory to be worth watching."""
 
     def is_busy(thread: Thread) -> bool:
         rates = case.trail(thread).rates
@@ -84,7 +87,7 @@ def uses_cpu(case: Case, process: Process) -> bool:
 
 
 def shows_plain_work(case: Case) -> bool:
-    """Then no Python stack need be read to know it."""
+    """Whether a thread's stack memory changes so much that it is clearly working, so no Python stack need be read."""
     return any(
         thread.motion
         and thread.motion.changed >= PLENTY_OF_MOTION
@@ -96,7 +99,7 @@ def shows_plain_work(case: Case) -> bool:
 
 
 def need_registers(case: Case) -> list[Thread]:
-    """The threads for which nothing else is left to tell a spin from a tight computation."""
+    """The threads whose registers must be sampled, because nothing else tells their spin from a tight computation."""
     if not any(each.motion for each in case.scene.threads.values()):
         return []
     found = account(case)
@@ -106,7 +109,10 @@ def need_registers(case: Case) -> list[Thread]:
 
 
 def needs_native_frames(case: Case, process: Process) -> bool:
-    """Only they can tell a device wait from work that moves as little. They take a pause, so all else comes first."""
+    """Whether native frames are needed to tell a GPU or MPI wait from work that changes as little memory.
+
+    Reading them pauses the process, so every other sign is tried first.
+    """
     uses_mpi = case.is_rank or any(matches(each.library, catalogue.MPI_LIBRARIES) for each in process.threads)
     return bool(case.gpus or uses_mpi) and any(
         thread.motion
@@ -120,7 +126,7 @@ def needs_native_frames(case: Case, process: Process) -> bool:
 
 
 def device_wait(motion: Motion, outermost: int) -> str | None:
-    """The name of the outermost device wait among that many of the thread's outermost frames."""
+    """The name of the outermost device wait among the thread's ``outermost`` outer frames, if there is one."""
     functions = (frame.function.partition("(")[0] for frame in motion.frames[::-1][:outermost])
     return next((function for function in functions if matches(function, catalogue.DEVICE_WAITS)), None)
 
@@ -156,7 +162,8 @@ def _only_ticks(case: Case, thread: Thread) -> bool:
 def _busy_effort(case: Case, process: Process, thread: Thread, motion: Motion, is_alone: bool) -> Effort:
     rates, changes = case.trail(thread).rates, _changes(case, process, thread)
     gpu_works = any(activity(use) is not GpuActivity.IDLE for use in case.gpus)
-    # It keeps asking the kernel, as a loop around sched_yield does. What it counts or logs now and then is not work.
+    # A poller keeps making system calls, as a loop around sched_yield does. What it counts or logs now and then is not
+    # work.
     polls = is_alone and rates.faults < _FEW_FAULTS_PER_S and rates.kernel >= _POLLING_KERNEL_SHARE * rates.cpu > 0
     if changes is None:
         return Effort.WORK if motion.changed >= PLENTY_OF_MOTION else Effort.UNSURE
@@ -183,11 +190,14 @@ def _compiles(motion: Motion) -> bool:
 
 
 def _stays_in_runtime(motion: Motion) -> bool:
-    """A launch waits too once the queue is full, and a stripped program's waits have no names."""
+    """Whether the thread stays inside a GPU runtime, changing little memory and compiling nothing.
+
+    This finds waits that names miss: a launch waits too once the queue is full, and a stripped program has no names.
+    """
     in_runtime = any(matches(frame.file, catalogue.GPU_RUNTIMES) for frame in motion.frames[::-1][: motion.held])
     return in_runtime and motion.changed < PLENTY_OF_MOTION and not _compiles(motion)
 
 
 def _changes(case: Case, process: Process, thread: Thread) -> int | None:
-    """A thread that runs no Python has no variables to change."""
+    """The thread's ``Trail.changes``, or 0 if it runs no Python and so has no variables to change."""
     return case.trail(thread).changes if thread.tid in case.scene.stacks or process.stacks_failed else 0

@@ -31,7 +31,7 @@ _POLLING = (Kind.POLL_LOOP, Kind.RETRY_LOOP)
 
 
 def explain(seen: Situation, finding: Finding, ruling: Ruling) -> Finding:
-    """For a suspect that has lasted into a hang, ``ruling`` is still what made it a suspect."""
+    """Fill in the finding's text. If a suspect has become a hang, ``ruling`` is still what made it a suspect."""
     case, graph, chain, lead = seen.case, seen.graph, seen.chain, seen.lead
     say, kind, about = Phrases(case, graph), finding.kind, ruling.about
     clauses = [say.step(step) for step in chain.steps]
@@ -135,7 +135,7 @@ def _asides(seen: Situation, finding: Finding, about: Thread, say: Phrases) -> l
     elif ranks := collectives.differ(causes.family_stacks(case)):
         asides += [f"the ranks differ: {ranks}"] * (kind is not Kind.COLLECTIVE_MISMATCH)
     elif finding.level in (Level.HANG, Level.SUSPECT) and not finding.certain:
-        # A pool's task or another rank, to which no wait could be followed.
+        # Mention a child in the user's code, such as a pool's task or a rank, although no wait leads to it.
         children = (each for each in seen.threads if each.pid in case.family and each.pid != case.pid)
         in_own_code = (each for each in children if seen.graph.in_own_code(each) and each.wait.call is not Call.DEVICE)
         asides += of(sorted(in_own_code, key=lambda each: bool(collectives.waited_in(case, each.tid))))
@@ -145,7 +145,7 @@ def _asides(seen: Situation, finding: Finding, about: Thread, say: Phrases) -> l
 
 
 def _obstacle(seen: Situation, finding: Finding, ruling: Ruling, say: Phrases) -> list[str]:
-    """What keeps it from being called a hang at once."""
+    """Say what might still end the wait, and so keeps it from being called a hang at once."""
     about = ruling.about
     if finding.grade is not Grade.STIRRING:
         return []
@@ -163,7 +163,7 @@ def _obstacle(seen: Situation, finding: Finding, ruling: Ruling, say: Phrases) -
 
 
 def _remedy_for_cause(seen: Situation, finding: Finding, say: Phrases, fork: forks.Fork | None) -> str | None:
-    """Where more is known than the kind says."""
+    """A remedy drawn from a retry, a fork or a stranded task, which is more specific than the kind's own."""
     case, retry = seen.case, seen.case.clues.retry
     if finding.certain or finding.level not in (Level.HANG, Level.SUSPECT):
         return None

@@ -23,7 +23,7 @@ class Fork(NamedTuple):
 
 
 def from_threads(seen: Situation) -> Fork | None:
-    """A forked child that is stuck on nothing outside itself, and whose parent had threads that could matter."""
+    """Find a forked child that waits on nothing outside itself, and whose parent had threads that it may need."""
     processes, retry = seen.case.scene.processes, seen.case.clues.retry
     for thread in dict.fromkeys((seen.chain.end, *seen.threads)):
         process, stack = processes[thread.pid], seen.graph.stack(thread)
@@ -41,7 +41,7 @@ def from_threads(seen: Situation) -> Fork | None:
 
 
 def runs_a_task(stack: ThreadStack) -> bool:
-    """Anything but a pool's worker that is waiting for its next one."""
+    """Whether the stack is anything other than that of a pool's worker waiting for its next task."""
     frames = stack.frames_since_fork
     depth = next((index for index, frame in enumerate(frames) if frame.file in _POOL_LOOPS), None)
     if depth is None:
@@ -57,7 +57,10 @@ def _waits_inwardly(thread: Thread, stack: ThreadStack) -> bool:
 
 
 def _older_threads(seen: Situation, parent: Process, child: Process) -> list[Thread]:
-    """Ids are given out in order. The runner's threads, and those that only serve a pool, are of no use to a child."""
+    """The parent's threads that predate the child, apart from the runner's and a pool's, which a child never needs.
+
+    Ids are given out in order, so they break a tie between start times.
+    """
 
     def matters(thread: Thread) -> bool:
         stack = seen.graph.stack(thread)

@@ -17,7 +17,7 @@ _NEIGHBOURS_NAMED = 3
 class GpuActivity(Enum):
     # Nothing of this family's is running or being copied. Only this allows a hang verdict.
     IDLE = "idle"
-    # With this family's work, or with its stuck collective: the readings are the same.
+    # Busy with this family's work or with its stuck collective. The readings cannot tell which.
     BUSY = "busy"
     # Busy, but the load may be a neighbour's or another partition's.
     SHARED = "shared"
@@ -43,7 +43,10 @@ def may_be_own_work(use: GpuUse) -> bool:
 
 
 def at_idle_power(use: GpuUse) -> bool:
-    """It only chooses the words: light work draws as little, and some cards idle above this."""
+    """Whether the GPU reads full load but draws idle power, as it does for a spinning kernel.
+
+    This affects only the kind and the wording, because light work draws as little and some cards idle above the limit.
+    """
     gpu = use.gpu
     if gpu.busy_pct is None or gpu.busy_pct < _PINNED_FROM_PCT or not gpu.power_w:
         return False

@@ -82,7 +82,11 @@ class _Release:
 
 
 class AfterKills:
-    """The next worker's memory comes as the last one's goes, so what counts is the memory that nobody claims."""
+    """Warns if a GPU is faulty, or has not freed its memory, shortly after a kill.
+
+    It compares the memory that no process claims, because the next worker allocates while the last one's is being
+    freed.
+    """
 
     def __init__(self) -> None:
         # By the worker's pid and the GPU's index.

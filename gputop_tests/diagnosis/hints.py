@@ -1,4 +1,4 @@
-"""Advice for waits that libraries are known for, by the frames of a thread that the test waits for."""
+"""Advice for libraries' well-known hangs, recognised by the stack of a thread that the test waits for."""
 
 from __future__ import annotations
 

@@ -12,7 +12,11 @@ from gputop_tests.model.ranks import Rank
 
 
 def combine(ranks: Sequence[Rank], findings: Mapping[int, Finding], speaker: int, size: int) -> Finding:
-    """``findings`` has a hang or a suspect for each living rank here. ``speaker`` is in the stuck test."""
+    """Merge the ranks' findings into one for the job.
+
+    ``findings`` has a hang or a suspect for each living rank on this machine. ``speaker`` is the rank on which the
+    verdict is raised, which is still in the stuck test. ``size`` counts the ranks on all machines.
+    """
     culprit, own = culprits.find(ranks), findings[speaker]
     waiting = {each.rank for each in ranks if each.call and not each.fate}
     # MPI spins while it waits. With every rank in one call, that could also be a long transfer.

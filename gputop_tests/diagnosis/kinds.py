@@ -9,7 +9,7 @@ _BUSY_GPU = "This is how a collective that some rank never joined looks, and a k
 
 
 class Kind(str, Enum):
-    # A few words for a table row. Without any, the wait's own name serves.
+    # A few words for a table row. If it is empty, the name of the wait is shown.
     label: str
     remedy: str | None
 

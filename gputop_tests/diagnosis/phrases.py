@@ -182,18 +182,18 @@ class Phrases:
         return "GIL wait" if chain.steps and chain.steps[0].for_gil else chain.awaited[0].wait.call.value
 
     def _program(self, pid: int) -> str:
-        """Where there is no test to name, the command is what tells which step is stuck."""
+        """The process's name, or with no test to name, the start of its command, which tells which step is stuck."""
         process = self._case.scene.processes[pid]
         return process.name if self._case.test else process.step or process.name
 
     def _at(self, thread: Thread) -> str:
-        """Another program's files are not ours to put in a public log."""
+        """Like " at test_io.py:5". Empty for other programs, whose paths are not ours to put in a public log."""
         place = self.place(thread)
         known = thread.pid in self._case.family and (self._graph.in_own_code(thread) or thread is self._graph.lead)
         return f" at {location(place)}" if known and place else ""
 
     def _runs_loop(self, thread: Thread) -> bool:
-        """A coroutine that blocks the loop is on the thread's stack, like any function."""
+        """Whether the thread is in asyncio's own code, and not in a coroutine of the user's that blocks the loop."""
         stack = self._graph.stack(thread)
         inner = [each.file for each in takewhile(lambda each: not each.own, stack.frames if stack else ())]
         return any(file.startswith("asyncio/") for file in inner)
@@ -206,7 +206,7 @@ class Phrases:
         return thread.wait.call is Call.EVENT_LOOP and thread.pid != self._case.pid and listens and accepted
 
     def _own_line(self, thread: Thread) -> str:
-        """A native call has no frame to name it, but the user's line does."""
+        """Quote the user's innermost line, which names a native call that has no Python frame of its own."""
         stack = self._graph.stack(thread)
         line = stack.frames[0] if stack and stack.frames and thread.pid in self._case.family else None
         return f', on the line "{shorten(line.source, 80)}"' if line and line.own and line.source else ""
@@ -231,7 +231,7 @@ class Phrases:
             return " that keeps timing out and being made again"
         if thread.wait.timed is False and thread.wait.call in (Call.FUTEX, Call.POLL):
             return " with no timeout"
-        # It is still stuck after all that time, so a wait this short has been made again, or is about to be.
+        # The test has been stuck for longer than this timeout, so the wait has been repeated, or is about to be.
         is_short = (trail.expires_s or math.inf) - self._case.scene.at_s < self._case.hang_after_s <= self._case.quiet_s
         return " with a short timeout" if is_short else self._time_left(thread, " that times out within {}")
 

@@ -15,7 +15,7 @@ SHORTEST_USUAL_BUDGET_S = 10.0
 def budget_s(
     settings: Settings, marked_s: float | None, exempt: bool, usual_s: float | None, shared_setup_s: float = 0.0
 ) -> float | None:
-    """How long a test may run. Its marker beats the options."""
+    """How long a test may run, or None for no limit. Its marker overrides the options."""
     if exempt or marked_s is not None:
         return marked_s
     budgets = [settings.test_timeout]
@@ -26,13 +26,13 @@ def budget_s(
 
 
 def patience_s(settings: Settings, marked_hang_after_s: float | None, marked_s: float | None) -> float:
-    """A marker beats the options, and the patience is never shorter than the time to a first verdict."""
+    """The quiet time that a suspect is allowed. A marker overrides the options; it is never less than --hang-after."""
     hang_after_s = marked_hang_after_s or settings.hang_after
     return max(hang_after_s, marked_s or settings.patience or PATIENCE_FACTOR * hang_after_s)
 
 
 def ends(settings: Settings, level: Level, is_out_of_patience: bool) -> bool:
-    """Whether a look that confirms such a verdict is followed by a kill."""
+    """Whether the settings call for a kill once a verdict of this level has been confirmed."""
     return (level is Level.HANG and settings.on_hang == "kill") or (
         is_out_of_patience and settings.on_suspect == "kill"
     )
@@ -49,7 +49,10 @@ def next_step(settings: Settings, finding: Finding) -> str | None:
 
 
 def may_pause(case: Case, process: Process) -> bool:
-    """For a process that may be healthy. Catalogued threads and Python's event loops try again after EINTR."""
+    """Whether a pause is harmless to a process that may be healthy.
+
+    A pause makes some calls fail with EINTR. Catalogued background threads and Python's event loops retry those.
+    """
 
     def minds(thread: Thread) -> bool:
         is_python_loop = thread.wait.call is Call.EVENT_LOOP and thread.inner_library == INTERPRETER
@@ -59,6 +62,6 @@ def may_pause(case: Case, process: Process) -> bool:
 
 
 def can_be_paused(process: Process) -> bool:
-    """A tool would block on it otherwise, or fight another for it."""
+    """Whether a tool can attach. It would block on an uninterruptible thread, or clash with whoever has stopped one."""
     held = (Call.STOPPED, Call.SUSPENDED, Call.DEBUGGER)
     return not any(thread.uninterruptible or thread.wait.call in held for thread in process.threads)

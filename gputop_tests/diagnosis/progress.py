@@ -9,17 +9,17 @@ from gputop_tests.model.gpus import GpuUse
 from gputop_tests.model.processes import Usage
 
 CPU_SHARE = 0.05
-# Data in blocks counts from a trickle up; data in pieces the size of log lines only in bulk.
+# Data that moves in blocks is progress even at a low rate. Pieces the size of log lines count only in bulk.
 BLOCK_BYTES, BLOCK_BYTES_PER_S, BULK_BYTES_PER_S = 1024, 2048, 65536
-# Less than this at a time is a state file, such as Ray writes every ten seconds.
+# Less data than this in one window may be just a state file, such as Ray writes every ten seconds.
 LEAST_BYTES = 16384
 MAX_WINDOW_S = 5.0
-# From one tick to the next. A spin allocates nothing.
+# A busy family whose memory changes by this much between two ticks is working, since a spin allocates nothing.
 MEMORY_CHANGE_BYTES = 1 << 20
 
 
 class Meter:
-    """Rates are taken over a window, so that one short burst from a timer is not work."""
+    """Tracks when processes last computed or moved data. It averages over a window, so a timer's burst is not work."""
 
     def __init__(self, now_s: float) -> None:
         self.computed_at = now_s
@@ -53,7 +53,7 @@ class Meter:
                 self._data.clear()
 
     def add_outsiders(self, now_s: float, usage: Usage, gpus: tuple[GpuUse, ...], hang_after_s: float) -> None:
-        """Processes beyond the run are never paused, so their CPU time and their GPUs' load are taken on trust."""
+        """Add the usage of processes outside the run. They are never paused, so any CPU or GPU load is trusted."""
         self.add(now_s, usage, 0, hang_after_s)
         if any(activity(use) is GpuActivity.BUSY for use in gpus):
             self.computed_at = now_s

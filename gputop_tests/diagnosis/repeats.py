@@ -37,10 +37,10 @@ def weight(line: str) -> int:
 
 
 class RepeatingOutput:
-    """One worker's output. It reads no clock, and its memory is bounded."""
+    """Detects when one worker's output only repeats itself. It reads no clock, and its memory is bounded."""
 
     def __init__(self) -> None:
-        # Oldest first.
+        # The shapes of recent lines, as an ordered set with the oldest first.
         self._shapes: dict[str, None] = {}
         self._unfinished = ""
         self._new_at_s = 0.0

@@ -40,7 +40,7 @@ def matches(text: str, patterns: tuple[str, ...]) -> bool:
 
 
 def pattern_for(thread: Thread, stack: ThreadStack | None, process_name: str) -> str | None:
-    """What to give --housekeeping for this thread. A thread that was not named has its process's name."""
+    """A --housekeeping pattern that matches this thread, if there is one. An unnamed thread has its process's name."""
     if stack and stack.name and thread.tid != thread.pid:
         return re.sub(r"\d+", "*", re.sub(r"[\[\]?*]", "?", stack.name))
     if stack:
@@ -77,7 +77,7 @@ def _runs_callback(thread: Thread) -> bool:
 
 
 def is_runners(case: Case, thread: Thread, stack: ThreadStack | None) -> bool:
-    """It carries the runner's messages, or enforces its timeout."""
+    """Whether the thread belongs to the test runner: it carries the runner's messages, or enforces its timeout."""
     if thread.pid != case.pid:
         return False
     if any(not case.harness.isdisjoint(awaited.pids) for awaited in thread.wait.awaited):

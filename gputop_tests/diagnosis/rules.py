@@ -33,7 +33,7 @@ _PARTIAL_LOAD = range(5, 95)
 
 class Ruling(NamedTuple):
     kind: Kind
-    # The thread that it turns on.
+    # The thread that made the rule apply.
     about: Thread
 
 
@@ -73,7 +73,10 @@ def reaches_a_new_wait(seen: Situation) -> Ruling | None:
 
 
 def receives_data(seen: Situation) -> Ruling | None:
-    """However little. Elsewhere than in a test's own process, what comes down a pipe is somebody's log."""
+    """The test receives data, however little.
+
+    A pipe or local socket counts only in the test's own process, because elsewhere it usually carries a log.
+    """
     case = seen.case
     for thread in (each for each in seen.chain.awaited if each.pid in case.family):
         takes_it = thread.pid == case.pid and case.test and seen.graph.role(thread) is not Role.COLLECTS_OUTPUT
@@ -83,7 +86,10 @@ def receives_data(seen: Situation) -> Ruling | None:
 
 
 def is_handed_data(seen: Situation) -> Ruling | None:
-    """By a library's thread, as with gRPC. Keep-alives show one of these signs, and a stream two or all three."""
+    """A library's thread receives data and hands it to the test, as with gRPC.
+
+    Keep-alives show only one of the three signs, and a real stream shows two or more.
+    """
     case, lead = seen.case, seen.lead
     connections = {each.inode for each in case.scene.processes[case.pid].connections}
     if any(each.inode in connections for each in lead.wait.awaited):
@@ -93,7 +99,7 @@ def is_handed_data(seen: Situation) -> Ruling | None:
 
 
 def gets_results_from_its_gpu(seen: Situation) -> Ruling | None:
-    """For threads that sleep while they wait. effort.py knows those that spin."""
+    """A thread keeps returning from blocking waits while its GPU works. effort.py covers the waits that spin."""
     case = seen.case
     working = [use.gpu for use in case.gpus if may_be_own_work(use)]
     if not working:
@@ -122,7 +128,7 @@ def nobody_reads_the_output(seen: Situation) -> Ruling | None:
 
 
 def waits_for_another_worker(seen: Situation) -> Ruling | None:
-    """That worker gets the verdict. Ending it lets this one pass."""
+    """The test waits for another worker. That one gets the verdict, since ending it lets this one go on."""
     comes_back = seen.chain.is_cycle and seen.chain.end is seen.lead
     waits = any(each.pid in seen.case.colleagues for each in seen.chain.awaited)
     return _if(waits and not comes_back, Kind.WAITS_FOR_WORKER, seen)
@@ -157,7 +163,10 @@ def gpu_has_only_just_stopped(seen: Situation) -> Ruling | None:
 
 
 def nothing_can_end_the_wait(seen: Situation) -> Ruling | None:
-    """A cycle, a dead owner or a stopped process. A timer may yet signal another process, and so break that."""
+    """The chain ends in a cycle, a dead owner or a stopped process.
+
+    If the chain leaves the worker's process, a pending timer spoils the proof, since it may yet signal another process.
+    """
     chain, wait = seen.chain, seen.chain.end.wait
     dead_owner = wait.timed is False and len(wait.awaited) == 1 and wait.awaited[0].dead
     if not (chain.is_closed and (chain.is_cycle or dead_owner or wait.call is Call.STOPPED)):
@@ -183,7 +192,7 @@ def spins(seen: Situation) -> Ruling | None:
 
 
 def repeats_itself(seen: Situation) -> Ruling | None:
-    """Each of its sleeps may be new, and longer than the last, but what it prints between them is not."""
+    """The test sleeps between retries and keeps printing the same lines. With back-off, each sleep may look new."""
     sleepers = (each for each in seen.chain.awaited if seen.case.repeated_line and each.wait.call is Call.SLEEP)
     return _first(Kind.RETRY_LOOP, (each for each in sleepers if seen.case.trail(each).moves))
 
@@ -212,7 +221,7 @@ def waits_on_a_terminal(seen: Situation) -> Ruling | None:
 
 
 def a_wait_cannot_be_read(seen: Situation) -> Ruling | None:
-    """Whatever is behind it may be any of the above."""
+    """A wait's timeout or other end cannot be read, so any of the rules above might apply to it."""
 
     def is_unread(thread: Thread) -> bool:
         wait = thread.wait
@@ -231,7 +240,7 @@ def a_peer_works(seen: Situation) -> Ruling | None:
     return _if(seen.case.bystander_works, Kind.BUSY_PEER, seen)
 
 
-# Stirring
+# Stirring: the test is blocked, but something might still wake it
 
 
 def a_library_renews_the_wait(seen: Situation) -> Ruling | None:
@@ -253,7 +262,10 @@ def a_thread_has_just_moved(seen: Situation) -> Ruling | None:
 
 
 def a_door_is_open(seen: Situation) -> Ruling | None:
-    """A process that is not there yet may end the wait. A child that has not reached its exec is no place to meet."""
+    """A thread waits on a "door", such as a listener or a FIFO, through which a new process could end the wait.
+
+    A FIFO that a child opens before its exec, while the test is still spawning it, does not count.
+    """
     is_spawning = seen.lead.uninterruptible and seen.lead.wait.call is Call.CHILD
     threads = (each for each in seen.threads if seen.graph.role(each) is not Role.TRANSPORT)
     for thread in threads:
@@ -264,7 +276,10 @@ def a_door_is_open(seen: Situation) -> Ruling | None:
 
 
 def expects_a_signal(seen: Situation, children_only: bool = False) -> Ruling | None:
-    """When an alarm is due cannot be seen. A Python handler cannot run while its thread is in a library's wait."""
+    """A signal might end the wait, and when an alarm is due cannot be seen.
+
+    A Python handler does not count while the test's thread is in a native library's wait, where it cannot run.
+    """
     case, lead = seen.case, seen.lead
     handled = set(case.scene.processes[case.pid].handled_signals) - ({"SIGALRM"} if case.runner_has_alarm else set())
     stack = seen.graph.stack(lead)
@@ -279,7 +294,7 @@ def expects_a_signal(seen: Situation, children_only: bool = False) -> Ruling | N
     return _first(Kind.ALARM, (each for each in seen.chain.awaited if case.scene.processes[each.pid].may_have_timer))
 
 
-# Frozen
+# Frozen: the test is blocked, and nothing is seen that could wake it
 
 
 def is_blocked(seen: Situation) -> Ruling:
@@ -291,7 +306,7 @@ def _waits_on(thread: Thread, thing: Thing) -> bool:
 
 
 def _is_client(thread: Thread) -> bool:
-    """A server receives its health checks whatever has become of the test's request."""
+    """Whether the thread has no listener. A server gets health checks whatever has become of the test's request."""
     return not _waits_on(thread, Thing.LISTENER)
 
 

@@ -1,4 +1,4 @@
-"""A case with what the rules all ask of it worked out: who waits for whom, and what each thread is up to."""
+"""A case, plus what every rule needs to know about it: who waits for whom, and what each thread is doing."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Situation:
         return self.now_s in self.case.trail(thread).woken_at
 
     def has_timer(self, thread: Thread) -> bool:
-        """It is in a timed wait that it has not made before, and that ends before the patience does."""
+        """Whether the thread is in a timed wait that it has not made before, and that ends before the patience does."""
         case, trail = self.case, self.case.trail(thread)
         if trail.looping or not thread.wait.timed or self.graph.gil_holder(thread) or self._only_beats(thread):
             return False
@@ -42,7 +42,7 @@ class Situation:
         return trail.expires_s - self.now_s + case.quiet_s <= case.patience_s
 
     def wakes(self, thread: Thread) -> bool:
-        """It keeps running, for a reason that is not known to be harmless."""
+        """Whether the thread keeps running or waking, for a reason that is not known to be harmless."""
         case, trail = self.case, self.case.trail(thread)
         if thread.wait.call is Call.DEVICE or self.graph.gil_holder(thread) or self._only_beats(thread):
             return False
@@ -54,20 +54,20 @@ class Situation:
         return len(trail.woken_at) > 1 and self.now_s - trail.woken_at[-1] < case.hang_after_s
 
     def just_moved(self, thread: Thread) -> bool:
-        """Once, as far as has been seen, so it may be the start of anything."""
+        """Whether an uncatalogued thread has moved lately. Even a single move may be the start of something."""
         trail = self.case.trail(thread)
         is_known = thread.wait.call is Call.DEVICE or self.graph.role(thread) or self.graph.gil_holder(thread)
         recent = trail.moves > 0 and self.now_s - trail.still_since_s < self.case.hang_after_s / 2
         return recent and not is_known and not self._only_beats(thread)
 
     def _only_beats(self, thread: Thread) -> bool:
-        """The test's own sleeps are a poll, whatever its loop holds."""
+        """Whether the thread's loop only sleeps and logs. A sleep in the test's own thread is always a poll."""
         stack = self.graph.stack(thread)
         return stack is not None and stack.only_beats and not (thread is self.lead and thread.wait.call is Call.SLEEP)
 
 
 def _with_device_waits(case: Case, account: effort.Account) -> Case:
-    """A thread that spins in a device wait counts as blocked in it."""
+    """The case, with each thread that spins in a device wait marked as blocked in it."""
     waiting = {tid for tid, each in account.efforts.items() if each is Effort.DEVICE_WAIT}
     processes = dict(case.scene.processes)
     for pid in {case.scene.threads[tid].pid for tid in waiting}:

@@ -45,7 +45,7 @@ def under_python(native: ThreadStack, python: ThreadStack) -> ThreadStack:
 def group(
     stacks: Iterable[ThreadStack], owners: Mapping[int, str], waits: Mapping[int, str], lead: int | None
 ) -> tuple[StackGroup, ...]:
-    """The test's thread comes first, then the user's own code, and within each the odd one out."""
+    """Group identical stacks. The test's thread comes first, then ranks, then the user's code; rarer stacks lead."""
     same: dict[tuple[tuple[Frame, ...], str], list[ThreadStack]] = defaultdict(list)
     for stack in stacks:
         same[fold(stack.frames), waits.get(stack.tid or 0, "")].append(stack)

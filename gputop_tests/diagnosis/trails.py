@@ -18,7 +18,7 @@ _MAX_PLACES = 256
 
 @dataclass(frozen=True, slots=True)
 class Rates:
-    """Each is per second."""
+    """A thread's counters, each as a rate per second."""
 
     cpu: float = 0.0
     kernel: float = 0.0
@@ -30,11 +30,13 @@ class Rates:
 
 @dataclass(frozen=True, slots=True)
 class Trail:
+    """What one thread has done over the scenes since it was first seen, or since its family last worked."""
+
     first_seen_s: float
     still_since_s: float
     # When the present wait times out, at the latest.
     expires_s: float | None = None
-    # The soonest that it can.
+    # When the present wait times out, at the earliest.
     earliest_s: float | None = None
     # Its present wait is one that it has made before.
     looping: bool = False
@@ -47,7 +49,7 @@ class Trail:
     # Since the last scene, data has come on a TCP connection that it waits on, or on a pipe or local socket.
     received: bool = False
     read: bool = False
-    # At how many readings in a row its Python variables had changed. None until there have been two.
+    # For how many readings in a row its Python variables have changed. None until there are two to compare.
     changes: int | None = None
     rates: Rates = Rates()
 
@@ -71,14 +73,14 @@ class _Places:
 
     sites: frozenset[Hashable] = frozenset()
     lines: frozenset[Hashable] = frozenset()
-    # What it would be known by if it were replaced, as a timer that is set again in a new thread is.
+    # A key by which to recognise the thread's replacement, as when a timer is set again in a new thread.
     role: Hashable = None
     state: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    """What it takes to work out the next scene's trails."""
+    """What is kept from earlier scenes to work out the next scene's trails."""
 
     # Oldest first.
     scenes: tuple[Scene, ...] = ()
@@ -91,7 +93,7 @@ class Memory:
         return self.scenes[-1] if self.scenes else Scene(0.0)
 
     def after_work(self) -> Memory:
-        """A wait that follows real work is a new one, wherever it is made."""
+        """Forget where the threads have been, because a wait that follows real work is new wherever it is made."""
         now_s, threads = self.scene.at_s, self.trails.threads
         fresh = {tid: Trail(now_s, now_s, each.expires_s, changes=each.changes) for tid, each in threads.items()}
         places = {tid: _Places(state=each.state) for tid, each in self.places.items()}
@@ -99,7 +101,7 @@ class Memory:
 
 
 def extend(memory: Memory, scene: Scene, family: frozenset[int], window_s: float) -> Memory:
-    """Rates are taken over at least ``window_s`` where the scenes go back that far."""
+    """Add a scene and update the trails. Rates cover at least ``window_s``, if the scenes go back that far."""
     old_enough = sum(scene.at_s - each.at_s >= window_s for each in memory.scenes)
     scenes = (*memory.scenes[max(0, old_enough - 1) :], scene)
     base, before = scenes[0], memory.scene
@@ -130,7 +132,7 @@ def extend(memory: Memory, scene: Scene, family: frozenset[int], window_s: float
 
 
 def is_brief(thread: Thread, now_s: float) -> bool:
-    """Running, or in a wait as short as those that a thread makes while it queues for the GIL."""
+    """Whether the thread is running, or in a wait as short as those that it makes while it queues for the GIL."""
     wait = thread.wait
     queueing = wait.call is Call.FUTEX and wait.expires_s is not None and wait.expires_s - now_s < _GIL_WAIT_S
     return wait.call is Call.RUNNING or queueing
@@ -167,7 +169,7 @@ def _continue(
         still_since_s=now_s,
         moves=trail.moves + 1,
         expires_s=wait.expires_s,
-        # It began after the last scene.
+        # The wait began after the last scene, which bounds how soon it can time out.
         earliest_s=None if wait.expires_s is None else wait.expires_s - (now_s - then_s),
         looping=((brief and trail.looping) or not new_place) and not unproven,
         woken_at=(*trail.woken_at[-1:], now_s) if woken else trail.woken_at,
@@ -217,7 +219,7 @@ def _rates(base: Scene, scene: Scene, thread: Thread) -> Rates:
     was = base.threads.get(thread.tid) or Thread(thread.pid, thread.tid, "", thread.wait)
     if not span_s or was is thread:
         return Rates()
-    # Time in line is only counted once the thread gets its turn.
+    # The kernel counts time spent waiting for a CPU only once the thread gets one.
     still_in_line = was.wait.call is thread.wait.call is Call.RUNNING and was.runs == thread.runs
     return Rates(
         (thread.cpu_s - was.cpu_s) / span_s,
@@ -238,7 +240,7 @@ def _ended_cpu_s(base: Scene, scene: Scene, family: frozenset[int]) -> float:
 
 
 def _traffic(before: Process | None, process: Process) -> dict[int, Traffic]:
-    """What each connection that was open both times has moved in between."""
+    """What each connection that was open in both scenes has moved between them."""
     earlier = {each.inode: each for each in before.connections} if before else {}
     return {
         each.inode: replace(

@@ -24,7 +24,7 @@ _LEVELS = {
 
 
 def diagnose(case: Case, account: Account | None = None) -> Finding:
-    """``account`` is the case's own, if the caller has worked it out already."""
+    """Judge a case. Pass ``account`` if ``effort.account(case)`` has been worked out already."""
     if case.pid not in case.scene.processes:
         return Finding(Grade.TOO_EARLY, Level.WAITING, Kind.UNSEEN)
     seen = Situation(case, account)
@@ -46,7 +46,11 @@ def diagnose(case: Case, account: Account | None = None) -> Finding:
 
 
 def _works_for_the_test(seen: Situation, thread: Thread) -> bool:
-    """It is in one wait for an answer, or is the I/O thread of the library in which the test waits, as with ZeroMQ."""
+    """Whether a background thread waits on the test's behalf.
+
+    A Python thread does if it is not looping. A native one does if it is a transport, or belongs to the library in
+    which the test waits, as ZeroMQ's I/O thread does.
+    """
     if seen.graph.stack(thread):
         return not seen.case.trail(thread).looping
     shares_library = thread.library == seen.lead.inner_library and thread.library not in ("", INTERPRETER)

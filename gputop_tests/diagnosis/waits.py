@@ -56,6 +56,7 @@ class WaitGraph:
 
     @property
     def lead(self) -> Thread | None:
+        """The thread that runs the test, where every chain starts."""
         return self._speaker(self._case.pid)
 
     def stack(self, thread: Thread) -> ThreadStack | None:
@@ -144,7 +145,7 @@ class WaitGraph:
         ]
 
     def _ends(self, waiter: Thread) -> Iterator[tuple[Awaited | None, object, Iterable[Thread]]]:
-        """Each thing that it waits on, an object that stands for who is at the other end, and those threads."""
+        """Yield each thing that the thread waits on, a key for who is at its other end, and the threads there."""
         if holder := self.gil_holder(waiter):
             yield None, holder, [holder]
             return
@@ -158,7 +159,7 @@ class WaitGraph:
             yield None, helpers, helpers
 
     def _helpers(self, waiter: Thread) -> list[Thread]:
-        """Python's locks record no owner, so the threads that may be working for this one are told by their stacks."""
+        """The threads that may be working for this one. Python's locks record no owner, so stacks are used to guess."""
         delegates = self._delegates(waiter)
         if waiter is not self._speaker(waiter.pid) and not delegates and not self._processes[waiter.pid].stacks_failed:
             return []
@@ -180,7 +181,10 @@ class WaitGraph:
         return [each for each, stack in stacks if is_any or _works_for_others(each, stack)]
 
     def _may_be_the_real_waiter(self, thread: Thread) -> bool:
-        """Go and its like park the main thread and wait in another. A ticking futex is only a runtime's timer."""
+        """Whether a native thread may be waiting on its process's behalf, as in Go, which parks its main thread.
+
+        A futex wait that only keeps timing out is a runtime's timer, and does not count.
+        """
         wait = thread.wait
         sleeps = wait.call is Call.SLEEP or (wait.call is Call.EVENT_LOOP and bool(wait.timed))
         talks = any(set(each.pids) - {thread.pid} or (each.hidden and each.thing in _TALK) for each in wait.awaited)
@@ -197,7 +201,7 @@ class WaitGraph:
         return waits_on_pool or to_itself or not names.isdisjoint(_JOINS)
 
     def _promise(self, step: Step, visited: set[int]) -> tuple[bool, ...]:
-        """Of several threads, the one blocked for good in the user's own code is the likeliest cause."""
+        """A sort key for steps. A thread that is blocked for good in the user's own code is the likeliest cause."""
         target = step.target
         fresh, broken = target.tid not in visited, target.wait.call is Call.STOPPED
         native = self.stack(target) is None and target.wait.call is not Call.UNKNOWN

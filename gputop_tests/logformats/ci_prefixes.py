@@ -31,7 +31,7 @@ _LABEL = re.compile(r"\[(?!gw\d)[A-Za-z][\w.=/-]{0,60}\] |[\w.-]{1,60}[-_]\d+ +\
 
 # The line's number, its time in seconds if it has one, and its text.
 Line = tuple[int, float | None, str]
-# Unlike None, it breaks the chain of times even on a blank line: no gap to or from it is a silence.
+# A time that, unlike None, breaks the sequence even on a blank line: no gap before or after it counts as silence.
 NO_TIME = math.nan
 
 
@@ -41,7 +41,7 @@ class Prefixes:
         self._job: str | None = None
         self._clock_s = 0.0
         self._midnights = 0
-        # Kept back, in case the next line continues it.
+        # The last line is kept back, in case the next one continues it.
         self._held: list[Line] = []
 
     def strip(self, block: list[str]) -> list[Line]:

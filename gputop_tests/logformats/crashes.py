@@ -94,7 +94,7 @@ _SIGNALS = {
 
 
 def find(line: str, *tables: Signs) -> int | None:
-    """Where the line shows one of these signs."""
+    """The position at which the line shows one of these signs, or None."""
     for signs in tables:
         for cue, pattern in signs.items():
             if (at := line.find(cue)) >= 0 and re.search(pattern, line[max(at - _NEAR, 0) : at + _NEAR]):
@@ -109,6 +109,6 @@ def fatal_report(output: str) -> str:
 
 
 def signal_in(output: str) -> int | None:
-    """From faulthandler's report, for a worker whose exit status only its parent saw."""
+    """The fatal signal that faulthandler's report names, for a worker whose exit status only its parent saw."""
     found = _FATAL.findall(output)
     return _SIGNALS.get(found[-1].strip()) if found else None

@@ -14,13 +14,13 @@ _FRAME = re.compile(r'\s*File "(.{1,4096}?)", line (\d{1,9})(,?) in (\S{1,500})'
 class ThreadLine(NamedTuple):
     # Empty where the dump gives none.
     address: str
-    # It is the thread that crashed, or that took the signal.
+    # This thread crashed, or took the signal.
     is_current: bool
 
 
 class FrameLine(NamedTuple):
     frame: Frame
-    # As in a traceback, which is how pytest-timeout prints a stack. faulthandler starts with the innermost frame.
+    # True for the traceback format, which pytest-timeout uses. faulthandler starts with the innermost frame.
     outermost_first: bool
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-# Not tied to the start of the line, where a case may have left output of its own.
+# The mark may be anywhere in the line, because a case may have left output of its own before it.
 _MARK = re.compile(r"\[ {1,7}(RUN|OK|FAILED|SKIPPED) {1,6}\] ([\w/]{1,500}\.[\w/]{1,500})")
 _MILLISECONDS = re.compile(r"\((\d{1,12}) ms\)\s*$")
 _OUTCOMES = {"RUN": None, "OK": "passed", "FAILED": "failed", "SKIPPED": "skipped"}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 MAX_NAME = 300
 
 _ROW = re.compile(r" \((\d{1,6})\) *[|\u2502] *(?:(started|failed|crashed) at |(\d{1,9}\.\d{1,9}) *[|\u2502])")
-# The master writes this and its newline apart, just as it goes on to print other things.
+# The master writes this message and its newline separately, so other output can follow on the same line.
 _AFTER_A_DEATH = re.compile(r"^Worker \d+ terminated\.")
 _RELAYED = re.compile(r"\s*From worker (\d{1,6}):\s?")
 

@@ -1,1 +1,1 @@
-"""Observations, events and state. Imports nothing else of ours."""
+"""Observations, events and state. This package imports no other part of gputop-tests."""

@@ -1,4 +1,4 @@
-"""What explains a wait and does not show in it: who has died, what the coroutines await, and what a loop retries."""
+"""Clues to why a test waits: what has died, what its coroutines await, and what its loop retries."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ class Death:
     pid: int = 0
     # A child's exit code, or minus its signal.
     code: int = 0
-    # Its parent has not asked what became of it.
+    # The child is a zombie: its parent has not collected its exit status.
     unreaped: bool = False
-    # It belongs to the time before this test.
+    # The death dates from before this test began.
     earlier: bool = False
-    # Nothing sets it apart from the many helper programs that fail as a matter of course.
+    # The child failed in an ordinary way and was reaped, as many helper programs are in a healthy test.
     routine: bool = False
 
 
@@ -44,7 +44,7 @@ class Task:
     # The names of the tasks that it awaits directly.
     awaits: tuple[str, ...] = ()
     loop_runs: bool = True
-    # Its loop was started for it.
+    # The event loop was started to run this task.
     is_main: bool = False
 
     @property
@@ -56,7 +56,7 @@ class Attempt(Enum):
     """What a loop tries over and over, the most telling first."""
 
     TAKE_LOCK = "take lock"
-    # Where the lock is the file's or folder's being there.
+    # The lock is held for as long as a file or folder exists, and the loop waits for that to go.
     OUTLAST_LOCK = "outlast lock"
     CONNECT = "connect"
     FIND_FILE = "find file"
@@ -71,15 +71,17 @@ class Holder:
 
 @dataclass(frozen=True, slots=True)
 class Retry:
+    """The lock, address or file that a polling thread keeps trying."""
+
     tid: int
     attempt: Attempt
     # A path or an address.
     name: str
     # The live processes that hold the lock.
     holders: tuple[Holder, ...] = ()
-    # The process whose id is written in the lock, if there is none such now.
+    # The pid that is written in the lock file, if that process no longer exists.
     dead_owner: int = 0
-    # It is proven that nothing listens there.
+    # Nothing listens at the address, according to this machine's socket tables.
     refused: bool = False
 
 

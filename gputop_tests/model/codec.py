@@ -32,7 +32,7 @@ def to_plain(value: Any) -> dict[str, Any]:
 
 
 def without_defaults(value: Any) -> Any:
-    """Observations as plain data, which ``from_plain`` reads back. Most of their fields hold the default."""
+    """Turn observations into plain data for ``from_plain``, leaving out the many fields that hold their default."""
     if dataclasses.is_dataclass(value):
         fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
         return {field.name: without_defaults(each) for field, each in fields if each != field.default}
@@ -58,7 +58,7 @@ def encode(event: Event) -> bytes:
 
 
 def _cut(value: Any, most: int) -> Any:
-    """With the ends of long lists and texts dropped, since a reader would skip the whole line."""
+    """Truncate long lists, dicts and strings, because a reader skips a line that is too long."""
     if isinstance(value, dict):
         return {key: _cut(each, most) for key, each in list(value.items())[: max(most, 64)]}
     if isinstance(value, list):
@@ -79,7 +79,7 @@ def decode(line: bytes | str) -> Event | None:
 
 
 def loads(line: bytes | str) -> Any:
-    """json.loads spends as long on encodings and white space as on a short line."""
+    """A faster ``json.loads`` for short lines, where checking the encoding and white space takes half the time."""
     if isinstance(line, bytes) and line[:1] in b"[{":
         text = line.decode(errors="surrogatepass")
         value, end = _scan(text)

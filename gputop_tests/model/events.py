@@ -41,7 +41,7 @@ class RunStart(Event):
     mode: str = "run"
     hang_after_s: float = 60.0
     on_hang: str = "dump"
-    # Null in recordings from before there was one.
+    # Null in recordings made before --patience existed.
     patience_s: float | None = None
     on_suspect: str = "dump"
     readonly: bool = False
@@ -64,7 +64,7 @@ class WorkerStart(Event):
     worker: str
     pid: int
     runner: str = ""
-    # It hands out tests and runs none, like xdist's controller.
+    # The worker hands out tests and runs none, like xdist's controller.
     coordinator: bool = False
     # What follows from killing it, in a sentence.
     on_kill: str = ""
@@ -123,7 +123,7 @@ class Verdict(Event):
     # The innermost line of the user's own code.
     place: Frame | None = None
     stacks: tuple[StackGroup, ...] = ()
-    # In a job, one verdict stands for all of these.
+    # The ranks of a distributed job, which share this one verdict.
     ranks: tuple[Rank, ...] = ()
 
 
@@ -244,7 +244,7 @@ class WorkerSample:
     quiet_s: float = 0.0
     # The quiet time at which this worker is judged; null when a marker exempts its test.
     hang_after_s: float | None = None
-    # Of one core, for the whole family.
+    # The share of one core that the worker and its descendants use.
     cpu_pct: float = 0.0
     rss_bytes: int = 0
     gpus: tuple[int, ...] = ()

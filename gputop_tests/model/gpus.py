@@ -31,7 +31,7 @@ class Gpu:
 
 
 class GpuUse(NamedTuple):
-    """One GPU as seen from one family of processes."""
+    """One GPU as seen from one family, which is a worker and its descendants."""
 
     gpu: Gpu
     held_bytes: int | None = None
@@ -49,5 +49,6 @@ class GpuUse(NamedTuple):
     own_copying: bool = False
 
 
-# For reports of wasted time: desktop cards read up to 3% from drawing the screen. A verdict asks for 0.
+# Reports of wasted time count a load below this as idle, because desktop cards read up to 3% from drawing the screen. A
+# hang verdict needs a load of 0.
 IDLE_BELOW_PCT = 5

@@ -13,7 +13,7 @@ class JobResults:
         self._failures: dict[str, dict[str, TestEnd]] = {}
 
     def add(self, end: TestEnd) -> None:
-        """A rank's newer result replaces its older one: a fresh group runs again what came after a stuck test."""
+        """Record a rank's result in place of any older one, because a restarted job runs some tests again."""
         if end.outcome in FAILING:
             self._failures.setdefault(end.test, {})[end.worker] = end
         else:
@@ -26,7 +26,7 @@ class JobResults:
         return self.ends(test)[0].outcome if test in self._sound else None
 
     def ends(self, test: str) -> list[TestEnd]:
-        """Its failures in the order in which they came, or else one rank's result."""
+        """The test's failures in the order in which they came, or one rank's result if it failed on none."""
         return list(self._failures.get(test, {}).values()) or [self._sound[test]]
 
     def __iter__(self) -> Iterator[str]:

@@ -1,4 +1,8 @@
-"""What can be seen of processes from outside: their counters, and what each thread waits for."""
+"""What can be seen of processes from outside: their counters, and what each thread waits for.
+
+A *family* is a worker and its descendants. A *tick* is one cheap reading of every process's counters. A *look* is one
+closer inspection of a family that seems to make no progress, and it produces a ``Scene``.
+"""
 
 from __future__ import annotations
 
@@ -81,7 +85,7 @@ class Awaited:
     dead: bool = False
     # There is another end, but it cannot be seen.
     hidden: bool = False
-    # A socket's.
+    # The inode, if the thing is a socket.
     inode: int = 0
 
 
@@ -92,7 +96,7 @@ class Wait:
     site: tuple[int, ...] = ()
     # None when the call's arguments cannot be read.
     timed: bool | None = False
-    # On the monotonic clock. Unless it is exact, it is the latest possible time.
+    # When the wait times out, on the monotonic clock. Unless ``exact``, this is the latest possible time.
     expires_s: float | None = None
     exact: bool = False
     awaited: tuple[Awaited, ...] = ()
@@ -100,7 +104,7 @@ class Wait:
     kernel: str = ""
     # Pausing the thread would make this call fail with EINTR, or return early.
     fragile: bool = False
-    # The kernel took it up again after a stop, so it is the same wait as before.
+    # The kernel restarted the call after a stop, so this is the same wait as before.
     resumed: bool = False
 
 
@@ -108,11 +112,12 @@ class Wait:
 class Motion:
     """What changes in a busy thread while it is watched."""
 
-    # Words of its stack memory.
+    # How many words of its stack memory changed.
     changed: int = 0
     # Its native frames when it was last paused, innermost first; empty if it has not been.
     frames: tuple[Frame, ...] = ()
-    # How many of the outermost of those it has stayed inside since the last look, and been seen inside at all.
+    # Counts of ``frames``, from the outermost: how many the thread has stayed inside since the last look, and how many
+    # it was seen inside at least once.
     held: int = 0
     visited: int = 0
     # Words that changed well below those frames, where only a deeper call would write.
@@ -154,11 +159,11 @@ class Thread:
     # How often it has blocked, and how often it has touched a new page.
     sleeps: int = 0
     faults: int = 0
-    # The files that hold its outermost and its innermost code, past the system's own; empty where that is unknown.
+    # The libraries of its outermost and innermost frames, skipping system ones such as libc; empty if unknown.
     library: str = ""
     inner_library: str = ""
     motion: Motion | None = None
-    # In clock ticks since the machine started.
+    # When the thread started, in clock ticks since boot.
     started: int = 0
 
 
@@ -170,14 +175,14 @@ class Process:
     threads: tuple[Thread, ...]
     # The start of its command line, as far as that cannot hold a secret: "pip install".
     step: str = ""
-    # Empty when it is not Python, or they were not asked for or could not be read.
+    # Its Python stacks; empty if it is not Python, or if they were not asked for or could not be read.
     stacks: tuple[ThreadStack, ...] = ()
-    # It is Python, and they could not be read.
+    # The process is, or may be, Python, but its stacks were not read.
     stacks_failed: bool = False
-    # They are the probe's, which is asked once in a phase, so a thread that has run since may be elsewhere.
+    # The stacks came from the probe, which is asked only once in a phase, so a thread may have moved on since.
     stacks_dated: bool = False
     connections: tuple[Traffic, ...] = ()
-    # With that of its threads and children that have ended.
+    # CPU time, including that of its threads and children that have ended.
     cpu_s: float = 0.0
     # It was paused or signalled by the monitor since it was last seen, so its threads' wake-ups mean nothing.
     disturbed: bool = False
@@ -194,7 +199,7 @@ class Process:
 
 @dataclass(frozen=True)
 class Scene:
-    """A quiet family and all that it waits for, at one moment of the monotonic clock."""
+    """A family that makes no progress and the processes that it waits for, at one moment of the monotonic clock."""
 
     at_s: float
     processes: Mapping[int, Process] = field(default_factory=dict)

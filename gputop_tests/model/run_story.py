@@ -41,7 +41,10 @@ class WorkerHistory:
 
 
 class RunStory:
-    """Feeds each event to ``state`` too. A replay passes, and itself fills, the whole recording's ``timeline``."""
+    """Keeps a run's recent history, and feeds each event to ``state`` too.
+
+    A replay passes in the whole recording's ``timeline``, which it fills itself.
+    """
 
     def __init__(self, timeline: Timeline | None = None) -> None:
         self.state = RunState()
@@ -87,7 +90,7 @@ class RunStory:
             self.timeline.apply(event)
 
     def catch_up(self, events: Sequence[ev.Event]) -> None:
-        """As ``apply`` for each, but passing over the samples that later ones would push out."""
+        """Apply many events at once. A replay skips the samples that later ones would push out of the history."""
         surplus = sum(isinstance(event, ev.Sample) for event in events) - RECENT_SAMPLES
         for event in events:
             if surplus > 0 and isinstance(event, ev.Sample) and not self._fills_timeline:
@@ -96,7 +99,7 @@ class RunStory:
                 self.apply(event)
 
     def time_left_s(self) -> float | None:
-        """The work that remains, shared among the workers that are not stuck. None when it cannot be told."""
+        """Estimate the time left by sharing the remaining work among workers that are not stuck; None if unknown."""
         state = self.state
         able = [w for w in state.workers.values() if not (w.ended or w.incident or w.start.coordinator)]
         if state.end or not state.total_tests or not able or self._timed_tests < 3:
@@ -158,5 +161,5 @@ class RunStory:
 
 
 def _remaining_s(expected_s: float, age_s: float) -> float:
-    """The further a test overruns, the longer it is likely to go on."""
+    """Estimate a test's remaining time. The further it has overrun, the longer it is likely to go on."""
     return max(expected_s - age_s, (age_s - expected_s) / 2)

@@ -29,7 +29,7 @@ def _bounded(line: str) -> str:
 
 
 class Scrollback:
-    """Lines are kept raw, escape sequences included: only the few that are shown get cleaned."""
+    """The latest lines, with their escape sequences left in, because only the few that are shown need cleaning."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
@@ -44,7 +44,7 @@ class Scrollback:
         return [*self._lines[-count:], *filter(None, [self._unfinished])][-count:] if count > 0 else []
 
     def write(self, text: str, skipped: int = 0) -> list[str]:
-        """Returns the lines that this text finished."""
+        """Add output, and return the lines that it completed."""
         finished = self.remark(f"... {size(skipped)} of output skipped") if skipped else []
         lines = (self._unfinished + text).split("\n")
         if max(map(len, lines)) > MAX_LINE_CHARS:

@@ -11,7 +11,7 @@ PATIENCE_FACTOR = 10
 
 
 class Settings(NamedTuple):
-    """Not a dataclass, since importing that module would delay the command's start."""
+    """The user's options. This is not a dataclass, because importing that module would delay the command's start."""
 
     headless: bool = False
     hang_after: float = 60.0
@@ -39,7 +39,7 @@ class Settings(NamedTuple):
     ssh_config: Path | None = None
 
     def __repr__(self) -> str:
-        """Webhook URLs are secrets."""
+        """Leave out the webhook URLs, which are secrets."""
         return f"Settings({self._replace(webhook=())._asdict()})"
 
     @property
@@ -51,5 +51,5 @@ class Settings(NamedTuple):
 
 
 def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
-    """For any process that we start. Tests and hooks print their environment, and that is recorded."""
+    """The environment for a process that we start. Tests and hooks may print theirs, and their output is recorded."""
     return {name: value for name, value in environment.items() if name != "GPUTOP_WEBHOOK"}

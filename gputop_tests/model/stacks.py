@@ -11,7 +11,7 @@ _PLUMBING = (
     "multiprocessing/connection.py", "multiprocessing/queues.py", "multiprocessing/synchronize.py",
 )  # fmt: skip
 _INSTALLED = re.compile(r".*[/\\](?:(?:site|dist)-packages|lib(?:64)?/(?:python|pypy)[\d.]+t?|Lib(?=\\))[/\\](.+)")
-# Generated code, and the scripts that start a tool.
+# Files that are neither the user's nor a package's: generated code, and the scripts that start a tool.
 _NOBODYS = re.compile(r"<.*|.*[/\\](?:bin[/\\][\w-]+|pytest|py\.test)")
 
 
@@ -22,7 +22,8 @@ class Frame:
     file: str = ""
     line: int = 0
     native: bool = False
-    # In the user's own code: not the standard library, an installed package or a native library.
+    # In the user's own code: not the standard library or an installed package. A native frame counts only if its source
+    # file is on this machine, outside /usr.
     own: bool = False
     source: str = ""
 
@@ -36,7 +37,7 @@ class ThreadStack:
     owns_gil: bool = False
     # The first line of the loop around its wait, to quote.
     loop: str = ""
-    # That loop provably does nothing but sleep and log, until another thread tells it to stop.
+    # That loop is a heartbeat: it provably only sleeps and logs, until another thread tells it to stop.
     only_beats: bool = False
     # A digest of its functions and their variables, which is only good for comparing; None if they were not read.
     state: int | None = None
@@ -50,16 +51,16 @@ class ThreadStack:
 
     @property
     def caller(self) -> Frame | None:
-        """The innermost Python frame past the plumbing."""
+        """The innermost Python frame outside the standard library's code for waiting and logging."""
         return next((frame for frame in self.frames if not frame.native and not is_plumbing(frame.file)), None)
 
     def is_inside(self, file: str, function: str) -> bool:
-        """``function`` is without its class, which frames name only from Python 3.11 on."""
+        """Whether the stack has this frame. Give ``function`` without its class, which only Python 3.11+ reports."""
         return any(frame.file == file and frame.function.rpartition(".")[2] == function for frame in self.frames)
 
     @property
     def frames_since_fork(self) -> tuple[Frame, ...]:
-        """A forked child's stack goes on into its parent's."""
+        """The frames without those that a multiprocessing child inherited from its parent."""
         return tuple(takewhile(lambda frame: not starts_child(frame), self.frames))
 
 
@@ -79,7 +80,7 @@ def starts_child(frame: Frame) -> bool:
 
 
 def is_plumbing(file: str) -> bool:
-    """The standard library's ways to wait and to log, which say nothing of why a thread does so."""
+    """Whether the file is standard-library code for waiting or logging, which does not say why a thread waits."""
     return file.startswith(_PLUMBING)
 
 
@@ -89,6 +90,6 @@ def is_own_code(path: str) -> bool:
 
 
 def shortened(path: str) -> str:
-    """A library's file from its package on."""
+    """An installed file's path from its package on, like "torch/cuda/streams.py". Other paths are unchanged."""
     installed = _INSTALLED.fullmatch(path)
     return installed[1] if installed else path

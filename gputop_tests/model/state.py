@@ -1,4 +1,4 @@
-"""The one reducer from events to the present state of a run. Only under ranks does it grow with the tests."""
+"""The one reducer from events to a run's present state. The state grows with the number of tests only under ranks."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class RunState:
     now: float = 0.0
     total_tests: int | None = None
     outcomes: Counter[str] = field(default_factory=Counter)
-    # Those alive, and those that ended since the last one started.
+    # The living workers, and those that have ended since the latest one started.
     workers: dict[str, Worker] = field(default_factory=dict)
     gpus: tuple[Gpu, ...] = ()
     incidents: deque[Incident] = field(default_factory=lambda: deque(maxlen=MAX_INCIDENTS))
@@ -136,7 +136,7 @@ class RunState:
         self.outcomes[self._job_results.ends(end.test)[0].outcome] += 1
 
     def _worker(self, name: str) -> Worker:
-        """A damaged recording may have lost a worker's start."""
+        """The named worker, which is created if need be, because a damaged recording may have lost its start."""
         if name not in self.workers:
             self.workers[name] = Worker(ev.WorkerStart(time=self.now, worker=name, pid=0))
         return self.workers[name]

@@ -6,7 +6,7 @@ import re
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-# This module loads before the command starts.
+# This module loads before the test command starts, so it avoids imports that would delay that.
 if TYPE_CHECKING:
     from gputop_tests.model.stacks import Frame
 
@@ -21,7 +21,7 @@ COLOUR = re.compile(r"(\x1b\[[0-9;]*m)")
 
 
 def plain(text: str) -> str:
-    """Without escape sequences and control characters; line feeds and tabs stay."""
+    """Remove escape sequences and control characters, but keep line feeds and tabs."""
     return _ESCAPE.sub("", text)
 
 
@@ -35,7 +35,7 @@ def one_line(text: str, width: int = 1000) -> str:
 
 
 def shorten(text: str, width: int, mark: str = "...") -> str:
-    """Cut from the middle: both ends of a test id matter."""
+    """Fit text to ``width`` by cutting out its middle, because both ends of a test id matter."""
     if len(text) <= width:
         return text
     if width <= len(mark):

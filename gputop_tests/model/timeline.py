@@ -19,7 +19,7 @@ _SLOWEST = 20
 
 @dataclass(slots=True)
 class Span:
-    """One test, or several short ones merged; then it has the name of the last failure, or else of the last test."""
+    """One test, or several short ones merged. A merged span is named after its last failure, or else its last test."""
 
     start: float
     # None while it runs.
@@ -42,7 +42,7 @@ class Mark:
 class Lane:
     worker: str
     spans: list[Span] = field(default_factory=list)
-    # Also in ``spans``; listed apart so that a failure shorter than a column can still be drawn.
+    # These are also in ``spans``. They are listed apart so that a failure shorter than a column can still be drawn.
     failures: deque[Span] = field(default_factory=lambda: deque(maxlen=200))
     marks: deque[Mark] = field(default_factory=lambda: deque(maxlen=100))
     ended_at: float | None = None
@@ -130,7 +130,7 @@ class Timeline:
         return self.lanes[worker]
 
     def _drop_a_lane(self) -> None:
-        """Some runners start a worker for each test. The oldest that ended without trouble goes first."""
+        """Drop the oldest ended lane, preferring one without trouble. Some runners start a worker for each test."""
         ended = [lane for lane in self.lanes.values() if lane.ended_at is not None]
         if ended:
             dullest = min(ended, key=lambda lane: bool(lane.marks or lane.failures))

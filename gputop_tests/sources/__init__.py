@@ -1,1 +1,1 @@
-"""Read the world and return frozen observations."""
+"""Read processes, waits, stacks, GPUs, logs and runners, and return frozen observations."""

@@ -20,7 +20,7 @@ def unknown_architecture() -> str | None:
 
 
 def unreadable_descendants() -> str | None:
-    """Under ``run``."""
+    """A warning if, under ``run``, Yama will hide the stacks of processes that have no probe."""
     if not ancestors.are_needed() or ancestors.can_read():
         return None
     return (

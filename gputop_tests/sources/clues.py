@@ -27,7 +27,7 @@ _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 
 @dataclass(frozen=True)
 class Past:
-    """What has been heard of one worker."""
+    """What is known of one worker's past: its probe's reports, its descendants' exits and its last output."""
 
     # The Unix time at which its test began.
     began_at: float = 0.0
@@ -93,7 +93,7 @@ def _reported(pid: int, victim: Victim, report: dict[str, Any]) -> Death:
 
 
 def _printed(pid: int, output: str) -> Death | None:
-    """A child has no probe, but it prints its last words."""
+    """The last traceback in the output. A child has no probe, so this may be the only sign of its error."""
     for lines, error in _TRACEBACK.findall(plain(output))[-1:]:
         frames = _frames(pid, _TRACEBACK_LINE.findall(lines)[::-1])
         return Death(Victim.UNNAMED, error=one_line(error, 200), place=_place(frames))

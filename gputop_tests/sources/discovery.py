@@ -47,7 +47,7 @@ class Found:
 
 
 def run_of(pid: int, climb: bool = True) -> Found:
-    """With ``climb``, a worker stands for its controller. Raises UserError for a pid that cannot be watched."""
+    """The run at ``pid``, or with ``climb``, at a worker's controller. Raises UserError if it cannot be watched."""
     try:
         handle = psutil.Process(pid)
         if not _is_alive(handle):
@@ -90,7 +90,7 @@ def our_line() -> set[int]:
 
 
 class Discovery:
-    """Scans again and again, looking closely only at what is new."""
+    """Finds test runs by repeated scans, which examine new processes at once and older ones less often."""
 
     def __init__(self) -> None:
         self._ours = our_line()
@@ -100,7 +100,7 @@ class Discovery:
         self.unreadable: list[int] = []
 
     def scan(self, also: Collection[int] = ()) -> list[Found]:
-        """``also`` are pids that are known to be runs, whatever their commands."""
+        """The readable top-level runs. ``also`` are pids that are known to be runs, whatever their commands."""
         now, pids = time.monotonic(), set(psutil.pids()) - self._ours
         for pid in self._due.copy().keys() - pids:
             del self._due[pid]
@@ -121,7 +121,10 @@ class Discovery:
         return runs
 
     def _look_at_all(self, pids: deque[int], also: Collection[int]) -> None:
-        """Even a command line cannot be read while a wedged driver holds the process. Then a new thread goes on."""
+        """Examine the processes on a thread, and start another thread whenever one gets stuck.
+
+        Even reading a command line blocks while a wedged driver holds the process.
+        """
 
         def look() -> None:
             with contextlib.suppress(IndexError):
@@ -141,7 +144,7 @@ class Discovery:
                 thread.join(_STUCK_S)
 
     def _look(self, pid: int, is_run: bool) -> float:
-        """Returns its age, which psutil makes up to a second too great."""
+        """Record the process if it is a runner. Return its age, less the second by which psutil can overstate it."""
         if _is_kernel_thread(pid):
             return math.inf
         handle = psutil.Process(pid)

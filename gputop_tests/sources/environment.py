@@ -61,17 +61,17 @@ def gpu_libraries(pid: int, files: Iterable[str]) -> dict[str, set[str]]:
         library, _, version = name.partition(".so")
         marks = [version[1:]] if version else []
         if version.count(".") < 2:
-            # Such a name stays the same from one release to the next.
+            # A name without a full version stays the same between releases, so the size tells them apart.
             with contextlib.suppress(OSError, ValueError):
                 marks.append(f"({os.stat(f'/proc/{pid}/root{path}').st_size} bytes)")
-        # Each CI job may have its environment somewhere else.
+        # Drop the path to site-packages, because each CI job may have its environment somewhere else.
         inside = _PACKAGES_FOLDER.fullmatch(folder)
         copies[library].add(" ".join([*marks, "in", inside[2] if inside else folder])[:MAX_VALUE_CHARACTERS])
     return copies
 
 
 def package_folders(pid: int, files: Iterable[str]) -> list[str]:
-    """For a Python without the probe: its virtual environment, and wherever it has loaded extensions from."""
+    """The package folders of a Python without the probe: its virtual environment's, and those of loaded extensions."""
     folders: list[str] = []
     program = _read(f"/proc/{pid}/cmdline").partition("\0")[0]
     if program.startswith("python") and os.sep not in program:
@@ -88,7 +88,7 @@ def package_folders(pid: int, files: Iterable[str]) -> list[str]:
 
 
 def gpu_variables(pid: int) -> dict[str, str] | None:
-    """None when the process cannot be read. Like ``mapped_files``, this can block."""
+    """The process's GPU-related variables, or None if it cannot be read. Like ``mapped_files``, this can block."""
     try:
         variables = psutil.Process(pid).environ()
     except (psutil.Error, OSError):
@@ -113,7 +113,7 @@ def system() -> dict[str, str]:
 
 
 def git_commit(folder: str) -> str | None:
-    """Read from the files, since git may be missing, or refuse a checkout that another user owns."""
+    """The checked-out commit, read from .git's files, since git may be missing or refuse another user's checkout."""
     marker = next((path for each in _upwards(folder) if os.path.exists(path := os.path.join(each, ".git"))), None)
     if marker is None:
         return None

@@ -29,7 +29,7 @@ class Exit:
 
 
 class ExitCodes:
-    """Keeps a handle on the newest processes, through which the kernel answers even after their parent has asked."""
+    """Keeps a pidfd for each of the newest processes, which gives its exit status even after it has been reaped."""
 
     def __init__(self) -> None:
         self._handles: dict[int, int] = {}
@@ -46,7 +46,7 @@ class ExitCodes:
             os.close(self._handles.pop(next(iter(self._handles))))
 
     def take(self, pid: int) -> int | None:
-        """None if it is not known."""
+        """Stop following the process, and return its exit code or minus its signal; None if that is not known."""
         status = zombie_status(pid)
         if (handle := self._handles.pop(pid, None)) is not None:
             with contextlib.suppress(OSError):

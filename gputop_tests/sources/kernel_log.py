@@ -142,7 +142,7 @@ def recognise(line: str) -> KernelMessage | None:
 
 
 def harms_the_gpu(message: KernelMessage) -> bool:
-    """Whether it tells of a sick card or driver, rather than of one process's mistake."""
+    """Whether the message tells of a sick card or driver, rather than of one process's mistake."""
     if message.kind == "gpu-xid":
         return not any(f"Xid {number}," in message.summary for number in _APPLICATION_XIDS)
     return message.kind in ("gpu-ring-timeout", "gpu-reset", "gpu-queue", "gpu-firmware")

@@ -15,7 +15,7 @@ from typing import Any
 from gputop_tests.sources import procfs
 
 MAX_VARIABLES = 4096
-# The rest of a longer one is left out.
+# A variable longer than this is cut short.
 MAX_VARIABLE_BYTES = 64 * 1024
 
 _PAGE = 4096
@@ -30,18 +30,18 @@ _INITIAL_BLOCK = slice(48, 50)
 
 
 class LiveEnvironment:
-    """Make one for a process and keep it: only the first read has to look for the ``environ`` symbol."""
+    """Reads one process's environment. Keep the object: only its first read has to find the ``environ`` symbol."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._memory: int | None = None
         self._symbol = 0
         self._initial = range(0)
-        # Permission is what the last read lacked.
+        # The last read failed for lack of permission.
         self.refused = False
 
     def read(self, inherited: bool = True) -> dict[str, str] | None:
-        """None if it cannot be read just now. Without ``inherited``, only what the process has set itself."""
+        """The variables, or None if unreadable just now. Without ``inherited``, only those that the process has set."""
         try:
             if self._memory is None:
                 self._open()
@@ -83,7 +83,10 @@ class LiveEnvironment:
         return ours + libraries
 
     def _find_symbol(self, image: int) -> int:
-        """The tables are read from memory too: the file may be in a container, or replaced by an upgrade."""
+        """The address of ``environ`` in the ELF image, or 0.
+
+        The tables are read from memory, because the file may be in a container or replaced by an upgrade.
+        """
         magic, headers_at, count = self._unpack("<6s26xQ16xH", image)
         if magic != b"\x7fELF\x02\x01":
             return 0
@@ -146,7 +149,7 @@ class LiveEnvironment:
         return struct.unpack(layout, self._bytes(at, struct.calcsize(layout)))
 
     def _bytes(self, at: int, size: int) -> bytes:
-        """Fewer than ``size`` at the end of a mapping, but never none."""
+        """Read up to ``size`` bytes, which is fewer at the end of a mapping. Raises ValueError if there are none."""
         if self._memory is None or not (data := os.pread(self._memory, size, at)):
             raise ValueError("the memory is gone")
         return data

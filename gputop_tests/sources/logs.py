@@ -38,7 +38,7 @@ class _File:
     capture: Capture
     # When it last grew, or was last found under a followed path.
     alive_at: float
-    # What it held before the run started is not the run's.
+    # The file was last written before the run started, so what it already holds is skipped.
     is_stale: bool
     is_new: bool = True
     partial: str = ""
@@ -46,7 +46,7 @@ class _File:
 
 
 class LogFollower:
-    """``since`` is when the run started. Nothing under ``leave_out`` is read."""
+    """Follows the logs at ``paths``. ``since`` is when the run started, and nothing under ``leave_out`` is read."""
 
     def __init__(self, paths: Iterable[str], since: float, leave_out: Collection[str] = ()) -> None:
         self._paths = [os.path.abspath(path) for path in paths]
@@ -70,7 +70,7 @@ class LogFollower:
         return [self._pieces.popleft() for _ in range(len(self._pieces))]
 
     def close(self) -> None:
-        """What has been written by now can still be taken."""
+        """Stop following after one last read, whose text ``take`` still returns."""
         self._closing = True
         self._wake.set()
         self._thread.join(1.0)
@@ -111,7 +111,7 @@ class LogFollower:
                     self._open(found, os.path.relpath(found, path), now, if_fresh=True)
 
     def _open(self, path: str, name: str, now: float, if_fresh: bool = False) -> bool:
-        """Files are known by inode, so that one that is renamed, or named twice, is read once."""
+        """Follow a file, and return whether it is new. Files are known by inode, so none is read twice."""
         with contextlib.suppress(OSError):
             status = os.stat(path)
             if known := self._files.get((status.st_dev, status.st_ino)):

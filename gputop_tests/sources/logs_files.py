@@ -17,7 +17,10 @@ _ROTATED = re.compile(r"(.+?)[.-](\d+|\d{4}-?\d\d-?\d\d[\w-]*|old|bak)")
 
 
 def open_regular(path: str) -> int | None:
-    """Even opening a FIFO would wake its writer, so the file is pinned and checked first where that can be done."""
+    """Open the path only if it is a regular file. Opening a FIFO would wake its writer, so it is checked first.
+
+    Where O_PATH exists, the file is pinned, so that it cannot be swapped between the check and the open.
+    """
     try:
         if not hasattr(os, "O_PATH"):
             return os.open(path, os.O_RDONLY | os.O_NONBLOCK) if os.path.isfile(path) else None

@@ -1,4 +1,4 @@
-"""Wakes the log follower when a file changes. It polls as well, so all of this may fail or be missing."""
+"""Wakes the log follower when a file changes. The follower also polls, so it works even if this fails."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Wakeups:
         return self._observer is not None
 
     def watch(self, path: str) -> None:
-        """A file, or the files directly in a folder."""
+        """Watch a file, or the files directly in a folder."""
         if self._given_up or path in self._watched or len(self._watched) >= _MAX_WATCHES:
             return
         try:

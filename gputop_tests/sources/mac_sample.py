@@ -20,7 +20,7 @@ _SOURCE = re.compile(r"\]  (\S+):(\d{1,9})$")
 
 
 def native_stacks(pid: int, timeout_s: float) -> tuple[ThreadStack, ...]:
-    """Empty when ``sample`` is missing, refused or too slow."""
+    """Every thread's native stack; empty when ``sample`` is missing, refused or too slow."""
     with contextlib.suppress(OSError), tempfile.TemporaryDirectory(prefix="gputop-") as folder:
         report = Path(folder, "sample.txt")
         command = ["sample", str(pid), _SECONDS, _PERIOD_MS, "-mayDie", "-file", str(report)]

@@ -17,7 +17,7 @@ _GET_ROBUST_LIST = {"x86_64": 274, "aarch64": 100}.get(platform.machine())
 # In glibc's struct pthread, the start routine lies less than this far above the robust list.
 _THREAD_STRUCT_BYTES = 0x480
 _SCANNED_BYTES = 32 * 1024
-# Every thread starts and waits in these, so they do not say whose it is.
+# Every thread starts and waits in these system libraries, so they do not say which library it belongs to.
 _SYSTEM = re.compile(r"(ld-|libc[.-]|libpthread|librt[.-]|libstdc\+\+|libc\+\+|libgcc_s|\[)")
 _INTERPRETER = re.compile(r"/(lib)?python[^/]*$|/lib-dynload/(?!_ctypes)")
 
@@ -30,7 +30,7 @@ class _Mapping(NamedTuple):
 
 
 class AddressSpace:
-    """One process at one moment. Whatever cannot be read is empty."""
+    """One process's memory map at one moment. Whatever cannot be read comes back empty."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
@@ -47,20 +47,20 @@ class AddressSpace:
         return range(mapping.start, anchor) if mapping else range(0)
 
     def outermost_library(self, tid: int) -> str:
-        """That of the start routine, or where that is the C++ library's, of the first return address below it."""
+        """The library that started the thread: the outermost one on its stack that is not a system library."""
         if tid == self._pid or not (stack := self.stack(tid)):
             return ""
         words = self._words(max(stack.start, stack.stop - _SCANNED_BYTES), stack.stop + _THREAD_STRUCT_BYTES)
         return self._first_library(reversed(words))
 
     def innermost_library(self, stack_pointer: int) -> str:
-        """A word that an earlier call left in one of the C library's frames can mislead this."""
+        """The innermost non-system library on the stack. A stale address in a libc frame can mislead this."""
         mapping = self._at(stack_pointer)
         end = min(mapping.end, stack_pointer + _SCANNED_BYTES // 8) if mapping else stack_pointer
         return self._first_library(self._words(stack_pointer, end))
 
     def library_at(self, address: int) -> str:
-        """The file whose code is there."""
+        """The name of the library or program whose code is at the address."""
         mapping = self._at(address)
         if mapping is None or "x" not in mapping.permissions:
             return ""
@@ -68,7 +68,7 @@ class AddressSpace:
         return INTERPRETER if _INTERPRETER.search(path) else os.path.basename(path)
 
     def heap_words(self, address: int, size: int) -> Iterable[int]:
-        """Nothing unless it is plain memory: a device's may not take kindly to being read."""
+        """The words at the address, if it is in ordinary heap memory. Reading a device's memory may not be safe."""
         mapping = self._at(address)
         is_heap = mapping is not None and mapping.permissions == "rw-p" and mapping.path in ("", "[heap]")
         return self._words(address, address + size) if is_heap else ()

@@ -11,7 +11,7 @@ import sys
 
 def main(lines: list[int], program: list[str]) -> None:
     for line in lines:
-        # At the limit on processes, the program matters more.
+        # If the limit on processes forbids a fork, start the program with fewer ancestors.
         with contextlib.suppress(OSError):
             if os.fork():
                 _stand_by(line)
@@ -21,7 +21,7 @@ def main(lines: list[int], program: list[str]) -> None:
 
 def _stand_by(line: int) -> None:
     try:
-        # Away from the run's signals, and holding none of its files open.
+        # Leave the run's session, to avoid its signals, and keep none of its files open.
         os.setsid()
         os.chdir("/")
         nowhere = os.open(os.devnull, os.O_RDWR)

@@ -27,7 +27,8 @@ import gputop_tests
 COUNT = 4
 
 _CAP_SYS_PTRACE = 19
-# A reading that pauses nobody may outlast its caller's patience, as on a crowded machine, but not this.
+# A reading that pauses nothing may outlast its caller's timeout, as on a crowded machine. After this long, its ancestor
+# is killed.
 _STUCK_S = 30.0
 
 
@@ -36,12 +37,12 @@ class _Ancestor:
         self._line = line
         self._received = bytearray()
         self._pid: int | None = None
-        # When the request was sent that it has yet to answer.
+        # When the unanswered request was sent, if there is one.
         self.asked_at: float | None = None
 
     def ask(self, arguments: list[Any], until: float) -> None:
         self._pid = self._pid or int(self._read_line(until))
-        # It runs without site, and an editable install need not be on the path.
+        # The ancestor runs without site, and an editable install may not be on sys.path.
         path = [*map(os.path.abspath, sys.path), os.path.dirname(gputop_tests.__path__[0])]
         self._line.sendall(json.dumps([path, arguments]).encode() + b"\n")
         self.asked_at = time.monotonic()
@@ -52,7 +53,7 @@ class _Ancestor:
         return json.loads(line)
 
     def dismiss(self) -> None:
-        """If it is killed, the kernel detaches it and its target runs on."""
+        """Let the ancestor go, killing it if it is busy. The kernel then detaches it, and its target runs on."""
         if self._pid and self.asked_at is not None:
             with contextlib.suppress(OSError):
                 os.kill(self._pid, signal.SIGKILL)
@@ -88,12 +89,13 @@ def can_read() -> bool:
 
 
 def stand_by() -> bool:
+    """Whether any ancestors are left to ask."""
     return bool(_ancestors)
 
 
 @contextlib.contextmanager
 def above(program: list[str]) -> Iterator[list[str]]:
-    """What to start in place of ``program``. Start it inside the block, and let it inherit descriptors."""
+    """Yield the command to start in place of ``program``. Start it inside the block, and let it inherit descriptors."""
     if not (are_needed() and can_read()):
         yield program
         return
@@ -126,7 +128,7 @@ def _ask_outermost(arguments: list[Any], pauses: bool, until: float, timeout_s: 
     ancestor, longest_s = _ancestors[0], _STUCK_S
     try:
         if ancestor.asked_at is not None:
-            # Nobody wants that answer any more.
+            # Discard the answer to an earlier request that timed out.
             ancestor.answer(until)
         ancestor.ask(arguments, until)
         longest_s = 0 if pauses else _STUCK_S
@@ -141,7 +143,7 @@ def _ask_outermost(arguments: list[Any], pauses: bool, until: float, timeout_s: 
 
 @atexit.register
 def dismiss() -> None:
-    """One that is nearly done gets a moment to let go of its target by itself."""
+    """Dismiss every ancestor, after giving a reading in progress a moment to release its target."""
     is_our_turn = _turn.acquire(timeout=0.5)
     while _ancestors:
         _ancestors.pop().dismiss()

@@ -43,7 +43,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 
 def native_frames(pid: int) -> list[tuple[int, list[Row]]]:
-    """Every thread's, outermost first."""
+    """Every thread's native frames, outermost first."""
     dw = _library()
     finders = (dw.dwfl_linux_proc_find_elf, dw.dwfl_standard_find_debuginfo)
     callbacks = (c_void_p * 4)(*(ctypes.cast(each, c_void_p) for each in finders))
@@ -106,7 +106,7 @@ def _text(data: bytes | None) -> str:
 
 @cache
 def _library() -> Any:
-    """Symbols are looked up in the extension's own libraries too, whether its wheel holds them or the system does."""
+    """Load libdw through pystack's extension, which finds it whether the wheel or the system provides it."""
     library = ctypes.CDLL(_pystack.__file__)
     for name, (result, *arguments) in _SIGNATURES.items():
         getattr(library, name).restype, getattr(library, name).argtypes = result, arguments

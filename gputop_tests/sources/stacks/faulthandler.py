@@ -8,7 +8,7 @@ from gputop_tests.sources.stacks.source_code import python_stack
 
 
 def parse_stacks(pid: int, text: str) -> tuple[ThreadStack, ...]:
-    """The main thread comes first. It alone has an id, since faulthandler prints no kernel ids."""
+    """The dump's stacks, the main thread's first. Only that one gets an id, since faulthandler prints no kernel ids."""
     threads: list[tuple[ThreadLine, list[Frame]]] = []
     for line in filter(None, map(parse_line, text.split("\n"))):
         if isinstance(line, ThreadLine):

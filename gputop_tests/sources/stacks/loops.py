@@ -1,4 +1,7 @@
-"""The loop around a line of Python, and whether it provably only sleeps and logs. A verdict reads no other source."""
+"""Finds the loop around a line of Python, and whether it provably only sleeps and logs.
+
+This is the only source code on which a verdict depends.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ _OTHER_EFFECTS = (ast.Await, ast.Yield, ast.YieldFrom)
 
 
 def loop_around(lines: Sequence[str], number: int) -> tuple[str, bool]:
-    """The loop's first line, or "" for none, and whether it only beats. Only the loop itself is parsed."""
+    """The enclosing loop's first line, or "", and whether it only sleeps and logs. Only the loop itself is parsed."""
     depth = None
     for index in range(min(number, len(lines)) - 1, -1, -1):
         if _is_blank(lines[index]) or (depth is not None and _indent(lines[index]) >= depth):

@@ -27,7 +27,7 @@ _CHUNK_BYTES, _MAX_STACK_BYTES, _BLOCK_BYTES = 32 * 1024, 1024 * 1024, 512
 
 @dataclass
 class _Stack:
-    """Places are counted in words, from the top of the stack."""
+    """What is remembered of one thread's stack. Places are counted in words, from the top of the stack."""
 
     last: bytes = b""
     # From the last pause, outermost first: each frame, and the place and value of the return address out of it.
@@ -36,7 +36,7 @@ class _Stack:
 
 
 class MotionReader:
-    """For one process. A thread that cannot be read, or that hardly runs meanwhile, is left out of the answer."""
+    """Watches one process's threads. One that cannot be read, or that hardly runs meanwhile, is left out of answers."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
@@ -44,7 +44,7 @@ class MotionReader:
         self._register_values: set[int] = set()
 
     def read(self, tids: Collection[int], enough: int) -> dict[int, Motion]:
-        """It stops early for a thread in which ``enough`` words have changed."""
+        """Measure how each thread's stack memory changes, stopping early for one in which ``enough`` words have."""
         self._stacks = {tid: self._stacks.get(tid) or _Stack() for tid in list(tids)[:MAX_THREADS]}
         memory = AddressSpace(self._pid)
         spans = {tid: span for tid in self._stacks if (span := self._used(memory.stack(tid)))}
@@ -55,7 +55,8 @@ class MotionReader:
         give_up_at = time.monotonic() + _LONGEST_BURST_S
         while spans and time.monotonic() < give_up_at:
             for tid, span in list(spans.items()):
-                # A thread that is waiting for a CPU stands still too.
+                # Read only a thread that has run since the last read: one that waits for a CPU would seem to stand
+                # still.
                 folder = f"/proc/{self._pid}/task/{tid}"
                 mark = procfs.read(f"{folder}/schedstat") or procfs.read(f"{folder}/stat")
                 if mark != ran.get(tid) and (data := procfs.memory(self._pid, span.start, len(span))):
@@ -86,7 +87,7 @@ class MotionReader:
         return Motion(len(moved), stack.frames, held, max(inside), deeper)
 
     def with_registers(self, motions: Mapping[int, Motion]) -> dict[int, Motion]:
-        """This alone stops the threads, for a moment each."""
+        """Add samples of the threads' registers. This is the only method here that stops them, for a moment each."""
         return {
             tid: replace(motions[tid], novelty=samples.novelty, caught_in=tuple(samples.libraries))
             for tid, samples in registers.sample(self._pid, motions, self._register_values).items()
@@ -109,19 +110,19 @@ class MotionReader:
                 place = found + 1
 
     def _used(self, stack: range) -> range:
-        """Down to the first stretch that has never been written."""
+        """The used part of a stack, down to the first stretch that has never been written."""
         start = stack.stop
         while start > max(stack.start, stack.stop - _MAX_STACK_BYTES):
             chunk = max(stack.start, start - _CHUNK_BYTES)
             if not procfs.memory(self._pid, chunk, start - chunk).strip(b"\0"):
                 break
             start = chunk
-        # What a deeper stack is doing would be missed.
+        # Give up on a stack that is too deep to read whole, since changes at its far end would be missed.
         return range(start, stack.stop) if stack.stop - start < _MAX_STACK_BYTES else range(0)
 
 
 def _frames_entered(stack: _Stack, data: bytes) -> int:
-    """The outermost frame cannot be left."""
+    """How many of the known frames the thread is still inside. The outermost always counts, as it cannot be left."""
     return 1 + [*(_word(data, place) == value for place, value in stack.exits), False].index(False)
 
 

@@ -23,7 +23,7 @@ _GDB_THREAD = re.compile(r"^Thread \d+ \(.*?(?:LWP|process) (\d{1,9})\b.*$", re.
 _GDB_FRAME = re.compile(r"^#\d+ +(?:0x[0-9a-f]+ in )?(.+) \(.*?\)(?: from (.+)| at (.+):(\d{1,9}))?$", re.MULTILINE)
 # No init files, no scripts from the target's folders, and no arguments: evidence ends up in public logs.
 _GDB_SETTINGS = ("auto-load off", "print frame-arguments none", "print entry-values no", "width 0")
-# In a process of its own, so that it can be given a time limit.
+# pystack runs in a process of its own, so that it can be given a time limit.
 _PYSTACK = "import sys;sys.path[:]=sys.argv[2:];from gputop_tests.sources.stacks.pystack_dump import main;main()"
 
 
@@ -35,7 +35,7 @@ class Unwound(NamedTuple):
 
 
 def unwind(pid: int, timeout_s: float) -> dict[int, Unwound]:
-    """By thread id, through pystack. It gets past the vDSO, where py-spy loses a thread that spins on the clock."""
+    """Each thread's native frames, from pystack. py-spy would lose a thread that spins on the clock in the vDSO."""
     if find_spec("pystack") is None:
         raise StackError("pystack is not installed")
     try:

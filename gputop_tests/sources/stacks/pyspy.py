@@ -24,7 +24,7 @@ _PTHREAD_BYTES = 1024
 _FRAMES_IN_STATE = 40
 _FAILURES_THAT_LAST, _MAX_REMEMBERED = 3, 4096
 
-# By pid; minus infinity once it has been read.
+# How often each pid's stacks could not be read. One success sets it to minus infinity for good.
 _failures: dict[int, float] = {}
 
 
@@ -38,7 +38,7 @@ def is_python(pid: int, name: str) -> bool:
 def read_stacks(
     pid: int, native: bool = False, timeout_s: float = 3.0, with_state: bool = False
 ) -> tuple[ThreadStack, ...]:
-    """Without ``native`` the process is not paused. With it, it is: use that once an incident, never on a timer."""
+    """The process's Python stacks. ``native`` pauses the process, so use it once an incident, never on a timer."""
     try:
         threads = dump(pid, int(with_state), timeout_s, native)
         tids = procfs.thread_ids(pid)
@@ -53,7 +53,10 @@ def read_stacks(
 
 
 def read_rank(pid: int) -> int | None:
-    """Launchers set a variable; ``torch.multiprocessing`` only passes an argument. No other local is kept."""
+    """The process's rank, from a launcher's environment variable or else from a function's argument.
+
+    ``torch.multiprocessing`` only passes an argument. No other local variable is kept.
+    """
     with contextlib.suppress(psutil.Error, OSError):
         variables = psutil.Process(pid).environ()
         for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK"):
@@ -70,7 +73,7 @@ def read_rank(pid: int) -> int | None:
 
 
 def dump(pid: int, locals_level: int, timeout_s: float, native: bool = False) -> Any:
-    """py-spy's own JSON. Each level lets a variable's value be longer. Raises StackError and ValueError."""
+    """py-spy's parsed JSON. A higher ``locals_level`` gives longer values. Raises StackError and ValueError."""
     options = ["--native" if native else "--nonblocking", *["--locals"] * locals_level]
     try:
         threads = json.loads(tools.run("py-spy", ["dump", "--json", *options, "--pid", str(pid)], timeout_s))
@@ -83,7 +86,10 @@ def dump(pid: int, locals_level: int, timeout_s: float, native: bool = False) ->
 
 
 def _count_failure(pid: int, error: StackError) -> None:
-    """A process that is starting or ending fails now and then. One whose Python is unreadable always does."""
+    """Mark the error as lasting once a process that has never been read fails several times.
+
+    A process that is starting or ending fails now and then, but one whose Python is unreadable always does.
+    """
     if len(_failures) > _MAX_REMEMBERED:
         _failures.clear()
     _failures[pid] = count = _failures.get(pid, 0) + 1
@@ -105,7 +111,10 @@ def _stack(
 
 
 def _state(pid: int, frames: list[dict[str, Any]]) -> int | None:
-    """No variable is kept. The innermost line is left out, since a spin goes round a few."""
+    """A hash of the frames and their variables, which keeps no value.
+
+    The innermost line number is left out, since a spin goes round a few lines.
+    """
     if not frames or all(frame["locals"] is None for frame in frames):
         return None
     files = ((each, shortened(each["filename"])) for each in frames)
@@ -118,7 +127,7 @@ def _state(pid: int, frames: list[dict[str, Any]]) -> int | None:
 
 
 def _length(pid: int, variable: dict[str, Any]) -> bytes:
-    """py-spy cuts a long list or dict short, but its length is the third word of the object."""
+    """A list's or dict's length, read from the object's third word, because py-spy cuts long ones short."""
     return procfs.memory(pid, variable["addr"] + 16, 8) if str(variable["repr"])[:1] in "[{" else b""
 
 

@@ -21,10 +21,10 @@ def main() -> None:
 
 
 def reply(reading: str, pid: int, *options: bool) -> dict[str, Any]:
-    """For an ancestor, which has to outlive any error."""
+    """Answer a request to an ancestor. Errors are returned, not raised, because the ancestor must outlive them."""
     os.environ["DEBUGINFOD_URLS"] = ""
     try:
-        # pystack's own error for a refusal depends on how far it got.
+        # Check permission first, because pystack's own error for a refusal depends on how far it got.
         os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
         return {"result": elfutils.native_frames(pid) if reading == "native" else python_threads(pid, *options)}
     except Exception as error:
@@ -32,7 +32,7 @@ def reply(reading: str, pid: int, *options: bool) -> dict[str, Any]:
 
 
 def python_threads(pid: int, native: bool, with_locals: bool) -> list[Any]:
-    """In the form of ``py-spy dump --json``. With ``native`` it pauses the process."""
+    """The Python stacks, in the form of ``py-spy dump --json``. With ``native`` it pauses the process."""
     mode = NativeReportingMode.PYTHON if native else NativeReportingMode.OFF
     threads = get_process_threads(pid, stop_process=native, native_mode=mode, locals=with_locals)
     return [
@@ -51,7 +51,7 @@ def python_threads(pid: int, native: bool, with_locals: bool) -> list[Any]:
 
 
 def _row(frame: Any) -> tuple[int, str, str, str, str]:
-    # Without debug data, its path is the library's.
+    # Without debug data, the frame's path is the library's and not a source file's.
     source = frame.path if frame.linenumber else ""
     return frame.address, frame.symbol, frame.library, source, str(frame.linenumber)
 

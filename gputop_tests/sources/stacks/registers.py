@@ -1,6 +1,6 @@
 """Samples a busy thread's registers. A computation keeps filling them with new values, and a spin does not.
 
-Each sample stops that one thread for some microseconds. No signal is involved, so if the monitor dies, it runs on.
+Each sample stops that one thread for some microseconds. No signal is involved, so it runs on if the monitor dies.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class Samples:
 
 
 def sample(pid: int, tids: Collection[int], seen: set[int]) -> dict[int, Samples]:
-    """A thread that may not be traced, or that hardly gets a CPU meanwhile, is left out.
+    """Sample each thread, leaving out any that may not be traced or that hardly gets a CPU meanwhile.
 
     ``seen`` holds the values that the process's registers have had so far, and is added to.
     """
@@ -47,12 +47,12 @@ def sample(pid: int, tids: Collection[int], seen: set[int]) -> dict[int, Samples
     while _LAYOUT and left and time.monotonic() < give_up_at:
         for tid in list(left):
             samples, folder = found[tid], f"/proc/{pid}/task/{tid}"
-            # A thread in a system call might see it fail.
+            # Stop only a running thread, because a stop could make a blocked system call fail.
             if procfs.stat(folder)[procfs.STATE : procfs.STATE + 1] != ["R"]:
                 continue
             registers = _read(tid)
             cpu_ns = int(procfs.read(f"{folder}/schedstat").partition(" ")[0] or 0)
-            # One that has not had its turn since shows the same again.
+            # A thread that has not run since the last sample would show the same values again.
             if registers and (cpu_ns == 0 or cpu_ns - samples.cpu_ns >= _LEAST_RUN_NS):
                 values = {value for place, value in enumerate(registers) if place not in _LAYOUT}
                 # An interpreter keeps its numbers in objects, and only their addresses in registers.

@@ -15,7 +15,7 @@ MAX_FRAMES = 200
 
 
 def python_stack(pid: int, tid: int | None, name: str, raw: Iterable[Frame], running: bool = False) -> ThreadStack:
-    """``raw`` frames have full paths; the result's are short, and the user's own carry their source line."""
+    """Build a stack from ``raw`` frames: shorten their full paths, mark the user's own, and add source lines."""
     cwd = procfs.link(f"/proc/{pid}/cwd") or procfs.link("/proc/self/cwd") or os.environ.get("PWD", ".")
     frames: list[Frame] = []
     loop: tuple[str, bool] | None = None
@@ -36,7 +36,7 @@ def python_stack(pid: int, tid: int | None, name: str, raw: Iterable[Frame], run
 
 
 def _read(pid: int, path: str) -> str:
-    """Through the process's own root, which differs from ours in a container."""
+    """Read a source file through the process's own root, which differs from ours in a container, or else ours."""
     for candidate in (f"/proc/{pid}/root{path}", path):
         with contextlib.suppress(OSError, ValueError):
             if os.path.isfile(candidate) and os.path.getsize(candidate) <= MAX_SOURCE_BYTES:

@@ -22,7 +22,7 @@ _running: set[subprocess.Popen[bytes]] = set()
 
 
 class StackError(Exception):
-    """``refused`` means that permission is what is missing, and ``lasting`` that trying again will not help."""
+    """A stack could not be read. ``refused`` means permission is missing; ``lasting``, that retries are futile."""
 
     def __init__(self, message: str, refused: bool = False, lasting: bool = True) -> None:
         super().__init__(message)
@@ -48,13 +48,13 @@ def advice(error: StackError, has_probe: bool) -> str:
 
 @cache
 def find(name: str) -> str | None:
-    """Our own environment's copy comes first: pipx and uv do not put a dependency's programs on the PATH."""
+    """Find a tool, first in our own environment, because pipx and uv leave a dependency's programs off the PATH."""
     ours = [os.path.dirname(sys.argv[0]), sysconfig.get_path("scripts"), os.path.dirname(sys.executable)]
     return shutil.which(name, path=os.pathsep.join(filter(None, ours))) or shutil.which(name)
 
 
 def run(name: str, arguments: list[str], timeout_s: float) -> str:
-    """The tool's output. If it is killed, the kernel detaches it and its target runs on."""
+    """Run a tool and return its output. If it is killed for taking too long, its target is detached and runs on."""
     program = find(name)
     if program is None:
         raise StackError(f"{name} is not installed")
@@ -89,7 +89,7 @@ def run(name: str, arguments: list[str], timeout_s: float) -> str:
 
 
 def ask_ancestor(arguments: list[Any], pauses: bool, timeout_s: float) -> Any:
-    """For a process that a tool was refused."""
+    """Read stacks through an ancestor of the run, for a process that our tools may not trace."""
     try:
         reply = ancestors.ask(arguments, pauses, timeout_s)
     except PermissionError:
@@ -106,7 +106,7 @@ def ask_ancestor(arguments: list[Any], pauses: bool, timeout_s: float) -> Any:
 
 @atexit.register
 def _end_stragglers() -> None:
-    """One that is nearly done gets a moment to let go of its target by itself."""
+    """Kill the tools that are still running, after giving them a moment to release their targets."""
     give_up_at = time.monotonic() + 0.5
     while _running and time.monotonic() < give_up_at:
         time.sleep(0.01)

@@ -1,1 +1,1 @@
-"""What each thread of a quiet family is blocked in, and who could end that wait. Nothing here pauses a process."""
+"""What each thread of a quiet family is blocked in, and who could end that wait. Only turns.py stops a thread."""

@@ -1,4 +1,4 @@
-"""From a blocked system call to whatever is at the other end of it."""
+"""Follows a blocked system call to whatever is at its other end."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _P_PID = 1
 
 
 class Ends:
-    """For one process at one moment. With ``shallow``, its memory is left alone, since reading it has blocked."""
+    """Resolves one process's waits at one moment. ``shallow`` avoids its memory, after a read of that has blocked."""
 
     def __init__(self, pid: int, holders: Holders, shallow: bool) -> None:
         self._pid = pid
@@ -39,9 +39,9 @@ class Ends:
             call = Call.GPU
         # signal(7) lists the calls that fail with EINTR after a stop. Sockets do so only if they have a timeout.
         on_socket = call in (Call.READ, Call.ACCEPT, Call.CONNECT) and any("socket" in f[2] for f in files)
-        # A write that is part done comes back short.
+        # A pause also makes a partly finished write return early.
         fragile = on_socket or call in (Call.WRITE, Call.EVENT_LOOP, Call.UNKNOWN) or syscall.name == "rt_sigtimedwait"
-        # Thousands of processes can share one list of holders, which is then not worth hashing.
+        # Drop duplicates. A list of holders can have thousands of pids, so only its length and start are hashed.
         found = self._awaited(syscall, files)
         awaited = tuple(
             {(each.thing, each.name, each.inode, len(each.pids), each.pids[:8]): each for each in found}.values()
@@ -71,7 +71,7 @@ class Ends:
                 yield from self._file(fd, writing, target)
 
     def _unfold(self, files: tuple[tuple[int, bool], ...], depth: int = 0) -> Iterator[tuple[int, bool, str]]:
-        """With each epoll instance replaced by the files that it watches."""
+        """Yield the files with their targets, replacing each epoll instance by the files that it watches."""
         for fd, writing in files:
             target = procfs.link(f"/proc/{self._pid}/fd/{fd}")
             if "eventpoll" not in target or depth > 2:
@@ -147,11 +147,11 @@ class Ends:
                 yield Awaited(Thing.MUTEX, str(owner), dead=True)
         elif mapping := self._shared_mapping(address):
             sharers, name = self._holders.of_mapping(mapping[0]), mapping[1].removesuffix(" (deleted)")
-            # While the file has a name, a process that has yet to come can map it.
+            # Until the file is unlinked, a process that has not started yet can still map it.
             yield Awaited(Thing.SHARED_MEMORY, name, sharers, hidden=name == mapping[1] and len(sharers) < 2)
 
     def _mutex_owner(self, address: int, command: int, expected: int) -> int:
-        """0 unless the futex is inside something that has the shape of a held glibc mutex."""
+        """The id of the thread that holds the mutex, or 0 unless the futex's memory looks like a held glibc mutex."""
         inherits_priority = command in (syscalls.FUTEX_LOCK_PI, syscalls.FUTEX_LOCK_PI2)
         if not (inherits_priority or expected == _CONTENDED or expected & _WAITERS_BIT):
             return 0

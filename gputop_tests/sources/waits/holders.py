@@ -48,7 +48,7 @@ class Holders:
         return self._shared(inode, lambda: [pid for pid, _ in self.of_file(f"socket:[{inode}]")])
 
     def of_lock(self, pid: int, fd: int) -> tuple[int, ...]:
-        """/proc/locks names the process that took a lock, which may be gone; fdinfo shows who holds it now."""
+        """The holders of this file's lock, from fdinfo. /proc/locks names only its taker, which may be gone."""
         try:
             inode = os.stat(f"/proc/{pid}/fd/{fd}").st_ino
         except OSError:
@@ -56,7 +56,7 @@ class Holders:
         return self.of_locked_file(os.path.basename(procfs.link(f"/proc/{pid}/fd/{fd}")), inode)
 
     def of_locked_file(self, name: str, inode: int) -> tuple[int, ...]:
-        """By its name alone, since a holder may know the file by another path, as in another container."""
+        """The lock's holders, found by base name and inode, because another container may use another path."""
         return self._shared((name, inode), lambda: self._lockers(name, inode))
 
     def _lockers(self, name: str, inode: int) -> list[int]:
@@ -81,7 +81,7 @@ class Holders:
         }
 
     def _shared(self, question: Hashable, find: Callable[[], list[int]]) -> tuple[int, ...]:
-        """A pool's processes all ask the same. The more of them there are, the longer one answer serves."""
+        """Cache an answer, since a pool's processes all ask the same. The more pids it has, the longer it is kept."""
         began = time.monotonic()
         good_until, answer = self._answers.get(question, (0.0, ()))
         if began > good_until:
@@ -93,7 +93,7 @@ class Holders:
 
     def _scan(self, max_age_s: float) -> dict[str, list[tuple[int, int]]]:
         with self._lock:
-            # Where a scan is slow, the next would be due as soon as it was done.
+            # A slow scan is kept for longer, or the next would be due as soon as it was done.
             if time.monotonic() - self._files_at > max(max_age_s, 5 * self._scan_took_s):
                 began = time.monotonic()
                 files = defaultdict(list)
@@ -106,7 +106,7 @@ class Holders:
 
 
 def _link_mode(pid: int, fd: int) -> int:
-    """The link's permissions show how the file was opened."""
+    """The mode of a descriptor's /proc link, which shows whether the file is open for reading or writing."""
     try:
         return os.lstat(f"/proc/{pid}/fd/{fd}").st_mode
     except OSError:

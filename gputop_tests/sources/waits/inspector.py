@@ -1,4 +1,4 @@
-"""Builds the scene around one quiet family."""
+"""Builds a ``Scene``: the threads and waits of a worker's family, and of the processes that it waits for."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _DEBUGGERS = ("gdb", "lldb", "rr", "totalview", "ddt")
 
 @dataclass(frozen=True)
 class Bounds:
-    """Where a scene ends. Through the threads that talk to a coordinator, each scene would take in the whole run."""
+    """The processes at which a scene stops. Following a coordinator's message threads would take in the whole run."""
 
     monitor: frozenset[int]
     coordinators: frozenset[int]
@@ -59,7 +59,7 @@ class Inspector:
         self._seen: dict[int, _Seen] = {}
 
     def inspect(self, family: Collection[int], bounds: Bounds, lead_tid: int) -> Scene:
-        """The family, then whoever it waits for, then whoever they wait for."""
+        """Read the family, then the processes that it waits for, and so on, up to ``MAX_OUTSIDERS`` of them."""
         processes: dict[int, Process] = {}
         queue, queued, followed = list(family), {*family, *bounds.monitor}, set[int]()
         for pid in queue:
@@ -83,7 +83,7 @@ class Inspector:
         return Scene(time.monotonic(), processes)
 
     def lock_files(self, pid: int, named: str) -> tuple[Awaited, ...]:
-        """Others' open lock files that the process may be polling: near its folder, in a cache, or ``named``."""
+        """Others' open lock files that the process may be polling: under its folder, in a cache, or in ``named``."""
         folders = (f"{procfs.link(f'/proc/{pid}/cwd')}/", "/.cache/", "/torch_extensions/", "/pytest-of-")
         return tuple(
             Awaited(Thing.FILE_LOCK, path, others)
@@ -196,7 +196,7 @@ def kernel_wait(pid: int, tid: int) -> str:
 
 
 def under_debugger(pid: int) -> bool:
-    """Tracers such as strace do not count: the process runs freely under them."""
+    """Whether a debugger is attached. Tracers such as strace do not count, as the process runs freely under them."""
     tracer = procfs.field(procfs.read(f"/proc/{pid}/status"), "TracerPid")
     name = procfs.read(f"/proc/{tracer}/comm").strip() if tracer.strip("0") else ""
     return any(name.startswith(debugger) or name.endswith(debugger) for debugger in _DEBUGGERS)
@@ -229,7 +229,7 @@ def _why_stopped(folder: str, fields: list[str]) -> Call:
 
 
 def _stopped_alone(pid: int) -> Call:
-    """With the signal unknown: Ctrl-Z stops the whole process group, and so its leader."""
+    """Tell Ctrl-Z from a lone stop when the signal is unknown. Ctrl-Z stops the whole group, including its leader."""
     try:
         whole_group = psutil.Process(os.getpgid(pid)).status() == psutil.STATUS_STOPPED
     except (OSError, psutil.Error):

@@ -1,4 +1,4 @@
-"""From the calls of one turn of a loop to the thing that it waits for, and to whoever holds that now."""
+"""Works out from the system calls of one turn of a loop what the loop waits for, and who holds that now."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gputop_tests.sources.waits.holders import Holders
 from gputop_tests.sources.waits.turns import Made
 
 _LOCK_NAME = re.compile(r"(?<![bc])lock|\.lck$|\.pid$", re.IGNORECASE)
-# What the C library, Python and HTTP clients look at on their own account.
+# Files and ports that the C library, Python and HTTP clients use for their own purposes.
 _INCIDENTAL = re.compile(r"^/(etc|proc|sys|usr)/|/nscd/|/systemd/|:53$|netrc$|\.(py|pyc|pem|so)$|-packages/")
 _OWNER_FILES = ("pid", "owner")
 # The states of a TCP listener and of a bound UDP socket.
@@ -36,7 +36,7 @@ def find_retry(tid: int, calls: Sequence[Made]) -> Retry | None:
 
 
 def as_it_stands(retry: Retry, pid: int, holders: Holders) -> Retry | None:
-    """None if the thing has changed so that the loop can no longer be waiting for it."""
+    """Add who holds the lock, or whether anything listens, now. None if the loop can no longer be waiting for it."""
     if retry.attempt is Attempt.CONNECT:
         return replace(retry, refused=_nobody_listens(pid, retry.name))
     path = f"/proc/{pid}/root{retry.name}"
@@ -78,7 +78,7 @@ def _attempts(calls: Sequence[Made]) -> Iterator[tuple[Attempt, str]]:
 
 
 def _written_owner(path: str) -> int:
-    """Many such locks begin with their maker's process id. One that goes on to name another host says nothing."""
+    """The pid with which a lock file begins, as many do. 0 if there is none, or if another host's name follows it."""
     for candidate in (path, *(os.path.join(path, name) for name in _OWNER_FILES)):
         try:
             is_file = stat.S_ISREG(os.stat(candidate).st_mode)
@@ -96,7 +96,7 @@ def _named(pids: Sequence[int]) -> tuple[Holder, ...]:
 
 
 def _nobody_listens(pid: int, address: str) -> bool:
-    """Only for this machine's own addresses, as the process's network namespace has them."""
+    """Whether the address is local and has no listener in the process's network namespace."""
     if address.startswith("/"):
         lines = procfs.read_all(f"/proc/{pid}/net/unix").splitlines()
         return bool(lines) and not any(line.endswith(os.path.basename(address)) for line in lines)

@@ -34,7 +34,7 @@ class Socket:
 
 
 def read_sockets() -> dict[int, Socket]:
-    """By inode. A socket of another protocol or network namespace is absent."""
+    """Every TCP and Unix socket, by inode. Those of other network namespaces are absent."""
     sockets: dict[int, Socket] = {}
     for reader in (_tcp_sockets, _unix_sockets):
         with contextlib.suppress(OSError, AttributeError, struct.error):

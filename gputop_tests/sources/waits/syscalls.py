@@ -75,7 +75,7 @@ def call_in_kernel(function: str) -> Call:
 
 
 def decode(pid: int, line: str, kernel: str) -> Syscall:
-    """``line`` is /proc/PID/task/TID/syscall, which needs ptrace permission; ``kernel`` is the thread's wchan."""
+    """Decode ``line`` from /proc/PID/task/TID/syscall, which needs ptrace. ``kernel`` is the thread's wchan."""
     if line.startswith("running"):
         return Syscall(Call.RUNNING)
     guess = call_in_kernel(kernel)
@@ -87,7 +87,7 @@ def decode(pid: int, line: str, kernel: str) -> Syscall:
     if resumed := name == "restart_syscall":
         # A pause interrupted the call. Its arguments are still in the registers.
         sleep = "clock_nanosleep" if rest[0] < 16 else "nanosleep"
-        # Only these three are restarted so, and recent kernels name no function for the sleep.
+        # Only futex, poll and the sleeps are restarted this way, and recent kernels name no function for a sleep.
         name = {Call.FUTEX: "futex", Call.POLL: "poll"}.get(guess, sleep if kernel or rest[0] < 16 else "")
     if not name:
         can_time_out = guess not in (Call.CHILD, Call.FILE_LOCK, Call.FIFO_OPEN)

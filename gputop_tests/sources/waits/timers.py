@@ -26,7 +26,10 @@ _UNITS_S = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 def time_left_s(pid: int, call: Call, files: Iterable[tuple[int, bool, str]]) -> float | None:
-    """The most time until the first of them fires. ``files`` are the wait's, as (descriptor, writing, target)."""
+    """The longest that the wait can last before a timerfd, a socket's timeout or timeout(1) ends it, or None.
+
+    ``files`` are those that it waits on, as (descriptor, writing, target).
+    """
     found = [_of_timeout_command(pid) if call in (Call.SIGNAL, Call.CHILD) else None]
     for fd, _, target in files:
         if "timerfd" in target:
@@ -37,9 +40,9 @@ def time_left_s(pid: int, call: Call, files: Iterable[tuple[int, bool, str]]) ->
 
 
 def may_have_timer(pid: int, stat: list[str], is_worker: bool) -> bool:
-    """It has a POSIX timer on a wall clock, or is ready for an alarm. When either is due cannot be seen."""
+    """Whether the process has a wall-clock POSIX timer or handles SIGALRM. When either is due cannot be seen."""
     if stat[procfs.NAME] == _TIMEOUT_PROGRAM:
-        # ``time_left_s`` knows when.
+        # ``time_left_s`` works out when timeout(1) is due.
         return False
     if _WALL_CLOCK_TIMER.search(procfs.read(f"/proc/{pid}/timers")):
         return True
@@ -57,7 +60,7 @@ def timeout_in(command_line: str) -> float | None:
 
 
 def _of_timeout_command(pid: int) -> float | None:
-    """/proc lists its timer, but not when that is due."""
+    """The time until a timeout(1) process fires, from its arguments and age, since /proc does not give it."""
     fields = procfs.stat(f"/proc/{pid}")
     if fields[:1] != [_TIMEOUT_PROGRAM] or not (duration_s := timeout_in(procfs.read(f"/proc/{pid}/cmdline"))):
         return None
@@ -72,7 +75,7 @@ def _of_timerfd(pid: int, fd: int) -> float | None:
 
 
 def _of_socket(pid: int, fd: int, option: int) -> float | None:
-    """Only a copy of the descriptor can be asked. Taking one needs Linux 5.6 and ptrace permission, but no pause."""
+    """A socket's timeout, read from a copy of its descriptor. That needs Linux 5.6 and ptrace, but no pause."""
     with contextlib.suppress(OSError, AttributeError, ImportError), contextlib.ExitStack() as cleanup:
         import ctypes
 

@@ -1,7 +1,7 @@
 """Watches the system calls of one turn of a polling loop. Between turns, nothing shows what the loop is waiting for.
 
-The thread is traced from a thread of ours that then ends, which lets it go without interrupting it again. No signal
-is involved, so if the monitor dies, it runs on.
+The tracing is done by a short-lived thread, whose exit releases the traced thread without interrupting it again. No
+signal is involved, so the traced thread also runs on if the monitor dies.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _ENTRY, _EXIT, _ENTERING = struct.Struct("B23xQ6Q"), struct.Struct("24xq"), 1
 _TURN_S, _MAX_STOPS, _PATH_BYTES, _AT_CWD = 0.3, 1000, 4096, -100
 _SET_LOCK = (6, 37)
 
-# What it does, whether a folder's descriptor comes before the path, and its number on x86-64 and on aarch64.
+# Each row is a call's action, whether a folder's descriptor precedes its path, and its x86-64 and aarch64 numbers.
 _CALLS = (
     ("open", False, 2, None), ("open", True, 257, 56), ("mkdir", False, 83, None), ("mkdir", True, 258, 34),
     ("stat", False, 4, None), ("stat", False, 6, None), ("stat", False, 21, None), ("stat", True, 262, 79),
@@ -39,7 +39,7 @@ _BY_NUMBER = {row[_COLUMN]: (row[0], row[1]) for row in _CALLS} if _COLUMN else 
 
 @dataclass(frozen=True, slots=True)
 class Made:
-    """One call."""
+    """One system call that the loop made."""
 
     # open, mkdir, stat, lock or connect.
     action: str
@@ -49,7 +49,7 @@ class Made:
 
 
 def watch_turn(pid: int, tid: int, nap_s: float) -> list[Made]:
-    """For a thread that is due to wake within ``nap_s``. Empty if it may not be traced."""
+    """The calls that a thread makes when it wakes, which it is due to within ``nap_s``. Empty if tracing is refused."""
     calls: list[Made] = []
 
     def trace() -> None:
@@ -79,7 +79,7 @@ def _trace(pid: int, tid: int, give_up_at: float) -> Iterator[Made]:
             break
         number, is_event = os.WSTOPSIG(status), bool(status >> 16)
         if is_event and number != signal.SIGTRAP:
-            # Somebody has stopped the process, and it is to stay so.
+            # Somebody else has stopped the process, and it must stay stopped.
             break
         if number == _SYSCALL_STOP:
             if not ptrace(_GET_SYSCALL_INFO, len(info), ctypes.addressof(info)):
@@ -123,7 +123,7 @@ def _full_path(pid: int, path: str, folder_fd: int = _AT_CWD) -> str:
 
 
 def _text(pid: int, address: int) -> str:
-    """The next page may not be there."""
+    """Read a path from the process's memory, stopping at the end of the page if the next one is not mapped."""
     data = procfs.memory(pid, address, _PATH_BYTES) or procfs.memory(pid, address, -address % _PATH_BYTES)
     return os.fsdecode(data.partition(b"\0")[0])
 
