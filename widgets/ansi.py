@@ -20,7 +20,10 @@ LOOK_BACK = 30
 
 
 def styled(lines: Sequence[str]) -> list[Line]:
-    """Consecutive lines. One may start with a worker's name and a NUL, as those of all workers together do."""
+    """Style consecutive lines, carrying colours from one to the next.
+
+    In the merged output of all workers, each line starts with its worker's name and a NUL.
+    """
     result = []
     styles: dict[str, Style] = {}
     for raw in lines:

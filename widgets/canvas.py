@@ -14,7 +14,7 @@ from textual.widget import Widget
 from gputop_tests.widgets.lines import Line, centred, fit, paragraph, width_of
 from gputop_tests.widgets.palette import palette_for
 
-# The last guard before the terminal; widgets clean the run's text themselves, since they must know its width.
+# Control characters are removed here as a last guard. Widgets clean the run's text first, since they need its width.
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -35,7 +35,7 @@ class Canvas(Widget):
             self.refresh(*(Region(0, y, self.size.width, 1) for y in changed))
 
     def set_height(self, height: int) -> None:
-        """No height hides it."""
+        """Set the height in rows. A height of 0 hides the widget."""
         if self.display != (height > 0):
             self.display = height > 0
         if height > 0 and (self.styles.height is None or self.styles.height.cells != height):
@@ -101,7 +101,7 @@ class Panel(Canvas):
         raise NotImplementedError
 
     def scroll_lines(self, count: int) -> None:
-        """The mouse wheel, or a key that the page passes on."""
+        """Scroll by ``count`` lines, for the mouse wheel or a key that the page passes on."""
 
     def draw(self, width: int, height: int) -> list[Line]:
         if width < 12 or height < 3:

@@ -22,7 +22,7 @@ def bar(fraction: float, width: int, style: str, glyph: str = "━", track: str 
 
 
 def stacked_bar(parts: Sequence[tuple[int, str]], total: int, width: int) -> Line:
-    """Each count in its style. One that is not zero gets at least a cell."""
+    """A bar with a segment for each count, in that count's style. A count that is not zero gets at least a cell."""
     total = max(total, sum(count for count, _ in parts), 1)
     cells = [max(count * width // total, count > 0) for count, _ in parts]
     target = width if sum(count for count, _ in parts) == total else min(sum(cells), width)
@@ -31,8 +31,8 @@ def stacked_bar(parts: Sequence[tuple[int, str]], total: int, width: int) -> Lin
 
 
 def sparkline(percents: Sequence[float | None], width: int, top: float = 100.0) -> str:
-    """The latest values, at the right."""
-    # Stops short of a full block, so that the lines of neighbouring rows stay apart.
+    """A one-line chart of the latest ``width`` values, with the newest at the right."""
+    # The tallest glyph stops short of a full block, so that neighbouring rows stay apart.
     glyphs = [" " if pct is None else _BLOCKS[min(max(round(pct / top * 5), 0), 5)] for pct in percents[-width:]]
     return "".join(glyphs).rjust(width) if width else ""
 

@@ -60,7 +60,7 @@ def finding_lines(finding: Finding, state: RunState, width: int, facts_note: str
 
 
 def _rank_lines(parts: list[Part], width: int) -> list[Line]:
-    """The culprit first, and ranks that stand alike in one line."""
+    """Say where each rank is, with the culprit first. Ranks in the same position share a line."""
     lines: list[Line] = []
     for is_held_up in (False, True):
         alike = [part for part in parts if part.is_held_up is is_held_up]
@@ -87,7 +87,7 @@ def profile_lines(past: WorkerHistory, state: RunState, width: int) -> list[Line
 
 
 def _dump_of(worker: Worker) -> ev.Dump | None:
-    """Its dump, unless that is of another test or older than its verdict."""
+    """The worker's dump, unless that is of another test or older than its verdict."""
     dump, verdict = worker.dump, verdict_of(worker)
     if dump is None or (verdict and dump.time < verdict.time):
         return None
@@ -95,7 +95,7 @@ def _dump_of(worker: Worker) -> ev.Dump | None:
 
 
 def _last_verdict(worker: Worker, state: RunState) -> ev.Verdict | None:
-    """The open one, or the one that it ended with."""
+    """The worker's open verdict or, if it has ended, its last one that did not clear."""
     if not worker.ended:
         return verdict_of(worker)
     events = (incident.event for incident in reversed(state.incidents) if incident.outcome != "cleared")
@@ -170,7 +170,7 @@ def _stack_age(scene: Scene) -> Line:
 
 
 class Explanation(Document):
-    """With ``alone`` set there is no room for a second panel, and the stacks are shown here too."""
+    """Explains a verdict. When ``alone`` is set there is no room for a second panel, so it shows the stacks too."""
 
     def __init__(self, scene: Scene) -> None:
         super().__init__()

@@ -23,7 +23,7 @@ def failures_of(scene: Scene) -> list[ev.Event]:
 
 
 def events_of(scene: Scene) -> list[ev.Event]:
-    """Newest first, and the run's start, which holds its environment, last."""
+    """The events page's entries, newest first. The last is the run's start, which shows its environment."""
     state, history = scene.state, scene.history
     incidents = [incident.event for incident in state.incidents if not isinstance(incident.event, ev.Kill)]
     dumps = [dump for dump in history.dumps if dump.reason != "verdict"]
@@ -45,7 +45,7 @@ class EntryList(Panel):
         self._first = 0
 
     def chosen(self) -> ev.Event | None:
-        """It stays the same while newer entries come in above it."""
+        """The selected entry, which stays selected while newer ones come in above it."""
         entries = self._entries(self.scene)
         self._chosen = entries[self._position(entries)] if entries else None
         return self._chosen
@@ -116,7 +116,7 @@ class EntryDetail(Document):
         self.heading = [("Details", "bold")]
         if event is not self._shown_event:
             self._shown_event, self.first_line = event, 0
-        # A failure's report is long and never changes.
+        # A failure's report is long and never changes, so its lines are cached.
         if not isinstance(event, ev.TestEnd) or self._cached[0] != (event, width):
             self._cached = ((event, width), _details(event, scene, width))
         return self._cached[1]

@@ -128,7 +128,7 @@ class GpuPanel(Canvas):
 
 
 def _name(gpu: Gpu, width: int) -> str:
-    """The maker and the brand go first; the model is at the end."""
+    """Fit a GPU's name by dropping words from the front, since the model comes after the maker and the brand."""
     words = clean(gpu.name, 80).split()
     while len(words) > 1 and len(" ".join(words)) > width:
         del words[0]

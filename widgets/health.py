@@ -1,4 +1,4 @@
-"""The two-second answer: is this run healthy, and if not, what is worst?"""
+"""Sums a run up at a glance: is it healthy, and if not, what is worst?"""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ class Health:
     style: str
     summary: str
     detail: str = ""
-    # The worker and test that it is about.
+    # The worker and test that are in the worst state, if any are.
     worker: str | None = None
     test: str | None = None
-    # With current figures.
+    # The worst open verdict, with its figures brought up to date.
     verdict: ev.Verdict | None = None
 
 
 def open_verdicts(state: RunState) -> list[ev.Verdict]:
-    """Worst first, then oldest."""
+    """The open verdicts, hangs before suspects and then oldest first."""
     verdicts = [verdict for worker in state.workers.values() if (verdict := verdict_of(worker))]
     return sorted(verdicts, key=lambda each: (not isinstance(each, ev.Hang), each.time))
 

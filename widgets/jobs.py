@@ -17,7 +17,7 @@ from gputop_tests.widgets.words import STATUSES, Look, status_of, verdict_of
 @dataclass(frozen=True, slots=True)
 class Blame:
     rank: int
-    # What it did, like "died", and every rank that did the same.
+    # What the culprit did, like "died", and every rank that did the same.
     deed: str
     guilty: frozenset[int]
 
@@ -44,7 +44,7 @@ class Part:
 
     @property
     def standing(self) -> object:
-        """The same for ranks of which the same can be said."""
+        """A key that is equal for ranks which one sentence can describe."""
         rank = self.rank
         return self.verdict.id, self.is_held_up, rank.fate, rank.outcome, rank.call, rank.place and location(rank.place)
 
@@ -57,7 +57,7 @@ def culprit_among(ranks: tuple[Rank, ...]) -> Blame | None:
     first = next(each for each in ranks if each.rank == culprit.rank)
     alike = [each for each in ranks if _conduct(each) == _conduct(first)]
     if len(alike) == len(ranks):
-        # None is in a known collective, so its place is what set it apart.
+        # No rank is in a known collective, so only its test and place set the culprit apart.
         alike = [each for each in ranks if (each.test, each.place) == (first.test, first.place)]
     guilty = frozenset(each.rank for each in alike)
     told = culprit.sentence.removeprefix(f"Rank {culprit.rank} ").removesuffix(".")
@@ -65,12 +65,12 @@ def culprit_among(ranks: tuple[Rank, ...]) -> Blame | None:
 
 
 def _conduct(rank: Rank) -> object:
-    """Where a rank stands matters only while it is in a collective of the stuck test."""
+    """A key that is equal for ranks that did the same. A rank's place counts only while it is in a collective."""
     return rank.outcome or bool(rank.fate) or (rank.call, rank.call and rank.place and location(rank.place))
 
 
 def parts_in(verdict: ev.Verdict) -> list[Part]:
-    """A rank that is alone on this machine is shown as any other worker is."""
+    """Each rank's part in a verdict. There are none for a lone rank, which is shown like any other worker."""
     if len(verdict.ranks) < 2:
         return []
     culprit = culprit_among(verdict.ranks)
@@ -78,7 +78,7 @@ def parts_in(verdict: ev.Verdict) -> list[Part]:
 
 
 def parts_of(state: RunState) -> dict[str, Part]:
-    """By worker, for each rank of a job with an open verdict."""
+    """The part of each rank whose job has an open verdict, by worker."""
     verdicts = filter(None, map(verdict_of, state.workers.values()))
     parts = {part.rank.pid: part for verdict in verdicts for part in parts_in(verdict)}
     workers = state.workers.items() if parts else ()
@@ -98,7 +98,7 @@ def to_blame(verdict: ev.Verdict, state: RunState) -> str:
 
 
 def job_name(worker: str) -> str:
-    """What tells jobs that run side by side apart: the second job's ranks are rank0-2, rank1-2 and so on."""
+    """The suffix that tells apart jobs that run side by side: the second job's ranks are rank0-2, rank1-2 and so on."""
     return worker.partition("-")[2]
 
 
@@ -107,7 +107,7 @@ def is_in_job(worker: Worker) -> bool:
 
 
 def story_of(parts: Sequence[Part]) -> str:
-    """What ranks with one standing and consecutive numbers are doing."""
+    """Say what some ranks are doing. They must have the same ``standing`` and consecutive numbers."""
     first, last, is_one = parts[0], parts[-1], len(parts) == 1
     rank, culprit = first.rank, first.culprit
     who = f"rank {rank.rank}" if is_one else f"ranks {rank.rank}-{last.rank.rank}"
@@ -116,7 +116,7 @@ def story_of(parts: Sequence[Part]) -> str:
         if rank.rank != culprit.rank:
             return f"{who} did as rank {culprit.rank} did"
         likewise = "" if is_one else f", as did {culprits.names([each.rank for each in parts[1:]])}"
-        # Its row may show a later test.
+        # Name the test, since the rank's row may already show a later one.
         deed = culprit.deed.replace("this test", first.verdict.test or "this test", 1)
         return f"rank {rank.rank} {deed}{likewise}"
     if rank.fate:

@@ -35,7 +35,7 @@ def _clean(text: str, width: int) -> str:
 
 
 def fit(line: Sequence[Piece], width: int, fill: str = "") -> Line:
-    """Exactly ``width`` cells: padded in the style ``fill``, or cut at the end."""
+    """Make a line exactly ``width`` cells wide, by padding it in the style ``fill`` or cutting its end."""
     spare = width - width_of(line)
     if spare >= 0:
         return [*line, (" " * spare, fill)] if spare else list(line)
@@ -50,7 +50,7 @@ def fit(line: Sequence[Piece], width: int, fill: str = "") -> Line:
 
 
 def spread(left: Line, right: Line, width: int) -> Line:
-    """One part at each end. The left one is cut to make room."""
+    """Put ``left`` and ``right`` at the two ends of a line. The left part is cut to make room."""
     room = width - width_of(right)
     return [*fit(left, room - 1), (" ", ""), *right] if right and room > 1 else fit(left, width)
 
@@ -60,7 +60,7 @@ def centred(line: Line, width: int) -> Line:
 
 
 def under(style: str, line: Iterable[Piece]) -> Line:
-    """With ``style`` wherever a piece does not set its own."""
+    """Lay ``style`` under a line, so that each piece's own style overrides it."""
     return [(text, f"{style} {own}") for text, own in line]
 
 
@@ -76,7 +76,7 @@ def first_that_fits(width: int, *choices: Line) -> Line:
 
 
 def folded(line: Line, width: int) -> list[Line]:
-    """Broken at the edge, as a terminal does."""
+    """Break a line into rows at exactly ``width`` cells, as a terminal does."""
     rows: list[Line] = [[]]
     room = width = max(width, 2)
     for text, style in line:
@@ -93,7 +93,7 @@ def folded(line: Line, width: int) -> list[Line]:
 
 
 def paragraph(text: str, width: int, style: str = "", lead: Piece = ("", "")) -> list[Line]:
-    """Text from the run, broken between words and hung from ``lead``."""
+    """Wrap text from the run between words. ``lead`` starts the first row, and the others are indented to match."""
     indent = cell_len(lead[0])
     room = max(width - indent, 8)
     rows = [""]

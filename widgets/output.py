@@ -16,7 +16,7 @@ _FILLER = re.compile(r"([=_ -])\1{11,}")
 
 
 def _last_rows(raw: Sequence[str], width: int, height: int, needle: str = "", current: bool = False) -> list[Line]:
-    """The rows that end with the last of ``raw``. With ``current``, the match in that last line is the chosen one."""
+    """The last ``height`` rows of ``raw``. With ``current``, a match in its last line is marked as the chosen one."""
     rows: list[Line] = []
     for line in reversed(styled(raw[-height - LOOK_BACK :])):
         rows[:0] = folded(_highlighted(line, needle, current and not rows) if needle else line, width)
@@ -36,7 +36,7 @@ def _highlighted(line: Line, needle: str, current: bool) -> Line:
 
 
 class OutputTail(Panel):
-    """What the selected worker printed last; or the run, until that worker has printed something."""
+    """The selected worker's last output, or the whole run's until that worker has printed something."""
 
     def __init__(self, scene: Scene) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ class OutputTail(Panel):
         whose = clean(self.scene.selected or "", 16) if own else "run"
         self.heading = [("Output", "bold @screen.show('output')"), (f" {whose}", "accent")]
         raw = (own or self.scene.history.run_output).tail(height + LOOK_BACK)
-        # The run draws its rules and padding for the whole terminal's width.
+        # The run draws its rules and padding for the whole terminal's width, so they are shortened to fit.
         rows = _last_rows([_FILLER.sub(r"\1" * 4, line) if len(line) > width else line for line in raw], width, height)
         return rows or placeholder("Nothing has been printed.", width, height)
 

@@ -56,7 +56,7 @@ class RunList(Panel):
         return sorted(pairs, key=lambda pair: (pair[1].rank, natural(pair[0].label)))
 
     def chosen(self) -> Scene | None:
-        """The worst, until the person chooses another."""
+        """The selected run, which is the worst one until the person chooses another."""
         scenes = [scene for scene, _ in self.ranked()]
         return next((scene for scene in scenes if scene is self._chosen), scenes[0] if scenes else None)
 

@@ -49,7 +49,7 @@ class Scene:
 
     @property
     def subject(self) -> Worker | None:
-        """Whom the keys act on. In a stuck job that is the rank with the verdict, which is in the stuck test."""
+        """The worker that the keys act on. In a stuck job it is the verdict's rank, which is in the stuck test."""
         return self.state.workers[part.verdict.worker] if (part := self.part) else self.worker
 
     @property

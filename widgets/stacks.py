@@ -28,7 +28,7 @@ def source_line(source: str) -> Line:
 
 
 def frame_lines(frames: Sequence[Frame], state: RunState, width: int, colour: str = "accent") -> list[Line]:
-    """Innermost first. The innermost line of the user's own code is highlighted in ``colour``."""
+    """Draw frames, innermost first. The innermost line of the user's own code is highlighted in ``colour``."""
     culprit = next((frame for frame in frames if frame.own), None)
     lines: list[Line] = []
     for frame in frames:
@@ -59,7 +59,7 @@ def group_lines(groups: Sequence[StackGroup], state: RunState, width: int, colou
 
 
 def _members(group: StackGroup) -> str:
-    """Threads of one process name it once, and ranks go by their numbers."""
+    """Name a group's threads briefly. A process that they all share is left out, and ranks go by their numbers."""
     parts = [member.partition(") ") for member in group.members]
     threads = ", ".join(dict.fromkeys(thread for _, _, thread in parts[:20]))
     ranks = [found[1] for process, _, _ in parts if (found := _RANK.match(process))]

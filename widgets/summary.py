@@ -152,7 +152,7 @@ class Banner(Canvas):
         self.is_padded = False
 
     def wanted_detail_rows(self, width: int) -> int:
-        """A verdict's cause is worth a second row."""
+        """How many rows of detail to show: two if a verdict's summary does not fit in one."""
         verdict, inner = health_of(self.scene).verdict, width - 4
         return 2 if verdict and len(gist(verdict, 2 * inner)) > inner else 1
 
@@ -212,7 +212,7 @@ class Notices(Canvas):
 
     def messages(self) -> list[str]:
         state, playback = self.scene.state, self.scene.playback
-        # The table of workers has a footnote for this one.
+        # When there is no GPU at all, the table of workers says so in its footnote instead.
         latest = {notice.kind: notice for notice in state.notices if notice.kind != "no-gpu" or state.gpus}
         timed = [(notice.time, notice.summary) for notice in latest.values()]
         timed += [(state.kernel[-1].time, f"Kernel: {state.kernel[-1].summary}")] if state.kernel else []

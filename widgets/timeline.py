@@ -38,7 +38,7 @@ class _Scale:
         return int(min(max((at - self.start) / (self.end - self.start), -1), 2) * self.columns // 1)
 
     def cells(self, start: float, end: float) -> range:
-        """At least one, unless the time is out of view."""
+        """The columns that a span of time covers. There is at least one, unless the span is out of view."""
         if end < self.start or start > self.end:
             return range(0)
         first = min(max(self.column(start), 0), self.columns - 1)
@@ -60,7 +60,7 @@ class _Stall:
 
 
 class TimelinePanel(Panel):
-    """With ``compact`` it is a picture for the overview, without a cursor or the GPUs."""
+    """The timeline. With ``compact`` it is a picture for the overview, without a cursor or the GPUs."""
 
     def __init__(self, scene: Scene, compact: bool = False) -> None:
         super().__init__()
@@ -68,7 +68,7 @@ class TimelinePanel(Panel):
         self._compact = compact
         self._first = 0
         self._zoom = 1
-        # The chosen lane, and the time in it; without one the cursor stays on the lane's latest test.
+        # The chosen lane, and the cursor's time in it. With no time, the cursor stays on the lane's latest test.
         self.lane_name: str | None = None
         self.cursor_at: float | None = None
         self._lanes_by_line: dict[int, str] = {}
@@ -90,7 +90,7 @@ class TimelinePanel(Panel):
         return limit if rows < 1 else max(min(lanes + rows * graphs, limit), 6)
 
     def chosen(self) -> tuple[Lane, int] | None:
-        """The lane under the cursor, and the place of the test in it."""
+        """The lane under the cursor, and the index of the chosen test among its spans."""
         lanes = self.scene.history.timeline.lanes
         lane = lanes.get(self.lane_name or "") or lanes.get(self.scene.selected or "") or next(iter(self.lanes()), None)
         if lane is None:
@@ -213,7 +213,7 @@ class TimelinePanel(Panel):
 
 
 def _verdicts_by_lane(lanes: Iterable[Lane]) -> dict[str, list[_Stall]]:
-    """A job's verdict lies across the lanes of all its ranks."""
+    """The verdicts to draw in each lane. A job's verdict lies across the lanes of all its ranks."""
     found: dict[str, list[_Stall]] = defaultdict(list)
     for lane in lanes:
         for mark in lane.marks:

@@ -19,17 +19,17 @@ _READINGS = re.compile(rf"( for {_TIME}), GPU .*?(?=\.(?: |$)|$)")
 _STANDSTILL = re.compile(r" ?No (?:visible )?progress for ")
 _SENTENCE_GAP = re.compile(r"(?<=\.) (?=[A-Z])")
 _FOLDERS = re.compile(r"(?<![^ (])[\w./+-]*/(?=[\w.-]+:\d)")
-# A busy GPU's load never reads the same twice.
+# A busy GPU's load never reads the same twice, so a smaller change than this is ignored.
 _SAME_LOAD_PCT = 10
 
 
 def as_of_now(verdict: ev.Verdict, state: RunState) -> ev.Verdict:
-    """For an open verdict: with the latest sample's quiet time, and a suspect's GPU load if that has changed."""
+    """Update an open verdict's words with the latest quiet time and, for a suspect, any GPU load that has changed."""
     sample = state.workers[verdict.worker].sample
     if sample is None or sample.quiet_s <= verdict.quiet_s:
         return after(verdict, verdict.quiet_s)
     verdict = after(verdict, sample.quiet_s)
-    # A hang's GPUs are idle for as long as it is one.
+    # Only a suspect's load is updated, since a hang that rests on idle GPUs lasts only while they stay idle.
     if isinstance(verdict, ev.Suspect) and (loads := _changed_loads(verdict.gpus, state.gpus)):
         headline, summary = (_READINGS.sub(rf"\1, {loads}", text) for text in (verdict.headline, verdict.summary))
         return replace(verdict, headline=headline, summary=summary)
@@ -37,8 +37,8 @@ def as_of_now(verdict: ev.Verdict, state: RunState) -> ev.Verdict:
 
 
 def after(verdict: ev.Verdict, quiet_s: float) -> ev.Verdict:
-    """As it would read after that long without progress."""
-    # Whole seconds are counted down, as in the table's own column.
+    """The verdict as it would read after ``quiet_s`` without progress."""
+    # Seconds are rounded down, to match the quiet column in the table of workers.
     figure = rf"\g<1>{duration(quiet_s // 1 or quiet_s)}"
     return replace(
         verdict,
@@ -49,7 +49,7 @@ def after(verdict: ev.Verdict, quiet_s: float) -> ev.Verdict:
 
 
 def gist(verdict: ev.Verdict, room: int) -> str:
-    """The summary for a reader who has the test's name already. Short of ``room``, the cause goes before the wait."""
+    """The summary without the test's name. If it does not fit in ``room``, the cause is put before the wait."""
     summary = without_paths(verdict.summary, verdict.test)
     if name := verdict.test and (verdict.test.partition("::")[2] or verdict.test):
         subject = rf"{re.escape(name)}(?: at \S+:\d+)?"
@@ -67,7 +67,7 @@ def gist(verdict: ev.Verdict, room: int) -> str:
 
 
 def without_paths(text: str, test: str | None) -> str:
-    """Places lose their folders, and the tests beside ``test`` their file."""
+    """Shorten a text by dropping the folders from its places, and the file from test ids that share ``test``'s file."""
     file, mark, _ = (test or "").partition("::")
     return _FOLDERS.sub("", text.replace(file + mark, "") if mark else text)
 

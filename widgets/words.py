@@ -61,12 +61,12 @@ def verdict_of(worker: Worker) -> ev.Verdict | None:
 
 
 def has_moved_on(worker: Worker) -> bool:
-    """To a test that began after its latest sample."""
+    """Whether the worker has begun another test since its latest sample."""
     return bool(worker.running and worker.sample and worker.sample.test != worker.running.test)
 
 
 def status_of(worker: Worker) -> str:
-    """Verdicts come from events, which may be newer than the latest sample."""
+    """The worker's key in STATUSES. Verdicts are taken from events, which may be newer than the latest sample."""
     if worker.ended:
         return "ended"
     if verdict := verdict_of(worker):
@@ -117,7 +117,7 @@ def label_of(event: ev.Event) -> Look:
 
 
 def brief(seconds: float) -> str:
-    """At most five characters, up to four days."""
+    """A duration like "12m05", in at most five characters up to four days."""
     whole = int(min(max(seconds, 0), 1e9))
     if whole < 100:
         return f"{whole}s"
@@ -125,7 +125,7 @@ def brief(seconds: float) -> str:
 
 
 def rough(seconds: float) -> str:
-    """For an estimate, which should not look exact."""
+    """A rounded duration for an estimate, which should not look exact."""
     return "1 min" if 55 <= seconds < 90 else duration(max(seconds, 120) if seconds >= 90 else -(-seconds // 5) * 5)
 
 
@@ -140,7 +140,7 @@ def percent(value: float | None) -> str:
 
 
 def test_id(test: str, width: int, style: str = "") -> Line:
-    """The test's name stands out, and its folder, then its file, give way to it."""
+    """Fit a test's id into ``width``, dropping its folder and then its file. The test's name stands out."""
     file, mark, name = clean(test).partition("::")
     room = width - len(name) - len(mark)
     if not name or not (file + name).isascii():
@@ -152,7 +152,7 @@ def test_id(test: str, width: int, style: str = "") -> Line:
 
 
 def short_path(path: str, state: RunState) -> str:
-    """Relative to the library folder that holds it, or else to the run's folder."""
+    """A path relative to the library folder that holds it, or else to the run's folder."""
     path = _LIBRARY_FOLDER.sub("", clean(path), count=1)
     return path.removeprefix(f"{state.start.cwd}/") if state.start and state.start.cwd else path
 
@@ -167,7 +167,7 @@ def evidence_path(name: str, state: RunState) -> str:
 
 
 def time_left(worker: Worker) -> str:
-    """Like "a hang in 8m", for a verdict that the end of the patience will change."""
+    """Say what the end of the patience will do to a verdict, like "a hang in 8m00". It is empty if nothing will."""
     sample = worker.sample
     if not worker.incident or sample is None or sample.next_step is None or sample.next_step_in_s is None:
         return ""

@@ -73,7 +73,7 @@ class WorkerTable(Panel):
         self._parts: dict[str, Part] = {}
 
     def rows(self) -> list[Worker]:
-        """Those that pass the filter. Stuck workers come first in any order."""
+        """The workers that pass the filter. Stuck workers come first, whichever column is sorted by."""
         workers = self._sorted()
         words = self.filter.lower().split()
         return [each for each in workers if all(word in _searchable(each, self._part(each)) for word in words)]
@@ -125,7 +125,7 @@ class WorkerTable(Panel):
         return self._parts.get(worker.start.worker)
 
     def _sorted(self) -> list[Worker]:
-        """A job's ranks stay together, in the place of the most urgent of them."""
+        """All workers, most urgent first. A job's ranks stay together, in the place of the most urgent of them."""
         self._parts, workers = parts_of(self.scene.state), self.scene.state.workers.values()
         jobs: dict[str, int] = {}
         for worker in workers:
@@ -142,7 +142,7 @@ class WorkerTable(Panel):
         return sorted(workers, key=key)
 
     def _slots(self, rows: list[Worker], room: int) -> list[_Slot]:
-        """A verdict has a note under its row. Where a stuck job does not fit, notes stand in for its ranks."""
+        """The table's lines, with a note under each verdict. If a stuck job does not fit, notes replace its ranks."""
         stretches: list[list[Worker]] = []
         for worker in rows:
             part, above = self._part(worker), self._part(stretches[-1][-1]) if stretches else None
@@ -248,7 +248,7 @@ class WorkerTable(Panel):
         return under("cursor", line) if selected else line
 
     def _alarm(self, worker: Worker) -> str:
-        """The colour of its verdict. Ranks that are only held up have none, so that the culprit stands out."""
+        """The colour of the worker's verdict. Ranks that are only held up have none, so that the culprit stands out."""
         part = self._part(worker)
         verdict = part.verdict if part else verdict_of(worker)
         return label_of(verdict).style if verdict and not (part and part.is_held_up) else ""
@@ -337,13 +337,13 @@ def _urgency(worker: Worker) -> int:
 
 def _name(worker: Worker, width: int) -> Line:
     if worker.start.coordinator:
-        # Its long name goes in the place of a test.
+        # A coordinator's name is long, so it goes in the test column.
         return [("-", "faint")]
     return [(clean(worker.start.worker, width), "faint" if worker.ended else "bold")]
 
 
 def _quiet(worker: Worker, width: int, colour: str) -> Line:
-    """``colour`` is that of its verdict, if it has one."""
+    """The cell that shows time without progress. ``colour`` is that of the worker's verdict, if it has one."""
     sample, status = worker.sample, status_of(worker)
     if sample is None or status not in ("working", "waiting", "suspect", "hang"):
         return []

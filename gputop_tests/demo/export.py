@@ -6,7 +6,7 @@ import pytest
 
 
 class Device:
-    """Its queue is guarded by a native mutex, and the error path forgets to unlock it."""
+    """A device whose queue is guarded by a native mutex, which the error path forgets to unlock."""
 
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None)

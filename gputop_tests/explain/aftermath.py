@@ -1,4 +1,4 @@
-"""What became of a job whose last run of tests came to its end.
+"""Says what became of a job after its last run of tests ended.
 
 It never says that all tests finished, since the rest of the log may hold others in a format that it cannot read.
 """

@@ -1,4 +1,4 @@
-"""Follow the output of bazel test. A test is a target."""
+"""Follow the output of ``bazel test``, in which each target counts as one test."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from gputop_tests.explain.ledger import MAX_TEXT, TIMED_OUT, Ledger, Started, pu
 from gputop_tests.explain.replay import Replay
 
 _LABEL = r"(?:@{1,2}[\w.~+-]{0,200})?//[^\s:]{0,500}:[^\s;]{1,500}"
-# As a test ends, for those that did not simply pass.
+# The line that Bazel prints as a test ends, unless the test simply passed.
 _ATTEMPT = re.compile(rf"(FAIL|FAILED|TIMEOUT|FLAKY|PASS|PASSED): ({_LABEL}) (?:\(.*\) )?\((?:see |Summary\))")
-# In the table at the end. A target may be followed by its configuration, and a status may be cached.
+# A row of the closing table. A target may be followed by its configuration, and a status may be cached.
 _ROW = re.compile(
     rf"({_LABEL}) +(?:\([^)]{{1,80}}\) +){{0,2}}"
     r"(PASSED|FLAKY|TIMEOUT|FAILED TO BUILD|FAILED|INCOMPLETE|NO STATUS|SKIPPED|REMOTE FAILURE)(?:$|,| in )"
 )
 _PROGRESS = re.compile(r"\[[\d,]+ / [\d,]+\] (?:(\d{1,9}) / (\d{1,9}) tests)?")
-# One that only waits for its turn has [Sched] before it. On a narrow terminal, the start of a label is cut off.
+# A test that only waits for its turn has [Sched] before it. On a narrow terminal, the start of a label is cut off.
 _RUNNING = re.compile(rf"(?:^ +|[\d]\] |; )Testing ({_LABEL}|\.\.\.[^\s;]{{1,500}})")
 _OUTPUT = re.compile(rf"={{20}} Test output for ({_LABEL})(?: \(.*\))?:$")
 _END_OF_OUTPUT = "=" * 80
@@ -33,11 +33,11 @@ class BazelLog:
 
     def _reset(self) -> None:
         self._active = self._interrupted = False
-        # Those that the last progress report showed.
+        # The tests that the last progress report showed.
         self._running: dict[str, Started] = {}
-        # Those that have failed or timed out, so far: a later attempt may pass.
+        # The tests that have failed or timed out so far. A later attempt may still pass.
         self._troubled: dict[str, Started] = {}
-        # As "2 of 3".
+        # How many tests have finished, like "2 of 3".
         self._count = ""
 
     def wants(self, block: str) -> bool:
@@ -78,7 +78,7 @@ class BazelLog:
 
     def _take_progress(self, progress: re.Match[str]) -> None:
         self._note()
-        # What it reports while it stops says nothing of what held it up.
+        # What Bazel reports while it shuts down says nothing about what held it up.
         if not self._interrupted:
             self._running = {}
             self._count = f"{progress[1]} of {progress[2]}" if progress[1] else self._count

@@ -56,7 +56,7 @@ JOB_ENDED = Kind(
         "Too long with no output": "",
     },
 )
-# Those that lead to others come first.
+# Causes that lead to others come first.
 KINDS = (
     Kind(
         "descriptors",
@@ -98,18 +98,18 @@ _MENTION = re.compile(r"^\++ (?!.*\+ Timeout \+)|^\$ |^##\[group\]|::.*PASSED|PA
 
 
 def signs_in(block: str) -> list[_Sign]:
-    """Those worth trying on each line of a block; usually none."""
+    """The signs whose cue occurs in a block, and so are worth trying on each of its lines. Usually there are none."""
     return [({cue: pattern}, kind) for kind in KINDS for cue, pattern in kind.signs.items() if cue in block]
 
 
 class Causes:
-    """The first line of each kind, and how many there were."""
+    """Keeps the first line that shows each kind of cause, and counts the lines that do."""
 
     def __init__(self) -> None:
         self.found: dict[str, Cause] = {}
 
     def take(self, number: int, text: str, signs: list[_Sign]) -> bool:
-        """Returns whether this is the first line to say that the job was ended."""
+        """Note the causes that a line shows. Returns whether it is the first line to say that the job was ended."""
         matched: dict[str, tuple[Kind, str]] = {}
         for sign, kind in signs:
             if (at := crashes.find(text, sign)) is not None and not _MENTION.search(text[:MAX_TEXT]):

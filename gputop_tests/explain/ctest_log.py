@@ -13,7 +13,7 @@ class CtestLog:
         # The failed test whose output ctest is now printing.
         self._replayed: Started | None = None
         self._cases: dict[str, Started] = {}
-        # As "3 of 5", until ctest prints its totals.
+        # How many tests have finished, like "3 of 5". It is cleared when ctest prints its totals.
         self._count = ""
         # The last case of a bare gtest binary, until it prints its totals.
         self._last_case = ""
@@ -75,7 +75,7 @@ class CtestLog:
     def _take_case(self, mark: gtest.Mark, speaker: int | None) -> None:
         name = mark.case[:MAX_TEXT]
         owner = self._replayed if speaker is None else self._running.get(speaker)
-        # A bare binary, or under ctest -V a test that began before the log does.
+        # No known ctest test owns the case: gtest runs alone, or under ctest -V the test began before the log does.
         if owner is None:
             if mark.outcome is None:
                 self._ledger.overflowed |= put(self._cases, name, self._ledger.start(name))

@@ -26,7 +26,7 @@ class _Thread:
 
 class Dump:
     def __init__(self, fate: str) -> None:
-        # What it says of the test: faulthandler's timer only reports, and the test goes on.
+        # What the dump implies about the test. After faulthandler's timer, which only reports, that is RUNNING.
         self.fate = fate
         # The test's function, the file that it is in and the line that it had reached.
         self.function, self.file, self.line = "", "", 0
@@ -42,7 +42,7 @@ class Dump:
 
     @property
     def innermost(self) -> str:
-        """Of the thread that crashed, or else the test's, or else the main thread, which comes last."""
+        """The innermost frame of the crashed thread, else of the test's, else of the last listed (the main thread)."""
         return _place(self._chosen.innermost)
 
     @property
@@ -54,7 +54,7 @@ class Dump:
         return self.innermost and f"The dump's innermost frame is {self.innermost}."
 
     def take(self, text: str) -> bool:
-        """Returns whether the line was part of a stack."""
+        """Read one line of the dump. Returns whether it was part of a stack."""
         line = parse_line(text)
         if isinstance(line, ThreadLine):
             self._thread = _Thread(line.is_current)
@@ -77,7 +77,7 @@ class Dump:
 
 
 class LastDump:
-    """Reads dumps under any runner, or none."""
+    """Keeps the log's latest stack dump, whichever runner printed it, if any did."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -87,7 +87,7 @@ class LastDump:
 
     @property
     def unanswered(self) -> Dump | None:
-        """The last one, unless the tests went on after it."""
+        """The last dump, unless the tests went on after it."""
         return self._dump if self._dump and self._dump.innermost and self._line >= self._ledger.progress_line else None
 
     def wants(self, block: str) -> bool:

@@ -31,7 +31,7 @@ class JuliaLog:
         self._timed_out: dict[str, Started] = {}
         # Each worker's last result or line, oldest first.
         self._last_words: dict[int, str] = {}
-        # Where a signal found a worker; 1 is the main process.
+        # By worker, the expression that it was in when a signal came. Worker 1 is the main process.
         self._places: dict[int, str] = {}
         self._signalled = False
         self._done = 0

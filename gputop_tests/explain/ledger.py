@@ -26,7 +26,7 @@ _Value = TypeVar("_Value")
 
 @dataclass(slots=True)
 class Started:
-    """A test, from the line that first named it."""
+    """A test that the log names, with the line on which it was first named."""
 
     name: str
     line: int
@@ -37,7 +37,7 @@ class Started:
     place: str = ""
     # Only a stack named it, so a class or parameters may be missing from the name.
     from_stack: bool = False
-    # One more sentence about it, such as its dump's innermost frame.
+    # One more sentence about the test, such as its dump's innermost frame.
     remark: str = ""
 
 
@@ -54,14 +54,14 @@ class Totals:
 class Ledger:
     # The number of the line being read.
     line: int = 0
-    # The lines before it that were not blank, as (number, time, text).
+    # The latest lines before this one that were not blank, as (number, time, text).
     recent: deque[tuple[int, float | None, str]] = field(default_factory=lambda: deque(maxlen=RECENT_LINES))
     # The last line on which a test began or ended.
     progress_line: int = 0
     # The last command that a shell or the CI service echoed.
     step: str = ""
     step_line: int = 0
-    # The last run's.
+    # The totals of the last run that printed any.
     totals: Totals | None = None
     # While a runner prints again what one of its tests printed, each line goes here and to no other reader.
     diverted: Callable[[str], None] | None = None
@@ -74,7 +74,8 @@ class Ledger:
     failed: dict[str, Started] = field(default_factory=dict)
     # What is known of runs that stopped without naming a test.
     stalls: deque[str] = field(default_factory=lambda: deque(maxlen=3))
-    # Advice that holds only if the CI service ended the job, with the silence that it presupposes.
+    # A pytest-timeout limit that never fired, and a sentence that says why. The sentence is shown only if the CI
+    # service ended the job and, where the log has times, a silence outlasted the limit.
     unfired_timeout: tuple[float, str] | None = None
 
     @property
@@ -103,17 +104,17 @@ class Reader(Protocol):
     """Follows one runner's output."""
 
     def wants(self, block: str) -> bool:
-        """False if none of these lines can matter, which saves a call for each."""
+        """Whether any line in this block can matter. If not, ``take`` is skipped for the whole block."""
 
     def take(self, text: str) -> None:
-        """The next line that is not blank."""
+        """Read the next line that is not blank."""
 
     def close(self) -> None:
-        """The log is over."""
+        """Record what was still running, since the log is over."""
 
 
 def put(table: dict[_Key, _Value], key: _Key, value: _Value) -> bool:
-    """Add an entry as the newest. Returns whether the oldest had to make room."""
+    """Add an entry as the table's newest. Returns whether the oldest was dropped to make room."""
     table.pop(key, None)
     table[key] = value
     if len(table) <= MAX_TESTS:

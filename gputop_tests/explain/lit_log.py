@@ -22,14 +22,14 @@ class LitLog:
         self._reset(None)
 
     def _reset(self, total: int | None) -> None:
-        # None outside a run.
+        # How many tests the run has, or None outside a run.
         self._total = total
         self._last: lit.Result | None = None
         self._test: Started | None = None
         self._results = 0
         # The heading of the list of tests that is being printed.
         self._group = ""
-        # It draws a progress bar, and prints no line for a test that passes.
+        # In succinct mode lit draws a progress bar, and prints no line for a test that passes.
         self._succinct = False
         self._cut_short = False
 

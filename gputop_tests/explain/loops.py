@@ -10,17 +10,17 @@ from gputop_tests.explain.causes import RETRY_LOOP, Cause
 from gputop_tests.explain.ledger import MAX_TEXT, Ledger, quoted
 from gputop_tests.model.text import duration
 
-# Without their first letters, which may be capitals.
+# A quick filter for lines about retrying. The words lack their first letters, which may be capitals.
 CUES = ("etry", "etries", "ttempt", "rying", "econnect", "aiting for", "RETRY")
 _RETRYING = re.compile(r"(?i)\b(?:retry(?:ing)?|attempt|trying again|reconnect(?:ing)?|waiting for)\b")
 _MIN_RETRIES = 3
-# A line that does not speak of retrying must come more often than that.
+# A line that does not mention retrying needs more repeats to count as a loop.
 _MIN_REPEATS = 5
 # Between two attempts there may be a traceback.
 _MAX_LINES_BETWEEN = 100
 _MAX_LOOPS = 16
 _MAX_CYCLE = 20
-# What a dying job prints after the loop.
+# A dying job may print up to this many lines after the loop.
 _MAX_LAST_WORDS = 5
 
 
@@ -33,7 +33,7 @@ class _Loop:
     last_line: int
     last_s: float | None
     count: int = 1
-    # It began before the lines that were looked at.
+    # The loop may have begun before the remembered lines, so ``count`` is a lower bound.
     at_least: bool = False
 
 
@@ -41,7 +41,7 @@ class Loops:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._open: dict[str, _Loop] = {}
-        # The last is the one nearest to the job's end.
+        # Only the latest loop is reported, since it is the nearest to the job's end.
         self._last: _Loop | None = None
 
     def take(self, text: str, at_s: float | None) -> None:
@@ -84,11 +84,11 @@ class Loops:
 
     def cause(self, job_ended: bool) -> Cause | None:
         loop = self._last
-        # Tests went on after it, so it held nothing up for good.
+        # If tests went on after the loop, it did not hold the job up for good.
         if loop is None or loop.last_line < self._ledger.progress_line:
             return None
         retrying = _RETRYING.search(loop.text)
-        # After the tests, a counter is more likely an upload's than a loop's.
+        # After the tests, repeated lines are more likely an upload's progress counter than a loop.
         if not retrying and not job_ended and self._ledger.runners and not self._ledger.stopped_short:
             return None
         detail = "" if retrying else " or other output that only repeats"

@@ -22,10 +22,10 @@ _VERDICT = re.compile(rf"{_TITLE}(?: \([\w, -]+, pid \d+\))?$")
 _CLEARED = re.compile(rf"cleared after [^:]+: {_TITLE}$")
 _KILLED = re.compile(r"killed (?P<worker>.+?)(?: \(\d+ process(?:es)?\))? because ")
 _WAS_IN = re.compile(r"(?P<worker>.+?) \(pid \d+\) was in (?P<subject>.+)")
-# The rows of its closing summary.
+# The rows of the monitor's closing summary.
 _OUTCOME = re.compile(rf"{_TITLE} - (?P<fate>killed|cleared|died|still|its worker)(?: [\w .]+)?$")
 _CUT_SHORT = re.compile(r"Cut short on (?P<worker>[^:]+): (?P<subject>.+)")
-# One worker's part of the line that it prints while the run is silent.
+# One worker's part of the status line that the monitor prints while the run is silent.
 _ACTIVITY = re.compile(r"(?P<worker>[A-Za-z]\S*) (?P<subject>.+) \(\d[^()]*\)")
 _PHASE = re.compile(r" \(in (?:setup|teardown)\)$")
 _NO_TEST = re.compile(r"test collection|shutdown|no named test|collection|exit|setup|teardown|.* \(in collection\)")
@@ -48,18 +48,18 @@ class MonitorLog:
         self._ledger = ledger
         # By worker and subject.
         self._incidents: dict[tuple[str, str], _Incident] = {}
-        # The workers and subjects of its last line about a silent run, and that line's number.
+        # The workers and subjects in the monitor's last status line, and that line's number.
         self._active: list[tuple[str, str]] = []
         self._active_line = 0
         self._in_paragraph = False
-        # The one that the paragraph is about.
+        # The incident that the current paragraph is about.
         self._incident: _Incident | None = None
 
     def wants(self, block: str) -> bool:
         return self._in_paragraph or "gputop-tests" in block
 
     def take(self, text: str) -> bool:
-        """Returns whether the line is the monitor's."""
+        """Read one line. Returns whether the monitor printed it."""
         if name := _NAME.match(text):
             self._in_paragraph, self._incident = True, None
             self._take_heading(text[name.end() :][: 2 * MAX_TEXT])
@@ -77,7 +77,7 @@ class MonitorLog:
             each.fate == RUNNING and (each.label or not _NO_TEST.fullmatch(each.subject))
             for each in self._incidents.values()
         ):
-            # Those are guesses at what it knew.
+            # The monitor named what was stuck, so the other readers' guesses are dropped.
             ledger.stalls.clear()
             ledger.unfinished = {name: test for name, test in ledger.unfinished.items() if not test.from_stack}
         for incident in self._incidents.values():

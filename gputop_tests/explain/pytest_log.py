@@ -60,7 +60,7 @@ class PytestLog:
         self._indent = ""
 
     def wants(self, block: str) -> bool:
-        # A bare row of dots has nothing to look for.
+        # A bare row of dots has no cue to search for, so every block is read.
         return True
 
     def take(self, text: str) -> None:
@@ -77,7 +77,7 @@ class PytestLog:
             return
         known = "%" in text and self._take_sugar(text)
         if session is not None and session.sugar:
-            # It prints each failure's report at once.
+            # pytest-sugar prints each failure's report at once.
             self._take_report(text)
         elif not known:
             known = ("::" in text and self._take_verbose(text)) or self._take_dots(text)
@@ -88,7 +88,7 @@ class PytestLog:
 
     def close(self) -> None:
         session, self._session, self._dump = self._session, None, None
-        # No short summary gave these their ids.
+        # No short summary gave the ids of these timed-out tests, so they are matched by their reports' headings.
         for heading in self._timed_out_headings:
             if test := next((t for t in self._ledger.failed.values() if _heading(t.name) == heading), None):
                 test.fate = TIMED_OUT
@@ -104,13 +104,13 @@ class PytestLog:
         session.stopped_short(self._ledger)
 
     def _take_frame(self, text: str) -> bool:
-        """The lines that begin and end a session and its parts."""
+        """Handle a line that begins or ends a session or one of its parts. Returns whether the line is dealt with."""
         banner = _BANNER.match(text) if text[0] == "=" else None
         title = banner[1] if banner else text
         session = self._session
         is_sugar = text.startswith(sugar.OPENING)
         if is_sugar or (banner and title == "test session starts"):
-            # Ids with no result among them were only a listing.
+            # Test ids with no banner before them and no result among them were only a listing.
             if session is not None and (session.whole or session.done):
                 self.close()
             self._session = Session(whole=True, arguments=self._arguments(), sugar=is_sugar)
@@ -310,5 +310,5 @@ class PytestLog:
 
 
 def _heading(test_id: str) -> str:
-    """How the reports of failures title a test."""
+    """The heading that pytest gives a test's failure report."""
     return test_id.partition("::")[2].replace("::", ".")

@@ -12,25 +12,25 @@ from gputop_tests.model.text import plural
 
 @dataclass
 class Session:
-    # Its first line is in the log, so that counts start from its first test.
+    # The session's first line is in the log, so counts start from its first test.
     whole: bool
     # The test files that the command line named, in order.
     arguments: list[str] = field(default_factory=list)
     root: str = ""
     xdist: bool = False
-    # pytest-sugar prints its output.
+    # The output is in pytest-sugar's format.
     sugar: bool = False
     collected: int | None = None
     signal_timeout_s: float | None = None
-    # Verbose output.
+    # What verbose output shows.
     running: dict[str, Started] = field(default_factory=dict)
     last_result: str = ""
-    # Dots.
+    # What rows of dots show.
     dots: bool = False
     file: str = ""
     file_ended: bool = False
     done_in_file: int = 0
-    # The tests printed something among the dots, or an error may have given one test two marks.
+    # The count is inexact: the tests printed something among the dots, or an error may have given one test two marks.
     rough: bool = False
     done: int = 0
     percent: int | None = None

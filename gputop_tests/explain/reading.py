@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from gputop_tests.model.errors import UserError
 
-# Of a longer line, the first and the last half of this many characters are read.
+# A longer line is cut to this many characters, by dropping its middle.
 MAX_LINE = 64 * 1024
 BLOCK_BYTES = 128 * 1024
 
@@ -24,7 +24,7 @@ _ARCHIVES = (
 )
 # A log that was truncated while open begins with a hole, which reads as NULs.
 _HOLE = re.compile(rb"\A\x00{4,}")
-# A run of NULs counts once.
+# Control characters that suggest a binary file. A run of NULs counts once.
 _NOT_TEXT = re.compile(r"\x00+|[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 
 
@@ -36,7 +36,7 @@ class LogFile:
         self.damaged = False
 
     def blocks(self) -> Iterator[list[str]]:
-        """The lines, some at a time, without their line feeds."""
+        """Yield the log's lines in batches, without their line feeds."""
         rest = ""
         for text in self._text():
             text = rest + text
@@ -58,7 +58,7 @@ class LogFile:
         source = gzip.GzipFile(fileobj=self._stream) if self._stream.peek(2)[:2] == b"\x1f\x8b" else self._stream
         block, anything = bytearray(), False
         try:
-            # read1, since read would lose what it had inflated when the data ends early.
+            # Unlike read1, read would lose what it had inflated when the data ends early.
             while piece := source.read1(BLOCK_BYTES):
                 block += piece
                 anything = True

@@ -1,4 +1,4 @@
-"""What one test printed, as lit or Bazel prints it again once that test is over. It may be a whole run of tests."""
+"""Reads one test's output, which lit or Bazel prints once the test is over. It may hold a whole run of tests."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Replay:
             reader.take(text)
 
     def close(self) -> None:
-        """Note on the test where its own run stopped."""
+        """Record on the outer test where the run inside it stopped."""
         for reader in self._readers:
             reader.close()
         test, ledger = self._test, self._ledger

@@ -1,4 +1,4 @@
-"""The one pass over a log."""
+"""Makes the one pass over a log, handing its lines to every runner's reader."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from gputop_tests.model.errors import UserError
 MIN_SILENCE_S = 10.0
 SILENCES = 3
 
-# sh -x, GitLab and Buildkite, and GitHub Actions.
+# A command as echoed by sh -x, by GitLab and Buildkite, and by GitHub Actions.
 _STEP = re.compile(r"(?:\+{1,2} |\$ |##\[group\]Run )(\S.*)")
 # CircleCI's own lines have no time, but this one says how long the silence was.
 _NO_OUTPUT = re.compile(r"Too long with no output \(exceeded ((?:\d{1,6}[hms]){1,3})\)")
@@ -34,7 +34,7 @@ _NO_OUTPUT = re.compile(r"Too long with no output \(exceeded ((?:\d{1,6}[hms]){1
 @dataclass(frozen=True, slots=True)
 class Silence:
     seconds: float
-    # The line before it, and what that line and the next one say.
+    # The number and text of the line before the silence, and the text of the line after it.
     line: int
     before: str
     after: str
@@ -50,7 +50,7 @@ class Findings:
     # The last line before the CI service ended the job, or else the log's last; None in an empty log.
     last_words: Line | None
     last_step: str
-    # What was printed from the last run's totals to that line, if no test or step began in between.
+    # What was printed from the last run's totals to ``last_words``, if no test or step began in between.
     after_totals: list[str] | None
     # The last stack dump, if no test began or ended after it.
     dump: Dump | None
@@ -132,7 +132,7 @@ def scan(log: LogFile) -> Findings:
         state.note_the_end()
     for reader in state.readers:
         reader.close()
-    # Last, since what it says of a test beats what the others have made out.
+    # The monitor's reader closes last, since what it says of a test overrides the other readers.
     state.monitor.close()
     if loop := state.loops.cause(job_ended):
         state.causes.found[loop.kind.name] = loop

@@ -11,7 +11,7 @@ TOTALS = re.compile(r"Results \([\d.hms: ()]+\):$")
 _OWN_MARKS = "\u2713\u2a2f\u2093"
 _BAR = "\u2588-\u258f"
 _GAUGE = re.compile(rf"(?<![\d.])(\d{{1,3}})%(?: +[{_BAR}]| {{2}}|$)")
-# A file or a test's id, which a row that goes on from the one above leaves out, and then the marks.
+# A file or a test's id, then the marks. A row that continues the one above has only the marks.
 _START = re.compile(rf"(?:(\S+\.\w+(?:::.+)?)(?: |$))?[{_OWN_MARKS}sxXR]*")
 _MAX_ROW = 2000
 
@@ -19,7 +19,7 @@ _MAX_ROW = 2000
 class Row(NamedTuple):
     name: str
     percent: int
-    # Nothing but pytest-sugar would print it.
+    # The row has marks that only pytest-sugar prints.
     is_sure: bool
 
 

@@ -45,7 +45,7 @@ def as_text(findings: Findings) -> str:
 
 
 def _unfinished(findings: Findings) -> list[Started]:
-    """Those that were still running come first: they are what held the job up."""
+    """The tests that never finished. Any still running come first, since they held the job up."""
     return sorted(findings.ledger.unfinished.values(), key=lambda test: (test.fate != RUNNING, test.line))
 
 

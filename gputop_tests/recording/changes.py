@@ -26,7 +26,7 @@ _ABSENT = {"packages": "not installed", "variables": "not set"}
 class Change:
     section: str
     name: str
-    # None when it was not there.
+    # None when the run did not have the item.
     before: str | None
     after: str | None
     gpu_related: bool
@@ -43,11 +43,12 @@ class Change:
 
 
 def compare(before: Facts, after: Facts) -> list[Change]:
-    """GPU-related changes come first. A section that one run could not read is left out."""
+    """List the changes, GPU-related ones first. A section that one run could not read is left out."""
     changes = []
     for section in (each for each in SECTIONS if each in before and each in after):
         old, new = before[section], after[section]
-        # Only these are read whole. A library may simply not have been loaded yet when it was looked for.
+        # Only packages and variables are listed in full. In other sections a missing name is no change: a library may
+        # simply not have been loaded yet.
         names = old.keys() | new.keys() if section in _ABSENT else old.keys() & new.keys()
         changes += [
             Change(section, name, old.get(name), new.get(name), _is_gpu_related(section, name))
@@ -59,7 +60,7 @@ def compare(before: Facts, after: Facts) -> list[Change]:
 
 
 def in_brief(changes: Sequence[Change]) -> str:
-    """The likeliest cause among them, like "torch 2.3 -> 2.4 and 2 other changes"."""
+    """Name the first change, which is the likeliest cause, like "torch 2.3 -> 2.4 and 2 other changes"."""
     return f"{changes[0]} and {plural(len(changes) - 1, 'other change')}" if len(changes) > 1 else str(changes[0])
 
 

@@ -23,7 +23,7 @@ _RAN_THROUGH = ("passed", "xpassed", "xfailed", "unknown")
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    # An outcome of the runner's, or one of the words above.
+    # The outcome that the runner reported, or one of _STUCK.
     outcome: str
     duration_s: float | None = None
 
@@ -103,7 +103,7 @@ def compare(before: RunResults, after: RunResults) -> Comparison:
 
 
 def _lost_s(change: TestChange) -> float:
-    """0 unless it is much slower."""
+    """How much longer the test takes now, or 0 unless it is much slower."""
     old_s, new_s = (change.before.duration_s if change.before else 0.0) or 0.0, change.after.duration_s or 0.0
     return new_s - old_s if new_s >= max(SLOWER_FACTOR * old_s, old_s + SLOWER_BY_S) else 0.0
 

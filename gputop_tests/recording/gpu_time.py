@@ -47,7 +47,7 @@ class GpuTime:
                     held.held_s += seconds
                     held.idle_s += seconds if loads[index] < IDLE_BELOW_PCT else 0.0
         for loss, gpus in zip(self._losses, self.by_loss, strict=True):
-            # A worker keeps its GPUs from test to test, so the sample before a quick crash tells too.
+            # A worker keeps its GPUs from test to test, so a sample from before a quick crash counts too.
             if loss.ended - max(loss.lost_s, MAX_SAMPLE_GAP_S) < sample.time <= loss.ended:
                 mates = (w for w in holders if w.worker == loss.worker or (is_rank(w.worker) and is_rank(loss.worker)))
                 if held_now := {index for worker in mates for index in worker.gpus}:

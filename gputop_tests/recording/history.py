@@ -31,7 +31,7 @@ from gputop_tests.recording.writer import open_private
 VERSION = 1
 MAX_TESTS, MAX_RUNS, MAX_KEY_CHARACTERS = 200_000, 500, 300
 _LOCK_PATIENCE_S = 1.0
-# Of recordings at a time, so that a run spends only a moment on a lost history.
+# Recordings are added in batches of about this size, so that rebuilding a lost history never delays a run for long.
 _CATCH_UP_BYTES = 8 * 1024 * 1024
 
 _SCHEMA = f"""
@@ -56,7 +56,7 @@ class PastRun:
 
 
 class History:
-    """The index as it was when opened. One that is missing, damaged or too new knows nothing. For any thread."""
+    """The index as it was when opened, for use on any thread. A missing, damaged or too new file reads as empty."""
 
     def __init__(self, folder: Path) -> None:
         self._lock = threading.Lock()
@@ -73,7 +73,7 @@ class History:
             self.close()
 
     def usual_s(self, test: str) -> float | None:
-        """The median of its last passes."""
+        """The median duration of the test's last five passes, or None if it has none."""
         rows = self._rows("SELECT s1, s2, s3, s4, s5 FROM tests WHERE test = ?", _key(test))
         durations = sorted(each for each in rows[0] if type(each) is float) if rows else []
         usual_s = durations[len(durations) // 2] if durations else -1.0
@@ -100,7 +100,7 @@ class History:
         return bool(self._rows("SELECT 1 FROM runs LIMIT 1")) and self._rows(_ALL_SUMMARISED) != [(1,)]
 
     def migrate_privately(self) -> None:
-        """Go on with a migrated copy, and leave the file as it is. Raises sqlite3.Error or one of ``DAMAGE``."""
+        """Switch to a migrated temporary copy, leaving the file as it is. Raises sqlite3.Error or one of ``DAMAGE``."""
         if self._database and self.needs_migration:
             original, self._database = self._database, sqlite3.connect("", check_same_thread=False)
             with contextlib.closing(original):
@@ -118,7 +118,7 @@ class History:
         return list(found.items())
 
     def results(self, run: int) -> list[Result] | None:
-        """None if they are damaged."""
+        """The results of one run, or None if they are missing or damaged."""
         for (packed,) in self._rows(_RESULTS, run):
             with contextlib.suppress(*summary_store.DAMAGE):
                 return summary_store.results_in(packed)
@@ -131,7 +131,7 @@ class History:
         return []
 
     def fuller_recordings(self) -> list[Path]:
-        """Of the runs that have only their passes here, the recordings that are still in place, oldest first."""
+        """The recordings, oldest first, that still exist for runs of which the history has only the passes."""
         whole = set(self._rows(_WHOLE))
         rows = [row for row in self._rows("SELECT started, pid, folder, id FROM runs") if row[3:] not in whole]
         starts, folders = {row[:2] for row in rows}, {Path(str(row[2])) for row in rows}
@@ -145,7 +145,7 @@ class History:
         if start is None or self.too_new or home.is_rehearsal(folder, start.cwd):
             return False
         runs = self._rows("SELECT started, pid FROM runs ORDER BY id DESC LIMIT ?", MAX_RUNS)
-        # Once runs are being forgotten, an older one may be among them.
+        # Once the history is full, a recording older than all its runs may have been dropped, and must not return.
         forgotten = len(runs) == MAX_RUNS and all(isinstance(at, float) and start.time < at for at, _ in runs)
         whole = f"SELECT 1 FROM runs WHERE started = ? AND pid = ? AND id IN ({_WHOLE})"
         return not forgotten and not self._rows(whole, start.time, start.pid)
@@ -169,7 +169,8 @@ def catch_up(folder: Path) -> bool:
     with contextlib.closing(History(folder)) as history:
         needs_migration, fuller = history.needs_migration, history.fuller_recordings()
         unknown = [each for each in home.recordings(folder)[-MAX_RUNS:] if each not in fuller]
-        # Of runs that are partly known, the oldest recording is the next to be pruned. Of others, the newest says most.
+        # Partly known runs go oldest first, since those recordings are pruned next. Unknown runs go newest first, since
+        # the latest are the most useful.
         missing = _first_missing(history, fuller) + _first_missing(history, unknown[::-1])[::-1]
     return bool(missing or needs_migration) and add(folder, missing)
 
@@ -185,7 +186,7 @@ def _first_missing(history: History, recordings: Sequence[Path]) -> list[Path]:
 
 
 def add(folder: Path, recordings: Sequence[Path]) -> bool:
-    """Returns whether that could be done. A failure only loses history."""
+    """Add recordings to the history. Returns whether that worked; a failure only loses history."""
     with contextlib.suppress(OSError, sqlite3.Error):
         home.prepare(folder)
         with _writing(folder), contextlib.closing(History(folder)) as history:
@@ -219,10 +220,10 @@ def _replace(folder: Path, recordings: Sequence[Path]) -> None:
         try:
             _fill(draft, path if path.is_file() else None, recordings)
         except (sqlite3.DatabaseError, ValueError, TypeError) as error:
-            # A disk that is full or failing says nothing against the old file.
+            # A full or failing disk is no sign that the old file is damaged, so the file is kept.
             if "is full" in str(error) or "I/O" in str(error):
                 raise
-            # It is damaged. Later runs catch up with the recordings that are left.
+            # The old file is damaged, so start afresh. Later runs add the recordings that are left.
             _fill(draft, None, recordings)
         draft.replace(path)
     finally:
@@ -256,7 +257,7 @@ def _insert(database: sqlite3.Connection, folder: Path) -> None:
     results = packer.through(summariser.results())
     query = "SELECT id FROM runs WHERE started = ? AND pid = ?"
     if known := database.execute(query, (start.time, start.pid)).fetchone():
-        # Its passes have been counted.
+        # The run's passes are already counted, so only its summary is replaced.
         run = known[0]
         deque(results, maxlen=0)
     else:

@@ -16,7 +16,7 @@ from gputop_tests.recording.reader import began_at
 HISTORY = "history.sqlite"
 KEPT_RECORDINGS = 20
 KEPT_BYTES = 500 * 1024 * 1024
-# In a folder that we named ourselves. It holds that name, so that renaming a folder keeps it for good.
+# This file marks a folder that we named, and so may prune. It holds the folder's name, so a renamed folder is kept.
 DISPOSABLE = ".disposable"
 # Where folders cannot be locked, as on NFS, one that has been written to this recently counts as in use.
 _RECENT_S = 24 * 3600
@@ -59,7 +59,7 @@ def in_use(folder: Path) -> bool:
 
 
 def recordings(home: Path) -> list[Path]:
-    """Oldest first."""
+    """The recordings directly inside ``home``, oldest first."""
     found = (folder for folder in _folders(home) if os.path.isfile(folder / layout.EVENTS))
     return sorted(found, key=lambda folder: _changed_at(folder / layout.EVENTS))
 
@@ -70,10 +70,10 @@ def is_rehearsal(folder: Path, cwd: str) -> bool:
 
 
 def itself_or_newest(folder: Path) -> Path:
-    """For a folder that is either a recording or holds some."""
+    """The folder itself if it is a recording, or else the newest recording inside it."""
     if os.path.exists(folder / layout.EVENTS):
         return folder
-    # The files of downloaded artifacts have the time of the download.
+    # Go by the first event's time, since the files of a downloaded artifact have the time of the download.
     return max(reversed(recordings(folder)), key=began_at, default=folder)
 
 
@@ -89,7 +89,7 @@ def prune(home: Path) -> None:
 
 
 def _remove(folder: Path) -> None:
-    """Only what we wrote goes: someone may have given --out a folder inside this one."""
+    """Remove a folder, unless someone has given --out a folder inside it and so left a recording of their own there."""
     inner = (each for each in _folders(folder) if os.path.exists(each / layout.EVENTS))
     if all(map(_is_disposable, inner)):
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,9 +1,9 @@
 """The files of a recording."""
 
 EVENTS = "events.jsonl"
-# sample and stack events, thinned.
+# The sample and stack events, thinned out.
 SAMPLES = "samples.jsonl"
-# output events. When the newer file is full it replaces the older.
+# The output events. When the newer file is full it replaces the older.
 OUTPUT = "output.jsonl"
 OLDER_OUTPUT = "output.1.jsonl"
 # All that the command printed while the TUI had the terminal.

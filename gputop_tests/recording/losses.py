@@ -23,7 +23,7 @@ class Loss:
 
     test: str | None
     phase: str
-    # HUNG, CRASHED or TIMED_OUT; UNFINISHED when the deadline or a person ended it with nothing against it.
+    # HUNG, CRASHED or TIMED_OUT. It is UNFINISHED when the deadline or a person ended a test that had not hung.
     outcome: str
     worker: str
     ended: float
@@ -41,14 +41,14 @@ class Losses:
         self._verdicts: dict[str, ev.Verdict] = {}
         self._withdrawn: dict[str, tuple[ev.Verdict, float]] = {}
         self._dumps: dict[str, ev.Dump] = {}
-        # For each worker, the test that it lost, until the test_end that follows from that.
+        # For each worker, the test that it lost. The entry stays until the test_end that reports the loss.
         self._lost: dict[str, str | None] = {}
-        # Where in ``found`` each test that ranks lost is.
+        # For each test that ranks lost, its index in ``found``.
         self._of_ranks: dict[str | None, int] = {}
         self._patience_s = 600.0
 
     def take(self, event: ev.Event, began: dict[str, float]) -> None:
-        """``began`` has the time at which each worker started the test that it is running."""
+        """Note an event. ``began`` has the time at which each worker started the test that it is running."""
         match event:
             case ev.RunStart():
                 self._patience_s = event.patience_s or 10 * event.hang_after_s

@@ -16,14 +16,14 @@ from urllib.parse import quote, quote_plus, unquote
 
 from gputop_tests.recording import secret_names
 
-# A mark has a name when the value can be given back under that name.
+# A mark stands in for a secret. It has a name when the exact value can be restored from that name.
 MARK = re.compile(r"\{masked(?::(\w+))?\}")
 MAX_SECRETS = 500
 
 _NAMELESS = "{masked}"
 # A shorter value is masked only beside its name, since it would turn up everywhere by chance.
 _SHORTEST = 6
-# This much of either end is enough to know a value that has been cut short, as pytest does in an assertion.
+# This many characters of either end identify a value that has been cut short, as pytest does in an assertion.
 _END = 10
 _PLACEHOLDER = re.compile(r"(?i)postgres|password|secret|changeme|default|example|testing|pytest|python|masked")
 _PLAIN_WORD = re.compile(r"[A-Za-z]{1,11}|\d+")
@@ -37,7 +37,7 @@ _Span = tuple[int, int, str]
 
 
 class Secrets:
-    """The values that are known to be secret, and the masking of those and of any that a text gives away.
+    """Remembers secret values, and masks them along with any that a text reveals, as in ``TOKEN=value``.
 
     Any thread may use it: learning replaces the tables, and never changes them.
     """
@@ -45,7 +45,7 @@ class Secrets:
     def __init__(self, variables: Mapping[str, str] | None = None) -> None:
         self.by_name: dict[str, str] = {}
         self._marks: dict[str, str] = {}
-        # Each way in which a value may be written, with its mark; and the ends of the long ones, with the whole.
+        # ``_spellings`` maps each way of writing a value to its mark. ``_ends`` maps a long value's ends to the value.
         self._spellings: dict[str, str] = {}
         self._ends: dict[str, str] = {}
         self._needles: tuple[str, ...] = ()
@@ -65,7 +65,7 @@ class Secrets:
             mark = f"{{masked:{name}}}"
             self._marks = {value: mark} | self._marks
             if len(value) >= _SHORTEST and not _PLACEHOLDER.fullmatch(value) and value not in mark:
-                # Only the value itself can be given back as it was.
+                # Only the exact value can be restored from its name, so other spellings get the nameless mark.
                 self._spellings = dict.fromkeys(_spellings(value), _NAMELESS) | {value: mark} | self._spellings
                 ends = (value[:_END], value[-_END:]) if len(value) >= 2 * _END else ()
                 self._ends = self._ends | dict.fromkeys(filter(_is_distinctive, ends), value)
@@ -84,7 +84,7 @@ class Secrets:
                 self.learn(found.name, text[found.start : found.end])
 
     def mask_command(self, words: Sequence[str], cwd: str = "") -> tuple[str, ...]:
-        """Its secrets are learnt too."""
+        """Mask the secrets in a command, and learn them so that they are masked elsewhere too."""
         findings = list(zip(words, secret_names.in_command(words, cwd), strict=True))
         for word, found in findings:
             for each in found:
@@ -95,7 +95,7 @@ class Secrets:
         )
 
     def mask(self, text: str) -> str:
-        # Test ids and frames come again and again.
+        # Short texts are cached, since test ids and frames recur.
         return self._mask_short(text) if len(text) <= _LONGEST_REMEMBERED else self._mask(text)
 
     def mask_all(self, value: _T) -> _T:
@@ -107,7 +107,7 @@ class Secrets:
         return MaskedStream(self)
 
     def split_unfinished(self, text: str) -> tuple[str, str]:
-        """What can be masked now, and an end that may turn out to be the start of a secret."""
+        """Split a text into what can be masked now, and a tail that may turn out to be the start of a secret."""
         cut = secret_names.unfinished_from(text)
         for spelling in self._spellings:
             at = text.find(spelling[0], max(0, len(text) - len(spelling) + 1))
@@ -168,7 +168,7 @@ class Secrets:
 
 
 class MaskedStream:
-    """Output comes in pieces, and a secret may lie across two."""
+    """Masks output that comes in pieces, where a secret may be split across two."""
 
     def __init__(self, secrets: Secrets) -> None:
         self._secrets = secrets
@@ -184,12 +184,12 @@ class MaskedStream:
 
 
 def masked_command(words: Sequence[str], cwd: str = "") -> tuple[str, ...]:
-    """For a command that is shown outside any run."""
+    """Mask a command that is shown outside any run, using the secrets in our own environment."""
     return Secrets(os.environ).mask_command(words, cwd)
 
 
 def _spellings(value: str) -> Iterator[str]:
-    """As Python, JSON, XML, a URL and a test id write it. A key of several lines is also known by each line."""
+    """Spell a value as Python, JSON, XML, a URL and a test id would. A multi-line key is also known by each line."""
     text = value.encode(errors="surrogateescape").decode(errors="replace")
     escaped = (repr(value)[1:-1], ascii(value)[1:-1], json.dumps(value)[1:-1], html.escape(text, quote=False))
     forms = (text, text.strip(), *escaped, quote(text, safe=""), quote_plus(text), unquote(text))
@@ -198,7 +198,10 @@ def _spellings(value: str) -> Iterator[str]:
 
 
 def _is_distinctive(piece: str) -> bool:
-    """Not so the start of "integration-test-token-1", or the end of "token-for-llama3_70b"."""
+    """Whether one end of a secret is random enough to mask wherever it appears.
+
+    The start of "integration-test-token-1" is not, and nor is the end of "token-for-llama3_70b".
+    """
     if re.fullmatch("[0-9a-fA-F-]+", piece):
         return len(set(piece)) >= 4
     return len(re.findall(r"(?=\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z])", piece)) >= 2 and not re.search("[a-z]{7}", piece)
@@ -217,7 +220,7 @@ def _places(part: str, text: str) -> Iterator[tuple[int, int]]:
 
 
 def _replaced(text: str, spans: Iterable[_Span]) -> str:
-    """Of spans that start together, the longest gives its mark, and then one with a name."""
+    """Replace each span with its mark. Of spans that start together the longest wins, and then one with a name."""
     pieces, done = [], 0
     for start, end, mark in sorted(spans, key=lambda span: (span[0], -span[1], span[2] == _NAMELESS)):
         if end > done:

@@ -1,4 +1,4 @@
-"""A test counts once in a run, however many ranks ran it."""
+"""Test outcomes, ranked so that a test which several ranks ran can count once, at its worst."""
 
 from __future__ import annotations
 

@@ -12,18 +12,25 @@ from itertools import takewhile
 from gputop_tests.model.stacks import Frame, StackGroup
 
 _NAMELESS = "code without symbols"
-# Every kind of wait passes through these.
+# Every kind of wait passes through these libraries, so their frames do not tell one hang from another.
 _SYSTEM_LIBRARY = re.compile(r"(lib(c|m|python[\d.]*|pthread|ffi|stdc\+\+|gcc_s|system\w*)|ld|python[\d.]*)([-.]|$)")
 
 
 def identity(place: Frame) -> tuple[str, str, str]:
-    """An edit moves a line but leaves its text, and only some stack readers name a method's class."""
+    """A key for a place that stays the same from run to run.
+
+    It uses the line's text, since an edit changes its number, and drops a method's class, which only some stack readers
+    give.
+    """
     file = os.path.basename(place.file) if os.path.isabs(place.file) else place.file
     return file, place.function.rpartition(".")[2], place.source.strip() or str(place.line)
 
 
 def library_call(test: str | None, place: Frame | None, stacks: Sequence[StackGroup]) -> Frame | None:
-    """The spot within a library that the test itself called. Other tests reach it from lines of their own."""
+    """The innermost third-party frame, if the test function itself called into a library.
+
+    Other tests reach the same frame from lines of their own, so it groups their incidents.
+    """
     if place and place.function.rpartition(".")[2] != (test or "").partition("[")[0].rpartition("::")[2]:
         return None
     inner = takewhile(lambda frame: not frame.own, stacks[0].frames) if place and stacks else ()
@@ -33,7 +40,7 @@ def library_call(test: str | None, place: Frame | None, stacks: Sequence[StackGr
 
 
 def _named(frame: Frame) -> Frame:
-    """Stripped libraries, such as IREE's, give a remark like "(2 frames without symbols)" in place of a name."""
+    """Give one name to all frames of stripped libraries, such as IREE's, which read "(2 frames without symbols)"."""
     return replace(frame, function=_NAMELESS) if frame.function[:1] in ("", "(") else frame
 
 

@@ -12,7 +12,7 @@ from gputop_tests.recording.losses import Loss
 from gputop_tests.recording.outcomes import HUNG, PASSING, SKIPPED
 from gputop_tests.recording.summary import Summary, baseline
 
-# It counts among this many runs of the test, and looks for those among this many of the project.
+# Hangs are counted in a test's last COUNTED_RUNS runs, which are sought in the project's last SEARCHED_RUNS.
 COUNTED_RUNS, SEARCHED_RUNS = 20, 100
 
 

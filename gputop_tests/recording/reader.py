@@ -23,7 +23,7 @@ class Recording:
     def __init__(self, folder: Path, files: Sequence[str] = ALL_FILES) -> None:
         self.folder = folder.parent if folder.name == layout.EVENTS else folder
         self._files = files
-        # By inode, since the output file is renamed when it is full.
+        # How far each file has been read. The key is its inode, since the output file is renamed when it is full.
         self._offsets: dict[int, int] = {}
         self.damaged_lines = 0
         # A file ends in the middle of a line: it is still being written, or its writer was killed.
@@ -44,7 +44,7 @@ class Recording:
         return heapq.merge(*map(self._read_file, self._files), key=lambda event: event.time)
 
     def evidence(self, name: str | None) -> str | None:
-        """The text of an evidence file. The name comes from an event, so it may not lead out of the folder."""
+        """The text of an evidence file, or None. The name comes from an event, so one outside the folder is refused."""
         try:
             path = (self.folder / (name or "")).resolve()
             if not path.is_relative_to(self.folder.resolve()) or not path.is_file():
@@ -83,7 +83,7 @@ def start_of(folder: Path) -> RunStart | None:
 
 
 def began_at(folder: Path) -> float:
-    """The time of its first event; 0 if none can be read."""
+    """The time of a recording's first event, or 0 if none can be read."""
     return next((event.time for event in _opening(folder)), 0.0)
 
 

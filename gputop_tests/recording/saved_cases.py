@@ -19,7 +19,7 @@ _MAX_ITEMS = 20_000
 
 
 def save(recorder: Recorder, evidence_name: str, case: Case) -> None:
-    """A case that is too large is left out, since a part of one could be judged differently."""
+    """Save a case beside its evidence. One that is too large is skipped, since a part could be judged differently."""
     threads = case.scene.threads.values()
     items = sum(10 + sum(len(each.pids) for each in thread.wait.awaited) for thread in threads)
     if items <= _MAX_ITEMS and len(text := dumps(case, recorder.secrets)) <= MAX_BYTES:
@@ -37,7 +37,7 @@ def load(path: Path) -> Case:
 
 
 def _fit_to_publish(process: Process, in_family: bool) -> Process:
-    """Without the digests of variables, and without another program's own code."""
+    """Strip the digests of variables from a process's stacks, and the user's code too if it is another program's."""
     stacks = [replace(stack, state=None) for stack in process.stacks]
     if in_family:
         return replace(process, stacks=tuple(stacks))

@@ -14,11 +14,11 @@ from typing import NamedTuple
 _HINTS = ("token", "key", "secret", "passw", "passphrase", "_pass", "-pass", "pwd", "credential", "bearer")
 _HINT = "|".join(_HINTS)
 _SECRET_WORD = re.compile(r"\w*(token|secret|password|passwd|passphrase)|(api|access|secret|private)key|pwd")
-# These name a secret after a telling word, as in --api-key, or when the value looks like one.
+# These words name a secret only after a telling word, as in --api-key, or when the value looks like a secret.
 _VAGUE_WORDS = ("key", "pass", "pat", "auth", "credential", "credentials")
 _TELLING_BEFORE = re.compile(r"api|access|secret|private|licen[cs]e|auth|signing|encryption|master|db|admin|user|root")
 _SWITCHES = ("no", "use", "ask")
-# As in --sort-key, --eos-token and --forward-pass.
+# Words that usually make a name harmless, as in --sort-key, --eos-token and --forward-pass.
 _HARMLESS_BEFORE = re.compile(
     r"sort|cache|primary|foreign|public|partition|group|hot|max|min|num|n|per|first|last|next|start|end|stop"
     r"|bos|eos|pad|unk|sep|cls|mask|special|forward|backward|compiler|opt|single|multi|must|should|on"
@@ -40,7 +40,7 @@ _WORD_WITH_VALUE = re.compile(r"(?:-[\w-]+=(?=[\w.]+=.))?([\w.-]+)=(.*)", re.DOT
 
 
 class Found(NamedTuple):
-    # In the form of a variable's name: HF_TOKEN for --hf-token.
+    # The secret's name, written like a variable's: HF_TOKEN for --hf-token.
     name: str
     start: int
     end: int
@@ -51,10 +51,10 @@ class Found(NamedTuple):
 
 
 class _Naming(Enum):
-    """How much a name says."""
+    """How strongly a name suggests that its value is a secret."""
 
     HARMLESS = auto()
-    # API_KEY_STAGING is one and --token-budget is not, which only their values show.
+    # API_KEY_STAGING holds a secret and --token-budget does not, which only their values show.
     FAINT = auto()
     VAGUE = auto()
     SECRET = auto()
@@ -76,13 +76,13 @@ def looks_generated(value: str) -> bool:
 
 
 def in_text(text: str, owner: str = "URL", cwd: str = "") -> Iterator[Found]:
-    """``owner`` is the option or variable that holds this text, after which a URL's password is named."""
+    """Find the secrets in a text. A URL's password is named after ``owner``, the option or variable with the text."""
     yield from _in_urls(text, owner)
     yield from _in_settings(text, cwd)
 
 
 def may_hold_one(text: str) -> bool:
-    """A quick test, which most test ids fail."""
+    """A quick check of whether a text could hold a named secret. Most test ids could not."""
     return bool(_ANY_SIGN.search(text))
 
 
@@ -122,7 +122,7 @@ def in_variable(name: str, value: str, cwd: str = "") -> Iterator[Found]:
 
 
 def in_command(words: Sequence[str], cwd: str = "") -> Iterator[list[Found]]:
-    """What each word holds."""
+    """For each word of a command, yield the secrets that it holds."""
     for before, word in zip(("", *words), words, strict=False):
         assigned = None if _SCRIPT_OPTION.fullmatch(before) and " " in word else _WORD_WITH_VALUE.fullmatch(word)
         follows_option = before.startswith("-") and "=" not in before and not word.startswith("-")
@@ -170,5 +170,5 @@ def _as_variable(name: str) -> str:
 
 
 def _is_path(value: str, cwd: str) -> bool:
-    """A key's file, or the tests that follow a flag such as --with-token."""
+    """Whether the value is an existing path, such as a key's file or the tests that follow a flag like --with-token."""
     return os.path.exists(os.path.join(cwd, value.partition("::")[0] or value))

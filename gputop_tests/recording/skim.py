@@ -12,7 +12,7 @@ from gputop_tests.model import codec
 from gputop_tests.model.events import Event
 from gputop_tests.recording import layout
 
-# As the recorder writes them. A line in any other form is simply decoded.
+# A test's start or end, exactly as the recorder writes it. A line in any other form is simply decoded.
 _TEST_LINE = re.compile(
     rb'\{"v":1,"type":"test_(?:start|end)","time":[\d.]+,"worker":"([^"\\]*)","test":"[^"\\]*(?:\\.[^"\\]*)*",'
     rb'(?:"outcome":"(\w+)"|"usual_s")'
@@ -21,7 +21,7 @@ _UNEVENTFUL = (b"passed", b"skipped", b"xfailed", b"xpassed", b"unknown")
 
 
 class Skim:
-    """A test is left out, and only counted, if it did not fail and no other kind of event came while it ran."""
+    """A recording's events, less the tests that did not fail and saw no other kind of event. Those are only counted."""
 
     def __init__(self, folder: Path) -> None:
         self.events: list[Event] = []

@@ -23,7 +23,8 @@ from gputop_tests.recording.reader import Recording
 # A test's id, its outcome and its duration in seconds. A run may have several for one test; the worst counts.
 Result = tuple[str, str, float]
 
-# As the recorder writes them, which is several times quicker to read than JSON. Any other line is simply decoded.
+# These match a test's start or end as the recorder writes it, which is several times quicker than decoding JSON. Any
+# other line is simply decoded.
 _TEXT, _NUMBER = rb'"([ !#-\[\]-~]*)"', rb"(\d{1,10}(?:\.\d+)?)"
 _PLAIN_TEST_LINE = re.compile(
     rb'\{"v":1,"type":"test_(?:start|end)","time":%b,"worker":%b,"test":%b,' % (_NUMBER, _TEXT, _TEXT)
@@ -40,18 +41,21 @@ class Summary:
     folder: str = ""
     environment: dict[str, dict[str, str]] = field(default_factory=dict)
     losses: tuple[Loss, ...] = ()
-    # By test, for those that held a GPU longest.
+    # GPU time by test, for the tests that held a GPU longest.
     held: dict[str, Held] = field(default_factory=dict)
-    # What is wrong with the recording, each a phrase.
+    # What is wrong with the recording, as one phrase for each flaw.
     flaws: tuple[str, ...] = ()
     # Of two copies of a run, the larger is the more complete.
     recording_bytes: int = 0
-    # It was worked out from a history that kept nothing but each test's last passes.
+    # The summary was rebuilt from an old history, which kept nothing but each test's last passes.
     passes_only: bool = False
 
 
 def baseline(run: Summary, good_runs: Iterable[Summary]) -> Summary | None:
-    """The one to compare it with, of earlier runs given newest first. Another host differs in much that is harmless."""
+    """Choose the run to compare ``run`` with, from earlier ones given newest first.
+
+    A run on the same host is preferred, since another host differs in many harmless ways.
+    """
     newest = None
     for each in good_runs:
         if each.environment and each.host == run.host:
@@ -69,7 +73,7 @@ class Summariser:
         self._losses = Losses()
         self._running: dict[str, str] = {}
         self._began: dict[str, float] = {}
-        # By test and rank, the last result: a fresh group runs again what came after a stuck test.
+        # The last result by test and rank, since a restarted group of ranks repeats the tests after a stuck one.
         self._of_ranks: dict[str, dict[str, Result]] = {}
         self._now = 0.0
         self._damaged_lines = 0
@@ -149,7 +153,7 @@ class Summariser:
     def _finish(self) -> None:
         samples = Recording(self._folder, [layout.SAMPLES])
         if not self._has_end:
-            # While a test hangs, only the samples go on.
+            # While a test hangs, only samples are written, so they show how long the run lasted.
             self._now = max([self._now, *(event.time for event in Recording(self._folder, [layout.SAMPLES]).read())])
         self._losses.close(self._now, self._began)
         gpu_time = GpuTime(self._losses.found)

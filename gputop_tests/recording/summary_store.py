@@ -16,7 +16,7 @@ from gputop_tests.model import codec
 from gputop_tests.recording.summary import Result, Summary
 
 MAX_BYTES = 32 * 1024 * 1024
-# What a row that is not as we wrote it can raise.
+# The errors that reading a damaged row can raise.
 DAMAGE = (ValueError, TypeError, RecursionError, zlib.error)
 
 _RESULTS_PER_LINE = 1000
@@ -30,7 +30,7 @@ class Packer:
         self._packed = bytearray()
 
     def through(self, results: Iterable[Result]) -> Iterator[Result]:
-        """Keeps each result as it goes by."""
+        """Yield the results unchanged, and keep a compressed copy for ``save``."""
         results = iter(results)
         while batch := list(islice(results, _RESULTS_PER_LINE)):
             rows = [(test, outcome, round(duration_s, 2)) for test, outcome, duration_s in batch]
@@ -53,7 +53,7 @@ def results_in(packed: bytes) -> list[Result]:
 
 
 def outcomes_in(packed: bytes, test: str) -> list[str]:
-    """One test's, without decoding the rest."""
+    """One test's outcomes, found without decoding the other results."""
     parts = zlib.decompress(packed).split(f'[{json.dumps(test)},"'.encode())
     return [part[:40].partition(b'"')[0].decode() for part in parts[1:]]
 
@@ -85,7 +85,10 @@ def _save_passes(database: sqlite3.Connection, run: int, row: tuple[object, ...]
 
 
 def trim(database: sqlite3.Connection) -> None:
-    """The oldest are emptied but keep their rows, or ``migrate`` would take them for 0.1.0's."""
+    """Keep the summaries within MAX_BYTES by emptying the oldest.
+
+    Their rows stay, or ``migrate`` would take those runs for ones that version 0.1.0 added.
+    """
     database.execute("DELETE FROM summaries WHERE run NOT IN (SELECT id FROM runs)")
     query = "SELECT run, length(facts) + length(results) FROM summaries JOIN runs ON run = id WHERE facts NOT NULL"
     total_bytes = 0

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from gputop_tests.model.ports import Sink
 from gputop_tests.model.settings import Settings
 
-# Takes a warning's kind and summary, on any thread.
+# A callback that takes a warning's kind and summary. It may be called on any thread.
 Warn = Callable[[str, str], None]
 
 

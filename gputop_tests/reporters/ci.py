@@ -30,7 +30,7 @@ def indented(text: str, indent: str = "    ") -> str:
 
 
 class PlainLog:
-    """A terminal, a file, Jenkins: it can do none of these."""
+    """A log that cannot fold, annotate or summarise, such as a terminal, a file or Jenkins."""
 
     folds = False
 
@@ -38,7 +38,7 @@ class PlainLog:
         return ""
 
     def annotation(self, level: str, title: str, message: str, places: Sequence[Frame], cwd: str) -> str:
-        """Marks the first of ``places`` that lies in the repository."""
+        """The log command that marks the first of ``places`` that lies in the repository."""
         return ""
 
     def summarise(self, heading: str, overview: str, rows: Sequence[Sequence[str]], details: Mapping[str, str]) -> None:
@@ -92,7 +92,7 @@ class GitHub(PlainLog):
     def summarise(self, heading: str, overview: str, rows: Sequence[Sequence[str]], details: Mapping[str, str]) -> None:
         if not self._summary_file:
             return
-        # HTML, since Markdown is not read inside it and so there is only one thing to escape.
+        # The summary is HTML. Markdown is not parsed inside HTML, so only one kind of escaping is needed.
         head = "<tr><th>Incident</th><th>Test</th><th>Worker</th><th>Outcome</th><th>Why</th></tr>"
         body = "\n".join(f"<tr>{''.join(f'<td>{_inline(cell)}</td>' for cell in row)}</tr>" for row in rows)
         blocks = [f"\n<h3>{_inline(heading)}</h3>\n<p>{_inline(overview)}</p>\n\n"]
@@ -103,7 +103,7 @@ class GitHub(PlainLog):
             for title, text in details.items()
         )
         with open(self._summary_file, "ab") as file:
-            # One byte too many, and GitHub drops what the step's other tools wrote too.
+            # If the file exceeds the limit, GitHub drops all of it, including what the step's other tools wrote.
             for block in map(str.encode, blocks):
                 if file.tell() + len(block) <= MAX_STEP_SUMMARY_BYTES:
                     file.write(block)

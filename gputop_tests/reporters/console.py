@@ -1,4 +1,4 @@
-"""Headless mode's voice: what goes to stderr, between the lines of the run's own output."""
+"""What headless mode prints to stderr, between the lines of the run's own output."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def closing_summary(state: RunState) -> str:
 
 
 class Console:
-    """A sink. ``mid_line`` says whether the command's output has stopped in the middle of a line."""
+    """The sink that prints to stderr. ``mid_line`` says whether the command's output has stopped within a line."""
 
     def __init__(self, settings: Settings, *, prefix: str = "", mid_line: Callable[[], bool] = lambda: False) -> None:
         self._status_every_s = settings.status_every
@@ -45,9 +45,9 @@ class Console:
         # Nothing has come from the run since our last line.
         self._spoke_last = False
         self._connected: bool | None = None
-        # By id, those that were printed and neither cleared nor killed.
+        # The verdicts that were printed and have been neither cleared nor killed, by id.
         self._open: dict[int, ev.Verdict] = {}
-        # By worker and test, those taken just before a kill or the run's end.
+        # The dumps taken just before a kill or the run's end, by worker and test.
         self._last_dumps: dict[tuple[str, str | None], ev.Dump] = {}
         self._state: RunState | None = None
         self._concluded = False

@@ -12,7 +12,7 @@ from typing import TextIO
 
 @contextlib.contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[TextIO]:
-    """``mode`` is cut down by the umask, as for any new file."""
+    """Write to a draft that replaces ``path`` on success. The umask applies to ``mode``, as for any new file."""
     path = Path(os.path.realpath(path))
     # Renaming over /dev/null would succeed for root.
     if path.exists() and not path.is_file():

@@ -88,7 +88,10 @@ def _words(command: str) -> list[str]:
 
 
 def _converse(hook: subprocess.Popen[bytes], unsent: bytes, until: float) -> str:
-    """Feed and drain the hook until it exits. The end of its output is no sign: a child may keep the pipe open."""
+    """Feed and drain the hook until it exits or its time is up, and return its output.
+
+    This does not wait for the output to end, since a child of the hook may keep the pipe open.
+    """
     assert hook.stdin and hook.stdout
     kept, dropped = bytearray(), 0
     with hook.stdin, hook.stdout, selectors.DefaultSelector() as selector:

@@ -33,8 +33,12 @@ _Evidence = ev.Verdict | ev.Dump | ev.Crash
 
 
 def write_partial(path: Path, events: Iterable[ev.Event], reason: str) -> None:
-    """Tests that started and did not end are errors that give ``reason``, which a whole run lacks. Raises OSError."""
-    # The totals come first in the file, so the cases wait in another.
+    """Write the results so far. Raises OSError.
+
+    ``reason`` says why the run was cut short, and is empty for a whole run. A test that started and did not end becomes
+    an error that gives the reason.
+    """
+    # The totals come first in the file, so the cases are collected in a temporary one.
     with (
         replacing(path) as file,
         tempfile.TemporaryFile("w+", encoding="utf-8", newline="", dir=path.resolve().parent) as cases,
@@ -57,7 +61,7 @@ class _Suite:
         self._now = 0.0
         self._job = JobResults()
         self._ended_a_test_at_the_deadline = False
-        # Both by worker and test. A worker that is collecting has no test.
+        # Both tables are keyed by worker and test. A worker that is collecting has no test.
         self._started_at: dict[tuple[str, str], float] = {}
         self._evidence: dict[tuple[str, str | None], _Evidence] = {}
 
@@ -107,7 +111,7 @@ class _Suite:
     def _end(self, event: ev.TestEnd) -> None:
         key = (event.worker, event.test)
         if key not in self._started_at:
-            # A dead worker's test may be reported by whoever outlived it.
+            # Another process may report a dead worker's test, so match by the test alone.
             key = next((each for each in self._started_at if each[1] == event.test), key)
         self._started_at.pop(key, None)
         evidence = self._evidence.pop(key, None)
@@ -135,7 +139,7 @@ class _Suite:
 
 
 def split_test_id(test: str) -> tuple[str, str]:
-    """The classname and name that pytest would give it."""
+    """The JUnit classname and name that pytest would give a test."""
     path, bracket, parameters = test.partition("[")
     first, *rest = path.split("::")
     if not rest:

@@ -17,7 +17,7 @@ MAX_STATUS_TESTS, MAX_LISTED_INCIDENTS = 3, 30
 
 
 def incident_lines(event: wording.IncidentEvent | ev.Dump, usual: str = "") -> Iterator[str]:
-    """All that the event says, but for its title and evidence file."""
+    """The lines that describe an event, apart from its title and its evidence file."""
     yield one_line(event.summary, 2000) if isinstance(event, ev.Dump) else wording.summary(event)
     if isinstance(event, ev.Verdict) and event.remedy:
         yield _field("To do", event.remedy)
@@ -74,7 +74,7 @@ def overview(state: RunState) -> str:
 
 
 def closing_lines(state: RunState) -> list[str]:
-    """Empty for a run that had no incident."""
+    """The summary at the end of a run. It is empty if the run had no incident and was not cancelled."""
     incidents = list(state.incidents)
     if not incidents and not state.cancel:
         return []
@@ -94,7 +94,7 @@ def closing_lines(state: RunState) -> list[str]:
 
 
 def worst(incidents: Sequence[Incident], count: int) -> list[Incident]:
-    """In order of time, but those that cleared go last."""
+    """Up to ``count`` incidents in order of time, except that those which cleared go last."""
     return sorted(incidents, key=lambda incident: incident.outcome == "cleared")[:count]
 
 
@@ -110,13 +110,13 @@ def _list(name: str, items: Sequence[str]) -> Iterator[str]:
 
 
 def _is_the_runners(group: StackGroup) -> bool:
-    """A thread of the test runner's own, such as the one on which xdist listens."""
+    """Whether the stack is of one of the test runner's own threads, such as the one on which xdist listens."""
     folded = any(not frame.file and frame.function.startswith("...") for frame in group.frames)
     return folded and not any(frame.own for frame in group.frames)
 
 
 def _brief(frames: Sequence[Frame]) -> tuple[Frame, ...]:
-    """The innermost frames and the user's own, however deep a framework buries them."""
+    """Shorten a stack to its innermost frames and the user's own, however deep a framework buries them."""
     if len(frames) <= MAX_FRAMES:
         return tuple(frames)
     own = [index for index, frame in enumerate(frames) if frame.own]

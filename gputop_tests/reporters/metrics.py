@@ -44,7 +44,7 @@ def labels(**values: object) -> str:
 def run_series(
     state: RunState, counts: Mapping[str, int], latest: Mapping[str, float], *, active: bool
 ) -> Iterator[Series]:
-    """``counts`` and ``latest`` are by type of incident."""
+    """The metrics of one run. ``counts`` and ``latest`` give the number and last time of each type of incident."""
     if state.start is None:
         return
     run = labels(host=state.start.host, pid=state.start.pid)

@@ -16,7 +16,7 @@ from gputop_tests.reporters import Warn, metrics
 from gputop_tests.reporters.files import replacing
 
 REFRESH_EVERY_S = 5.0
-# Long enough for an alert on the run's last incident to be seen.
+# An ended run stays in the file long enough for an alert on its last incident to be seen.
 KEEP_ENDED_RUNS_S = 900.0
 CLOSE_WITHIN_S = 1.5
 
@@ -113,7 +113,7 @@ class MetricsSink:
                 self._counts[event.type] += 1
                 self._latest[event.type] = event.time
             self._publish(active=state.end is None)
-            # The readings that go with it come with the next sample.
+            # The readings that go with this event arrive in the next sample, so publish that one at once.
             self._published_at = -math.inf
 
     def close(self) -> None:

@@ -12,12 +12,12 @@ from collections.abc import Callable
 MAX_WAITING = 2000
 CLOSE_WITHIN_S = 2.0
 
-# Consoles of several runs share the stream. A long write would otherwise be cut into by another.
+# The consoles of several runs share stderr. This lock keeps one from cutting into another's long write.
 _turn = threading.Lock()
 
 
 class BackgroundWriter:
-    """Runs jobs in order. Each returns the text to write; what may block, such as reading a file, goes inside."""
+    """Runs jobs in order and writes the text that each returns. Work that may block belongs inside a job."""
 
     def __init__(self, descriptor: int = 2) -> None:
         self._descriptor = descriptor
@@ -44,7 +44,7 @@ class BackgroundWriter:
                 self._write(job().encode(errors="replace"))
 
     def _write(self, data: bytes) -> None:
-        # Not sys.stderr: a thread that is blocked while holding its lock makes Python abort at exit.
+        # This avoids sys.stderr, since a thread that is blocked while holding its lock makes Python abort at exit.
         view = memoryview(data)
         while view:
             try:

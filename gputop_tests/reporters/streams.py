@@ -16,7 +16,7 @@ def wants_tui(settings: Settings) -> bool:
 
 
 def allow_any_text() -> None:
-    """As Python does for stderr."""
+    """Make stdout escape the characters that it cannot encode, as Python does for stderr."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 

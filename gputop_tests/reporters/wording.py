@@ -12,7 +12,7 @@ from gputop_tests.model.state import Incident, RunState
 from gputop_tests.model.text import duration, one_line, plural
 
 IncidentEvent = ev.Verdict | ev.Crash | ev.Kill
-# In the year 9999, the last that a date can have.
+# A time late in the year 9999, the last year that a date can have.
 LATEST_TIME = 253_402_000_000
 
 _KILL_LABELS = {"test-timeout": "TIMEOUT", "deadline": "DEADLINE"}
@@ -53,7 +53,7 @@ def kill_reason(event: ev.Kill) -> str:
 
 
 def fate(incident: Incident) -> str:
-    """What became of it."""
+    """What became of an incident, like "killed after 2 min"."""
     event = incident.event
     if isinstance(event, ev.Crash):
         return f"died of {signal_name(event.signal)}" if event.signal else "died"
@@ -67,7 +67,7 @@ def fate(incident: Incident) -> str:
 
 
 def tally(incidents: list[Incident]) -> str:
-    """Like "2 hangs, 1 crash"."""
+    """Count incidents by kind, like "2 hangs, 1 crash"."""
     nouns = {"DEADLINE": "deadline kill", "KILLED": "kill"}
     counts = Counter(label(incident.event) for incident in incidents)
     return ", ".join(plural(count, nouns.get(name, name.lower())) for name, count in counts.items())

@@ -12,7 +12,7 @@ _COUNTS = ("test", "runs", "hangs", "crashes", "timeouts", "failures")
 
 
 def render(survey: Survey) -> dict[str, Any]:
-    """Pass ``default=codec.to_plain`` to ``json.dump``."""
+    """The survey's fields. To serialise them, pass ``default=codec.to_plain`` to ``json.dump``."""
     return {
         "runs": len(survey.runs),
         "passes_only_runs": sum(run.summary.passes_only for run in survey.runs),

@@ -24,7 +24,7 @@ Reading = tuple[Summary, Iterable[Result]]
 class FoundRun:
     started: float
     pid: int
-    # Empty when it is not known.
+    # The host is empty when it is not known.
     host: str
     recording_bytes: int
     read: Callable[[], Reading]
@@ -44,7 +44,7 @@ class Finder:
         self._visited: set[tuple[int, int]] = set()
 
     def find(self, paths: Sequence[Path]) -> list[FoundRun]:
-        """Oldest first."""
+        """The runs under these paths, oldest first."""
         for path in paths:
             if path.name == home.HISTORY and os.path.isfile(path):
                 self._add_history(path.parent)
@@ -128,11 +128,11 @@ def _read(folder: Path, started: float) -> Reading:
 
 
 def _each_once(runs: list[FoundRun]) -> Iterable[FoundRun]:
-    """Of the copies of a run, the most complete."""
+    """Keep only the most complete copy of each run."""
     best: dict[tuple[float, int, str], FoundRun] = {}
     starts: set[float] = set()
     for run in sorted(runs, key=lambda run: (not run.host, -run.recording_bytes)):
-        # Without its host, a run can only be told by its time.
+        # A run whose host is unknown can only be recognised by its start time.
         if run.host or run.started not in starts:
             best.setdefault((run.started, run.pid, run.host), run)
             starts.add(run.started)

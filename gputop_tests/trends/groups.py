@@ -1,4 +1,4 @@
-"""One bug, many tests: the incidents that stuck in one place, and what changed when that began."""
+"""Groups the incidents that stuck in one place, which are likely one bug, and finds what changed when they began."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Group:
     place: Frame | None
     # Oldest first.
     incidents: list[Incident]
-    # The earlier run in which its first test passed, if there is one, and what differed after it.
+    # An earlier run in which the first incident's test passed, if there is one, and what had changed by that incident.
     good_run: Summary | None
     changes: list[changes.Change]
 
@@ -45,8 +45,9 @@ class Group:
 
 
 def by_place(tally: Tally) -> list[Group]:
-    """Costliest first."""
-    # Stacks are not read equally deep every night, so what one incident saw beneath a line holds for the others there.
+    """Group the incidents by where they stuck, costliest group first."""
+    # Stacks are not read equally deep every night, so a library call seen under a line in one incident is assumed for
+    # the other incidents at that line.
     losses = [incident.loss for incident in tally.incidents]
     calls = {places.identity(loss.place): loss.library_call for loss in losses if loss.place and loss.library_call}
     gathered: defaultdict[Hashable, list[Incident]] = defaultdict(list)

@@ -13,7 +13,7 @@ from gputop_tests.trends.survey import Survey
 
 
 def extend(path: Path, survey: Survey) -> list[str]:
-    """Returns what to tell the user."""
+    """Append the tests that newly hung or crashed to the list. Returns the lines to show the user."""
     text = _read(path)
     lines = [line.strip() for line in text.splitlines()]
     # An id that the team has commented out is one that they have decided to run.

@@ -31,7 +31,7 @@ class SickRunner:
 
 
 def find(tally: Tally, groups: Sequence[Group]) -> list[SickRunner]:
-    """A test that hangs everywhere would hide a sick runner, so each place is also looked at alone."""
+    """Find the sick hosts and GPUs. Each place is also checked alone, lest a test that hangs everywhere hide one."""
     found: dict[tuple[str, int | None], SickRunner] = {}
     for incidents in (tally.incidents, *(group.incidents for group in groups)):
         if len(incidents) >= LEAST_RUNS:
@@ -60,7 +60,10 @@ def _sick_gpus(runs: Sequence[Run], incidents: Sequence[Incident]) -> list[SickR
 def _gathering(
     runs: Sequence[Run], incidents: Sequence[Incident], where: Callable[[Run, TestTrend], _Where | None]
 ) -> Iterator[tuple[_Where, tuple[int, int, int, int], tuple[str, ...]]]:
-    """``where`` names the host or GPU on which a run had a test. Each counts once a run: its hangs come together."""
+    """Yield the host or GPU, if any, on which incidents gather beyond chance, with its counts and tests.
+
+    ``where`` names the host or GPU on which a run had a test. Each counts once a run, since its hangs come together.
+    """
     uses: set[tuple[Run, _Where]] = set()
     comparable = set()
     for test in {incident.test for incident in incidents}:
@@ -79,7 +82,7 @@ def _gathering(
 
 
 def _is_beyond_chance(bad: int, all_bad: int, used: int, all_used: int) -> bool:
-    """By Fisher's exact test, one-sided."""
+    """Whether one spot has enough of the bad runs, and more than chance explains by Fisher's one-sided exact test."""
     if bad < max(LEAST_RUNS, LEAST_SHARE * all_bad):
         return False
     ways = sum(comb(used, count) * comb(all_used - used, all_bad - count) for count in range(bad, all_bad + 1))

@@ -15,12 +15,12 @@ from gputop_tests.trends.tally import Run, Tally, TestTrend
 
 @dataclass(frozen=True)
 class Survey:
-    # Oldest first. The other lists are worst first.
+    # The runs are oldest first. The tests, groups, slower tests and idle tests are worst first.
     runs: list[Run]
     tests: list[TestTrend]
     groups: list[groups.Group]
     sick_runners: list[sick_runners.SickRunner]
-    # With the duration at first, and now.
+    # Each test comes with its duration at first and its duration now.
     slower: list[tuple[TestTrend, float, float]]
     idle: list[tuple[TestTrend, Held]]
     flaws: list[Flaw]
@@ -39,7 +39,7 @@ class Survey:
 
 
 def survey(paths: Sequence[Path], progress: Callable[[int, int], None]) -> Survey:
-    """``progress`` is told how many runs have been read, of how many."""
+    """Read every run under ``paths``. ``progress`` is told how many runs have been read, of how many."""
     tally = Tally()
     with contextlib.ExitStack() as histories:
         finder = Finder(histories)

@@ -1,4 +1,4 @@
-"""Adds runs up test by test. Each run leaves one byte a test, and its summary."""
+"""Adds runs up test by test. Of each run it keeps only the summary and one byte for each test."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class TestTrend:
     # The durations of its first passes and its latest.
     passes_s: array[float] = field(default_factory=lambda: array("f"))
     held: Held | None = None
-    # It stands for the hangs and crashes of a phase in which no test runs.
+    # This entry is no test: it stands for the hangs and crashes of a phase such as collection.
     is_phase: bool = False
 
     @property
@@ -48,7 +48,7 @@ class TestTrend:
 
     @property
     def slowdown_s(self) -> tuple[float, float] | None:
-        """What it took at first and what it takes now, if it is getting slower."""
+        """What the test took at first and what it takes now, if it is getting slower."""
         count = len(self.passes_s) // 2
         if count < 2:
             return None
@@ -59,9 +59,9 @@ class TestTrend:
 @dataclass(eq=False)
 class Run:
     summary: Summary
-    # By each test's number.
+    # Each test's outcome as an index into _OUTCOMES, by the test's number.
     codes: bytearray
-    # For the tests that were seen to hold just one GPU, which.
+    # The GPU of each test that was seen to hold exactly one.
     sole_gpus: dict[TestTrend, int] = field(default_factory=dict)
 
     def outcome(self, test: TestTrend) -> str | None:
@@ -90,7 +90,7 @@ class Tally:
         self._tests: list[TestTrend] = []
 
     def add(self, summary: Summary, results: Iterable[Result]) -> None:
-        """Runs must come oldest first."""
+        """Count one run. Runs must be added oldest first."""
         run = Run(summary, bytearray(len(self._tests)))
         self.runs.append(run)
         passes_s: dict[int, float] = {}

@@ -33,7 +33,7 @@ def render(survey: Survey) -> str:
     }
     blocks = [f"{phrases.headline(survey)[0]}{cost}\n{phrases.scope(survey)}\n"]
     blocks += (f"{title}\n{ci.indented(body, '  ')}" for title, lines in sections.items() if (body := "\n".join(lines)))
-    # It is often printed in a CI job.
+    # The text is often printed in a CI job, whose log must not take any of it for a command.
     return ci.harmless("\n".join(blocks))
 
 

@@ -10,7 +10,7 @@ from gputop_tests.widgets.words import label_of
 
 
 def alert_sequence(event: ev.Verdict | ev.Crash) -> str:
-    """Terminals ignore the notifications that they do not know."""
+    """The bell and two kinds of desktop notification. A terminal ignores a kind that it does not know."""
     title = f"gputop-tests: {label_of(event).word}"
     about = event.headline if isinstance(event, ev.Verdict) and event.headline else event.summary
     body = one_line(f"{event.test or event.worker}: {about}", 240).replace(";", ",")

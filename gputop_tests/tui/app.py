@@ -49,11 +49,11 @@ class MonitorApp(App[None]):
         if self.console.color_system == "standard" and os.environ.get("TERM", "").startswith(
             ("xterm", "screen", "tmux")
         ):
-            # Docker and tmux say so of terminals that all have 256 colours, and our tints need more than 16.
+            # Docker and tmux set such a TERM on terminals that have 256 colours, and our tints need more than 16.
             self.console._color_system = ColorSystem.EIGHT_BIT
         self.animation_level = "none"
         for name, theme in self.available_themes.items():
-            # These leave their colours to the terminal, so there is nothing to blend.
+            # ANSI themes leave their colours to the terminal, so we could not blend them.
             if theme.ansi:
                 self.unregister_theme(name)
         self.register_theme(DARK)
@@ -103,7 +103,7 @@ class MonitorApp(App[None]):
         elif shown and (pressing or (self._undrawn and now - self._drawn_at >= shown.redraw_every_s)):
             self._undrawn, self._drawn_at = False, now
             shown.action_redraw()
-        # A screen that is still being built comes first.
+        # Hurry through a backlog only once the screen is laid out, so that the first picture is not delayed.
         is_built = (isinstance(shown, RunScreen) and bool(shown.page.size)) or len(self.watches) > 1
         if is_built and not self._hurrying and any(watch.is_behind for watch in self.watches):
             self._hurrying = True

@@ -38,7 +38,7 @@ _TO_ASCII |= {0x2800 + dots: " ..::::##"[dots.bit_count()] for dots in range(256
 
 
 def lacks_unicode() -> bool:
-    """No locale at all is taken for UTF-8: that is a container, seen through a modern terminal."""
+    """Whether to draw in ASCII. An unset locale counts as UTF-8, since it suggests a container in a modern terminal."""
     # Python itself sets LC_CTYPE when it finds the C locale.
     names = ("LC_ALL", "LANG") if sys.flags.utf8_mode else ("LC_ALL", "LC_CTYPE", "LANG")
     locale = next(filter(None, map(os.environ.get, names)), "utf8").lower().replace("-", "")

@@ -1,4 +1,4 @@
-"""One feed, and what has been learnt from it."""
+"""Reads one feed's events, and keeps the scene that is drawn from them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gputop_tests.model.ports import Feed
 from gputop_tests.model.run_story import RunStory
 from gputop_tests.widgets.scene import Scene
 
-# A backlog, such as the first hours of a run, is taken in by slices, so that keys are answered meanwhile.
+# A backlog, such as a run's first hours, is read in slices of this length, so that keys are answered meanwhile.
 SLICE_S = 0.03
 _ROUTINE = (ev.Output, ev.Stack, ev.TestStart, ev.TestEnd)
 
@@ -56,7 +56,7 @@ class Follower:
         scene = self.scene
         news.changed = True
         if isinstance(event, ev.RunStart) and scene.state.start is not None:
-            # A feed that reconnects tells the run again from its start.
+            # A feed that reconnects sends the run's events again from the start.
             scene.history, self._caught_up = RunStory(), False
         scene.history.apply(event)
         if isinstance(event, _ROUTINE):

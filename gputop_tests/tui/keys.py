@@ -8,7 +8,7 @@ FAR = 10**9
 
 
 def key(keys: str, action: str, hint: str = "", command: str = "", display: str | None = None) -> Binding:
-    """``hint`` puts it in the footer and ``command`` in the command palette.
+    """Declare a binding. ``hint`` puts it in the footer and ``command`` in the command palette.
 
     Every binding has priority, so that keys act in the order typed: a quick "/k" must search, not kill.
     """

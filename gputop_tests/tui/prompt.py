@@ -26,7 +26,11 @@ class Prompt(Horizontal):
     def ask(
         self, label: str, change: Callable[[str], None] | None = None, submit: Callable[[str], None] | None = None
     ) -> None:
-        """With ``change``, Enter keeps the text and Escape drops it. With ``submit``, each Enter sends a line."""
+        """Open the prompt.
+
+        ``change`` gets the text as it is typed; Enter keeps it and Escape drops it. ``submit`` gets a line at each
+        Enter, and the prompt stays open.
+        """
         self._change, self._submit = change, submit
         self._label.update(label)
         self._input.value = ""

@@ -1,4 +1,4 @@
-"""A recording as a feed, and the watch that can move about in it."""
+"""Shows a recording as a feed, with seeking and playback."""
 
 from __future__ import annotations
 
@@ -38,11 +38,11 @@ class RecordingFeed:
         """A recording takes no commands."""
 
     def close(self) -> None:
-        """It holds no file open."""
+        """There is nothing to close, since a recording holds no file open."""
 
 
 class Replay(Follower):
-    """It opens at the end, and stays there while the recording grows, until someone seeks.
+    """Plays a recording. It opens at the end, and stays there while the recording grows, until someone seeks.
 
     A skim with the incidents is shown first, and the whole recording loads behind it.
     """
@@ -105,7 +105,7 @@ class Replay(Follower):
             self.seek(self._times[0] + share * self.length_s)
 
     def seek_incident(self, step: int) -> ev.Event | None:
-        """Go to the next incident or the one before, round the ends, and stop there."""
+        """Pause at the next incident or the previous one, wrapping round at the ends. Returns its event."""
         marks = self._timeline.marks
         judged = {(mark.event.worker, mark.end) for mark in marks if isinstance(mark.event, ev.Verdict)}
         stops = [
@@ -136,7 +136,10 @@ class Replay(Follower):
         self.playback.speed = SPEEDS[min(max(at, 0), len(SPEEDS) - 1)]
 
     def _after_its_stacks(self, place: int) -> int:
-        """Native stacks follow a verdict by a moment; stop after them, unless something else happens first."""
+        """How many events to apply to show the incident at index ``place``.
+
+        Native stacks follow a verdict by a moment, so they are included, unless something else happens first.
+        """
         verdict = self._events[place]
         for number in range(place + 1, bisect_right(self._times, self._times[place] + 30)):
             event = self._events[number]
@@ -155,7 +158,7 @@ class Replay(Follower):
         self._applied = count
 
     def _load(self) -> bool:
-        """A slice of the recording. True once it is all in."""
+        """Read one more slice of the recording. Returns True once all of it is loaded."""
         give_up_at = time.monotonic() + SLICE_S
         for event in self._unread:
             self._whole.append(event)

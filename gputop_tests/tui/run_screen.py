@@ -1,4 +1,4 @@
-"""One run: the strips that are always there, the pages between them, and the keys that act."""
+"""The screen for one run: its pages, the strips above and below them, and the keys that dump and kill."""
 
 from __future__ import annotations
 
@@ -151,7 +151,7 @@ class RunScreen(BaseScreen):
             canvas.redraw()
 
     def tell(self, notable: list[ev.Event]) -> None:
-        """Answers to what the person did. A refusal comes as a warning about that worker."""
+        """Announce each kill. A refused kill arrives as a warning about a worker, so show any that follows the key."""
         for event in notable:
             if isinstance(event, ev.Kill):
                 worker = self.scene.state.workers.get(event.worker)

@@ -12,7 +12,7 @@ from gputop_tests.widgets.health import open_verdicts
 from gputop_tests.widgets.jobs import to_blame
 from gputop_tests.widgets.words import status_of
 
-# A new incident does not take the selection from someone who chose it this lately.
+# For this long after someone has chosen a worker, a new incident does not move the selection.
 _HOLD_S = 10.0
 
 
@@ -38,7 +38,7 @@ class Selection:
             self.choose(needy[at % len(needy)])
 
     def settle(self, follow: bool) -> None:
-        """Leave a worker that has gone, with ``follow`` go to a new worst incident, and tell the engine."""
+        """Keep a worker selected, and tell the engine which. With ``follow``, move to a new worst incident."""
         scene, worker = self._scene, self._scene.worker
         worst = next(iter(self.needy()), None)
         is_free = follow and time.monotonic() - self._chosen_at > _HOLD_S

@@ -25,7 +25,7 @@ _LAST_WRITE_S = 2.0
 
 
 class Terminal:
-    """Textual's own writer blocks for ever after an error, and its reader spins at the end of input."""
+    """Does the I/O for Textual, whose own writer blocks for ever after an error and whose reader spins at EOF."""
 
     def __init__(self, closing: Callable[[], bool]) -> None:
         self._closing = closing
@@ -64,7 +64,7 @@ class Terminal:
 
 
 def _open(standard: int) -> int:
-    """A description of our own, so that making it non-blocking does not affect the shell."""
+    """Open the terminal afresh, so that making it non-blocking does not affect the shell's file description."""
     names = [os.ttyname(each) for each in (standard, 1, 2, 0) if _has_name(each)]
     for name in (*names[:1], "/dev/tty"):
         with contextlib.suppress(OSError):

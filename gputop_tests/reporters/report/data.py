@@ -10,7 +10,7 @@ from gputop_tests.reporters.report.digest import Attempt, Digest, GpuRecord, Sto
 
 
 def render(digest: Digest) -> dict[str, Any]:
-    """Pass ``default=codec.to_plain`` to ``json.dumps``."""
+    """The report's fields. To serialise them, pass ``default=codec.to_plain`` to ``json.dumps``."""
     state = digest.state
     return {
         "recording": str(digest.recording.folder),

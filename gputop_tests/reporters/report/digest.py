@@ -92,7 +92,7 @@ class Digest:
         self._attempts = 0
         self._running: dict[str, Attempt] = {}
         self._outcomes: Counter[str] = Counter()
-        # By test and rank, the last attempt. The test counts once, at its worst.
+        # The last attempt by test and rank. A test counts once, with its worst rank's outcome.
         self._of_ranks: defaultdict[str, dict[str, Attempt]] = defaultdict(dict)
         self._earlier: defaultdict[str, deque[str]] = defaultdict(lambda: deque(maxlen=MAX_EARLIER_TESTS))
         self._sampled_s: float | None = None

@@ -33,7 +33,7 @@ def join(content: Content) -> Html:
 
 
 def tag(selector: str, *content: Content, **attributes: str | None) -> Html:
-    """``selector`` is a name and its classes, like "div.card.bad", and is always ours."""
+    """Build an element. ``selector`` is a name and classes, like "div.card.bad". It is not escaped, so must be ours."""
     name, *classes = selector.split(".")
     named = {"class": " ".join(classes) or None} | {key.replace("_", "-"): each for key, each in attributes.items()}
     listed = "".join(f' {key}="{html.escape(plain(value))}"' for key, value in named.items() if value is not None)
@@ -41,14 +41,14 @@ def tag(selector: str, *content: Content, **attributes: str | None) -> Html:
 
 
 def section(title: str, *content: Content, note: Content = None) -> Html:
-    """Nothing, when it has no content."""
+    """A titled section, or nothing if it has no content."""
     body = join(content)
     heading = tag("div.section-head", tag("h2", title), note and tag("p.note", note))
     return tag("section", heading, body, id=title.lower().replace(" ", "-")) if body else Html("")
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[Content]]) -> Html:
-    """A column's name may end in a class for its cells, like "Time.number"."""
+    """A table, or nothing if it has no rows. A column's name may end in a class for its cells, like "Time.number"."""
     names, classes = zip(
         *((name, dot + style) for name, dot, style in (c.partition(".") for c in columns)), strict=True
     )
@@ -70,7 +70,7 @@ def meter(share: float, style: str) -> Html:
 
 
 def document(title: str, body: Html, more_style: str = "") -> str:
-    """One file that needs no other, no network and no script."""
+    """A whole page, which needs no other file, no network and no script."""
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8") + more_style
     head = tag("head", Html(_HEAD), tag("title", f"{title} - gputop-tests"), tag("style", Html(style)))
     return f"<!doctype html>\n{tag('html', head, tag('body', body), lang='en')}\n"

@@ -21,7 +21,7 @@ _FOR_MANY_RUNS = "To compare separate runs, use 'gputop-tests trends'."
 
 @dataclass
 class JobStory:
-    # The node whose own report says most.
+    # The node whose own report is shown: the culprit's, if there is one.
     node: Digest
     summary: str
     test: str | None = None
@@ -75,7 +75,11 @@ def tell(nodes: Sequence[Digest]) -> JobStory:
 
 
 def _stuck_times(node: Digest) -> list[float]:
-    """Halfway through a quiet time, every rank has reached its wait, and no kill has freed any."""
+    """The moments at which this node's job was stuck.
+
+    For a verdict that is halfway through its quiet time, when every rank has reached its wait and no kill has freed
+    any.
+    """
     lasting = (story.incident.event for story in node.stories if story.incident.outcome != "cleared")
     times = [each.time - getattr(each, "quiet_s", 0.0) / 2 for each in lasting if not isinstance(each, ev.Crash)]
     return [*times, *(dump.time for dump in node.dumps if dump.reason in ("cancel", "deadline"))]
@@ -104,7 +108,7 @@ def _ranks_of(node: Digest, at: float) -> dict[int, _Sighting]:
             if event.time <= at or event.worker not in workers:
                 workers[event.worker] = _Sighting(node, Rank(event.rank, event.pid), event.job_size or 0)
         elif isinstance(event, ev.Verdict) and event.ranks:
-            # What was learnt of its wait a little later still holds, if it was still in that test.
+            # A verdict comes later, but what it says of a rank's wait holds if the rank was still in the same test.
             for each in workers.values():
                 for told in event.ranks:
                     if (told.pid, told.test) == (each.rank.pid, each.rank.test) and not each.rank.summary:

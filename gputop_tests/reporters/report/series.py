@@ -27,7 +27,7 @@ class Curve:
                 self._add(index, value * overlap_s, overlap_s)
 
     def stretches(self) -> list[list[tuple[float, float]]]:
-        """Runs of (bin's start, mean) with no gap in them."""
+        """The curve as unbroken stretches, each a list of (bin's start, mean)."""
         runs: list[list[tuple[float, float]]] = []
         for index, (total, weight) in sorted(self._sums.items()):
             if index - 1 not in self._sums:
@@ -42,7 +42,7 @@ class Curve:
 
 @dataclass(slots=True)
 class Span:
-    """One test, or several short ones in a row; then it has the worst one's name and outcome."""
+    """One test, or several short ones in a row under the worst one's name and outcome."""
 
     start_s: float
     end_s: float
@@ -63,7 +63,7 @@ class SpanRow:
             self._limit = max(MAX_SPANS, 2 * len(self.spans))
 
     def merged(self, width_s: float) -> list[Span]:
-        """With neighbours joined, as long as they fit into ``width_s`` together."""
+        """The spans, with neighbours joined as long as they fit into ``width_s`` together."""
         spans: list[Span] = []
         for span in self.spans:
             if spans and span.end_s - spans[-1].start_s <= width_s:

@@ -15,7 +15,7 @@ MAX_STORIES, MAX_DUMPS, MAX_TESTS, MAX_GPUS = 30, 16, 10, 16
 
 
 def render(digest: Digest, choice: Sequence[str] = (), job: Sequence[str] = ()) -> str:
-    """``choice`` says which recording of a folder this is, and ``job`` what its job's nodes say together."""
+    """The whole report. ``choice`` says which recording of a folder this is, and ``job`` sums up the job's nodes."""
     opening = [
         f"{phrases.headline(digest)[0]}: {phrases.command(digest)}".rstrip(": "),
         phrases.whereabouts(digest),
@@ -37,7 +37,7 @@ def render(digest: Digest, choice: Sequence[str] = (), job: Sequence[str] = ()) 
     for title, lines in sections.items():
         if body := "\n".join(lines):
             blocks.append(f"{title}\n{ci.indented(body, '  ')}")
-    # A report is often printed in a CI job.
+    # A report is often printed in a CI job, whose log must not take any of it for a command.
     return ci.harmless("\n".join(blocks))
 
 

@@ -13,7 +13,7 @@ from gputop_tests.reporters.report.markup import Content, Html, section, tag
 from gputop_tests.reporters.report.series import Curve, Span
 
 MAX_LANES, MAX_GPUS = 256, 128
-# In all the lanes together, so that a browser opens the page at once.
+# The limit for all lanes together, so that a browser opens the page at once.
 MAX_DRAWN_SPANS = 12_000
 ROOMY_UP_TO_LANES, ROOMY_UP_TO_GPUS = 24, 8
 _STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200)

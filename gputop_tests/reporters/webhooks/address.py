@@ -17,18 +17,18 @@ _ALREADY_VALID = "/%:@!$&'()*+,;=?[]"
 
 @dataclass(frozen=True)
 class Address:
-    # What to call it in a message, like "Webhook 2".
+    # What to call the webhook in a message, like "Webhook 2".
     name: str
     kind: str
     url: str = field(repr=False)
     host: str = field(repr=False)
     port: int = field(repr=False)
-    # From user:password@ in the URL.
+    # The Authorization header, made from user:password@ in the URL.
     authorization: str | None = field(repr=False)
 
     @property
     def is_loopback(self) -> bool:
-        """Then no proxy can reach it."""
+        """Whether the receiver is on this machine, where a proxy could not reach it."""
         return bool(re.fullmatch(r"localhost|::1|127(\.\d+){3}", self.host))
 
 

@@ -28,7 +28,7 @@ class _Alert:
     incident: Incident
     labels: dict[str, str]
     annotations: dict[str, str]
-    # By this machine's clock, which a remote run's may differ from.
+    # These times are by this machine's clock, since a remote run's clock may differ.
     started_at: float
     closed_at: float | None = None
     resolved: bool = False

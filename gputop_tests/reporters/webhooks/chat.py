@@ -18,7 +18,7 @@ from gputop_tests.reporters.webhooks.request import Request
 
 MAX_WAITING = 1000
 MAX_LISTED = 5
-# Discord's 2,000 is the least that a receiver takes, and the heading and link need the rest.
+# Discord has the tightest limit, 2,000 characters, and the heading and link need the rest of it.
 MAX_BODY_CHARS = 1300
 
 
@@ -27,7 +27,7 @@ class Alert:
     host: str
     title: str
     details: tuple[str, ...]
-    # A suspect may be working, so it wakes nobody.
+    # False for a suspect, which may be working and so should wake nobody.
     urgent: bool
 
 
@@ -87,7 +87,7 @@ def ntfy(message: Message) -> Request:
     }
     if message.link:
         headers["X-Click"] = message.link
-    # Past 4,096 bytes ntfy would make it an attachment.
+    # Past 4,096 bytes, ntfy would turn the message into an attachment.
     return Request(message.body.encode()[:4000].decode(errors="ignore").encode(), headers)
 
 
@@ -127,5 +127,5 @@ def _code_block(text: str) -> str:
 
 
 def _unmarked(heading: str) -> str:
-    """The host's name is the only part that is not ours."""
+    """Replace whatever could be markup in a heading. Only the host's name in it comes from outside."""
     return "".join(char if char.isalnum() or char in " :.-" else "-" for char in heading)

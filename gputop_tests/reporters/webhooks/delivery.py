@@ -16,9 +16,9 @@ from gputop_tests.reporters.webhooks.request import TIMEOUT_S, Failure, Request
 
 RETRY_DELAYS_S = (0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 60.0, 60.0, 60.0)
 WARN_AFTER_FAILURES = 4
-# From the run's end, not from each close(), so that several dead receivers cost no more than one.
+# This is counted from the run's end, not from each close(), so that several dead receivers cost no more than one.
 CLOSE_WITHIN_S = 2.0
-# A run with nothing to send waits only this long for the first knock.
+# A run with nothing to send waits only this long, at its end, for the trial connection in ``_knock``.
 KNOCK_GRACE_S = 0.3
 _HURRIED_DELAY_S = 0.3
 
@@ -26,7 +26,7 @@ _RELEVANT = (ev.Verdict, ev.Cleared, ev.Kill, ev.Crash, ev.WorkerEnd)
 
 
 class Outbox(Protocol):
-    """What a kind of receiver is still owed. Its methods are called under a lock and must not block."""
+    """Holds the requests still to be sent to one receiver. Its methods are called under a lock and must not block."""
 
     # The least time between two requests.
     gap_s: float
@@ -37,7 +37,7 @@ class Outbox(Protocol):
 
 
 class Webhook:
-    """A sink. However often its receiver fails, it warns once."""
+    """The sink that sends alerts to one receiver. However often the receiver fails, it warns only once."""
 
     def __init__(self, address: Address, outbox: Outbox, warn: Warn) -> None:
         self._address, self._outbox, self._warn = address, outbox, warn
@@ -80,7 +80,7 @@ class Webhook:
         if not self._had_news and (failure := _knock(self._address)):
             self._complain(failure)
         while request := self._next():
-            # Only now, since ssl and urllib would cost a healthy run several megabytes.
+            # This is imported late, since ssl and urllib would cost a healthy run several megabytes.
             from gputop_tests.reporters.webhooks import transport
 
             for failures, delay_s in enumerate((*RETRY_DELAYS_S, None), 1):
@@ -96,7 +96,7 @@ class Webhook:
     def _next(self) -> Request | None:
         with self._changed:
             while (request := self._outbox.take()) is None and not self._closing.is_set():
-                # An outbox may also fall due by the clock.
+                # Wake up regularly, since a request may fall due without any event, as Alertmanager's repeats do.
                 self._changed.wait(5)
             return request
 

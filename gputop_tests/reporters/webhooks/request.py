@@ -19,13 +19,13 @@ class Request:
 @dataclass(frozen=True)
 class Failure:
     why: str
-    # Another attempt may succeed.
+    # The failure may be temporary, so another attempt may succeed.
     passing: bool = True
     retry_after_s: float | None = None
 
     @staticmethod
     def of(error: object) -> Failure:
-        """In our own words, since a library's may quote the URL."""
+        """Describe an error in our own words, since a library's message may quote the secret URL."""
         if isinstance(error, socket.gaierror):
             return Failure("its host name does not resolve")
         if isinstance(error, TimeoutError):

@@ -19,7 +19,7 @@ MAX_RETRY_AFTER_S = 300.0
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """Following one would turn the POST into a GET that succeeds and delivers nothing."""
+    """Refuses redirects, since following one would turn the POST into a GET that succeeds and delivers nothing."""
 
     def redirect_request(self, *_: Any, **__: Any) -> None:
         return None
@@ -54,7 +54,7 @@ def _failure(error: object) -> Failure:
 
 
 def _retry_after_s(reply: urllib.error.HTTPError) -> float | None:
-    """Slack says it in a header, Discord in the body."""
+    """How long the receiver asks us to wait. Slack says so in a header, and Discord in the body."""
     with contextlib.suppress(OSError, ValueError, TypeError, LookupError, RecursionError, http.client.HTTPException):
         seconds = float(reply.headers.get("Retry-After") or str(json.loads(reply.read(MAX_REPLY_BYTES))["retry_after"]))
         if seconds >= 0:

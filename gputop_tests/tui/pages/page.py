@@ -35,14 +35,14 @@ class Page(Widget, can_focus=True):
         raise NotImplementedError
 
     def lay_out(self, width: int, height: int) -> None:
-        """Share out the room. It is called before every redraw."""
+        """Divide the space among the page's widgets. This is called before every redraw."""
 
     def enter(self) -> None:
-        """The page is about to be shown, or its subject has changed."""
+        """Called when the page is about to be shown, or when the selected worker has changed."""
 
     @property
     def is_narrowed(self) -> bool:
-        """By a filter or a search, which Escape drops with ``widen``."""
+        """Whether a filter, a search or a pause is in force, which Escape undoes by calling ``widen``."""
         return False
 
     def widen(self) -> None:

@@ -41,7 +41,7 @@ class TimelinePage(Page):
         timeline = self._timeline
         timeline.set_height(timeline.wanted_height(max(height - max(height // 4, 6), 6)))
         self._slowest.display = width >= 110
-        # The keys that act must act on the lane under the cursor, and on no other worker.
+        # Dump and kill must act on the lane under the cursor, and on no other worker.
         if timeline.lane_name not in (None, self.scene.selected):
             self.selection.choose(timeline.lane_name)
         if timeline.lane_name in self.scene.state.workers:
