@@ -65,7 +65,10 @@ def baseline(run: Summary, good_runs: Iterable[Summary]) -> Summary | None:
 
 
 class Summariser:
-    """``summary`` is complete once ``results`` has been read to its end. Memory does not grow with the tests."""
+    """Reads a recording. ``summary`` is complete once ``results`` has been read to its end.
+
+    Results are yielded as they come and not kept, except those of ranks, which are merged at the end.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.summary = Summary(folder=str(folder))
