@@ -1,4 +1,4 @@
-"""One run that is being watched from outside: as its owner, or through the owner that it has."""
+"""Watches one run that someone else started, either as its owner or through the monitor that owns it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from gputop_tests.sources import discovery
 # ``run`` starts its command first, and claims it a moment later.
 _OWNER_EXPECTED_S = 10.0
 _RUNNER_EXPECTED_S = _LINGER_S = 3.0
-# An owner that hangs up this often without a word has no room for us.
+# After this many failed attempts in a row to join the owner or to claim the run, we watch the run by ourselves.
 _MAX_REBUFFS = 3
 
 Consoles = Callable[[discovery.Found], Sequence[Sink]]
@@ -44,9 +44,9 @@ def _has_hang(state: RunState, *outcomes: str) -> bool:
 
 
 class AttachedRun:
-    """A feed. If the owner leaves, it takes over and tells the run again from a new start.
+    """The feed of one run. If the run's owner leaves, this monitor takes over, and events begin with a new RunStart.
 
-    ``folder`` is where it records as the owner. With ``consoles``, events go to those sinks and are not kept for
+    ``folder`` holds the recording while we own the run. With ``consoles``, events go to those sinks and not to
     ``poll``.
     """
 
@@ -133,7 +133,11 @@ class AttachedRun:
         self._engine = None
 
     def _outlives_its_end(self) -> bool:
-        """An owner may have watched just one step of a wrapper. ``run`` itself takes a moment to exit."""
+        """Whether the run is still going after its owner has reported its end.
+
+        The owner may have watched just one step of a wrapper. ``run`` itself takes a moment to exit, and does not
+        count.
+        """
         give_up_at = time.monotonic() + _LINGER_S
         while isinstance(self._engine, Viewer) and self.run.is_alive() and not self._leaving.wait(0.1):
             if time.monotonic() > give_up_at:
@@ -144,7 +148,7 @@ class AttachedRun:
         return self._consoles(self.run) if self._consoles else [self._feed]
 
     def _view(self, owner: ownership.Owner, connection: socket.socket) -> bool:
-        """False if the owner said nothing."""
+        """Show the run through its owner until that ends. Return False if the owner never sent the run's start."""
         line = OwnerLine(connection, attended=not self._settings.headless)
         self._engine = viewer = Viewer(owner, line, self._settings, self._sinks())
         self.state = viewer.journal.state
@@ -155,6 +159,10 @@ class AttachedRun:
         return self.state.start is not None
 
     def _own(self, listener: socket.socket | None, other: ownership.Owner | None) -> None:
+        """Watch the run with an engine of our own.
+
+        Beside ``other``, an owner that cannot be joined, it is read-only.
+        """
         settings = self._settings
         if other:
             settings = settings.without_budgets()._replace(readonly=True)
@@ -180,6 +188,8 @@ class AttachedRun:
             journal.close()
 
     def _doubt_runner(self, journal: Journal) -> None:
+        """Warn if no test runner is recognised in the process tree, since it may not be a test run at all."""
+
         def look() -> None:
             if not discovery.has_runner(self.run) and self.run.is_alive():
                 summary = (
@@ -192,6 +202,7 @@ class AttachedRun:
             threading.Thread(target=look, name="discovery", daemon=True).start()
 
     def _expects_owner(self) -> bool:
+        """Whether ``run`` has only just started this command, and so is about to claim it."""
         if self.state.start is None and time.time() - self.run.started < _OWNER_EXPECTED_S:
             if discovery.is_monitor(self.run.command):
                 return True

@@ -1,4 +1,4 @@
-"""The owner's side of the socket: it tells each viewer the run from its start, and takes the viewers' keys.
+"""The owner's side of the socket: it sends each viewer the run's events from the start, and takes its commands.
 
 A viewer sends lines of JSON: {"attended": bool}, then commands. It gets events, with a ``link`` event where the past
 ends. Each viewer has threads of its own, so that a slow one never holds up the engine.
@@ -104,7 +104,7 @@ class _Server:
 
 
 class _Viewer:
-    """A sink."""
+    """A sink that queues events for one viewer, and writes them to its socket on another thread."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -125,7 +125,7 @@ class _Viewer:
             self._events.put(event)
 
     def close(self) -> None:
-        """The server sees it off."""
+        """Do nothing, because the server ends the connection with ``finish``."""
 
     def finish(self, give_up_at: float) -> None:
         self._events.put(None)

@@ -13,7 +13,7 @@ from gputop_tests.model.ports import Command
 
 
 class OwnerLine:
-    """``attended`` means that a person is looking, for whom the owner samples more often."""
+    """A connection to the run's owner. ``attended`` means that a person is looking, so the owner samples more often."""
 
     def __init__(self, connection: socket.socket, attended: bool) -> None:
         self._connection = connection
@@ -22,7 +22,10 @@ class OwnerLine:
         self._write({"attended": attended})
 
     def read(self, wait_s: float) -> list[Event] | None:
-        """None once the owner has gone. Lines that are too long, damaged or of an unknown type are skipped."""
+        """Return the new events, or None once the owner has gone.
+
+        Lines that are too long, damaged or of an unknown type are skipped.
+        """
         try:
             waiter = select.poll()
             waiter.register(self._connection, select.POLLIN)

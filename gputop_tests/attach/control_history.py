@@ -1,4 +1,4 @@
-"""What a viewer that comes late is told first."""
+"""The past events that are sent to a viewer when it joins a run."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _TIME = re.compile(rb'"time":(\d+(?:\.\d+)?)')
 
 
 def story_so_far(journal: Journal, with_samples: bool) -> Iterator[bytes]:
-    """Call it on the engine's thread, which fixes where the story ends. Any thread may then go through the lines."""
+    """Return the run's events so far, as encoded lines.
+
+    Call this on the engine's thread, which fixes where the lines end. Any thread may then iterate over them.
+    """
     state, folder = journal.state, journal.recorder.folder
     journal.recorder.flush()
     files = {}
@@ -42,7 +45,7 @@ def _lines(file: BinaryIO, size: int) -> Iterator[bytes]:
 
 
 def _present(state: RunState) -> list[ev.Event]:
-    """Without a recording the past is lost, but what holds now can still be told."""
+    """Return events that describe the current state, for when there is no recording to take the past from."""
     events: list[ev.Event | None] = [state.start, *state.notices]
     for worker in (each for each in state.workers.values() if not each.ended):
         events += [worker.start, worker.running, worker.stack, worker.incident.event if worker.incident else None]

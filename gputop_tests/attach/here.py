@@ -74,7 +74,7 @@ def headless(settings: Settings, pid: int | None, watch_all: bool) -> int:
 
 
 def _wait_for_one_run(signals: Sequence[int]) -> int | None:
-    """None if a signal came first."""
+    """Wait for a test run to appear and return its pid, or None if a signal comes first. Several runs are an error."""
     search, told = discovery.Discovery(), False
     while not signals:
         found = search.scan(ownership.owned_pids())

@@ -1,4 +1,7 @@
-"""The runs on this machine, as feeds. It loads no UI and reads no configuration, so it serves on a bare runner too."""
+"""The runs on this machine, as feeds.
+
+This module loads no UI and reads no configuration, so it also works on the far side of ``attach --ssh``.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ MAX_ENDED = 20
 
 
 class LocalRuns:
-    """With no ``pid``, each run that is found is watched, and the first scan is made before this returns.
+    """Watches the run of ``pid``, or else every run that is found. The first scan is made in the constructor.
 
     ``hook`` takes the place of ``settings.hang_hook``. Options that end tests hold for every run only with
     ``watch_all``; otherwise only for the first, and only if it was found alone.
@@ -84,7 +87,7 @@ class LocalRuns:
         live = {each.run.pid for each in self._runs if not each.is_over}
         with self._lock:
             for run in found if not self._closing.is_set() else ():
-                # A wrapper can turn out to be a run after what it started has.
+                # A wrapper may be recognised as a run only after a run inside it is being watched. Skip it then.
                 if run.handle not in known and not discovery.contains(run, live):
                     self._start(run, is_chosen=not self._watch_all and not self._had_run and len(found) == 1)
 
@@ -113,7 +116,7 @@ class LocalRuns:
 
 
 def _check_log(path: Path) -> None:
-    """A log may appear later, but not its whole folder: that is more likely a slip."""
+    """Reject a --log path that cannot be followed. The log may appear later, but a missing folder is likely a typo."""
     if not os.path.exists(path):
         if not os.path.isdir(path.absolute().parent):
             raise UserError(f"--log {path}: neither it nor the folder around it exists.")

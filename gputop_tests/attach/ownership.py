@@ -27,16 +27,16 @@ _CONNECT_S = 1.0
 
 @dataclass(frozen=True)
 class Owner:
-    # The top of the run that it watches.
+    # The pid of the top process of the run that the owner watches.
     root: int
-    # None when it will not talk to us: it is another user's, or in another network namespace.
+    # None when the owner cannot be joined: it is another user's, in another network namespace, or not answering.
     connection: socket.socket | None = None
-    # Its pid, where that can be told.
+    # The owner's own pid, if known.
     pid: int | None = None
 
 
 def claim(pid: int) -> socket.socket | None:
-    """A listening socket, or None when the name is taken."""
+    """Claim the run by binding its name. Return the listening socket, or None when the name cannot be taken."""
     listener = socket.socket(socket.AF_UNIX)
     with contextlib.suppress(OSError):
         if address := _address(pid):
@@ -53,14 +53,17 @@ def release(listener: socket.socket) -> None:
     with contextlib.suppress(OSError):
         if not _ABSTRACT:
             os.unlink(listener.getsockname())
-    # Closing alone would leave it open for as long as a thread waits in accept.
+    # Closing alone would leave the socket open for as long as a thread waits in accept.
     with contextlib.suppress(OSError):
         listener.shutdown(socket.SHUT_RDWR)
     listener.close()
 
 
 def find_owner(pid: int) -> Owner | None:
-    """Of this run, of one that contains it, or of one inside it. A monitor that watches us as well does not count."""
+    """Find the owner of this run, of a run that contains it, or of a run inside it.
+
+    A monitor whose run contains our own process does not count.
+    """
     related, ours = [pid], our_line()
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
@@ -105,7 +108,7 @@ def _owner_of(pid: int) -> Owner | None:
 
 
 def _peer(connection: socket.socket) -> tuple[int, int]:
-    """The pid, or 0, and the user at the other end."""
+    """Return the pid (0 if unknown) and the user id of the process at the other end."""
     if sys.platform == "linux":
         pid, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         return pid, user
@@ -114,7 +117,10 @@ def _peer(connection: socket.socket) -> tuple[int, int]:
 
 
 def _name(pid: int) -> str | None:
-    """The same inside a container and outside, and never the same for a later process with that pid."""
+    """Return the name of a run's socket, or None if the process is gone.
+
+    The name is the same inside a container and outside, and differs for a later process with the same pid.
+    """
     if sys.platform != "linux":
         try:
             return f"gputop-tests-0-{pid}-{psutil.Process(pid).create_time():.0f}"

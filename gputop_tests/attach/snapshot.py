@@ -27,12 +27,12 @@ from gputop_tests.sources.discovery import Found
 from gputop_tests.sources.runners import outside_runners
 
 _QUIET_S, _LOOK_S, _UNDECIDED_LOOK_S = 1.5, 2.2, 3.5
-# On so short a look, any timer but a very distant one has to be given its chance.
+# The look lasts only seconds, so the patience stays long: a wait whose timeout is due within it is not a hang.
 _PATIENCE_S = 600.0
 _LONGEST_LOOK_S, _OWNER_PATIENCE_S, _DUMP_PATIENCE_S = 8.0, 5.0, 25.0
 _WORST_FIRST = ("hang", "suspect", "waiting", "suspended", "debugger", "ending", "working", "idle")
 
-# Takes the time to wait, and gives None once there will be no more.
+# Reads events, waiting up to the given seconds. It returns None once there will be no more.
 _Read = Callable[[float], Sequence[ev.Event] | None]
 
 
@@ -72,14 +72,14 @@ def take_snapshot(run: Found, settings: Settings) -> Snapshot:
             return snapshot
         if line:
             line.close()
-        # A pause that the owner knows nothing of would look like progress to it.
+        # Do not pause the workers: the owner would not know of the pause, and would take it for progress.
         settings = settings._replace(readonly=True)
     return _look(run, settings)
 
 
 def _ask_owner(run: Found, line: OwnerLine) -> Snapshot | None:
     state, joined = RunState(), time.time()
-    # Without a recording's samples, each worker's status comes with the next one.
+    # The owner sends us no past samples, so wait for a fresh one to learn each worker's status.
     _follow(
         line.read, state, lambda: state.link is not None and state.now > joined and _sampled(state), _OWNER_PATIENCE_S
     )
@@ -106,7 +106,7 @@ def _look(run: Found, settings: Settings) -> Snapshot:
 
     def seen_enough() -> bool:
         since = max((worker.start.time for worker in _live(state)), default=state.now)
-        # On a busy machine the verdict on a quiet worker comes late, and it may be a proof.
+        # On a busy machine a quiet worker's verdict comes late. It may be a certain hang, so wait longer for it.
         rows = [worker.sample for worker in _live(state) if worker.sample]
         undecided = any(row.status == "waiting" and row.wait != Call.SLEEP.value for row in rows)
         return _sampled(state) and state.now - since >= (_UNDECIDED_LOOK_S if undecided else _LOOK_S)
@@ -124,6 +124,7 @@ def _look(run: Found, settings: Settings) -> Snapshot:
 def _conclude(
     read: _Read, send: Callable[[Command], None], state: RunState, workers: list[Worker], by_owner: bool
 ) -> Snapshot:
+    """Ask for a dump of each busy worker, and build the snapshot from the answers."""
     watched_s = state.now - state.start.time if state.start else 0.0
     # The dump's own pause must not change what is said of the time before it.
     before = [(worker, replace(worker)) for worker in workers]
@@ -157,7 +158,7 @@ def _sight(worker: Worker, dump: ev.Dump | None, by_owner: bool) -> WorkerSnapsh
     confidence = verdict.confidence if isinstance(verdict, ev.Hang) else None
     if by_owner or confidence == "certain":
         return replace(sight, status=verdict.type, kind=verdict.kind, confidence=confidence, remedy=verdict.remedy)
-    # Only a proof holds after a few seconds.
+    # After only a few seconds, no verdict but a certain hang can be trusted.
     return replace(sight, status="working" if verdict.kind == "spin" else "waiting")
 
 

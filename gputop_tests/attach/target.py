@@ -19,7 +19,11 @@ _WORKER = re.compile(r"(?<![A-Za-z0-9])gw\d+(?![0-9])")
 
 
 class Attached(Target):
-    """Put ``logs`` among the monitor's runners: it hands each worker its own log, and closes the files."""
+    """A run that we did not start, whose output is read from files.
+
+    The caller must add ``logs`` to the monitor's runners. That runner hands each worker its own log, and closes the
+    files.
+    """
 
     def __init__(self, run: Found, paths: Sequence[Path] = (), leave_out: Collection[str] = ()) -> None:
         super().__init__(run.pid, run.command, run.cwd)
@@ -42,7 +46,8 @@ class Attached(Target):
             own_bytes += 0 if piece.name else piece.size
             skipped += max(0, piece.size - len(piece.text.encode())) if len(piece.text) > limit_bytes / 2 else 0
         skipped += len(text[:-limit_bytes].encode())
-        # The total is taken off the run's I/O as mere logging. Another process may have written a --log file.
+        # The total is subtracted from the run's I/O, as logging is not progress. It leaves out --log files, which
+        # another process may have written.
         return Printout(text[-limit_bytes:], skipped, own_bytes or int(bool(text)))
 
     def drain(self) -> None:
@@ -50,7 +55,7 @@ class Attached(Target):
 
 
 class _WorkerLogs(Runner):
-    """It claims no process. A log with a worker's name in its path, like gw3.log, is that worker's output."""
+    """A runner that only routes output: a log with a worker's name in its path, like gw3.log, goes to that worker."""
 
     def __init__(self, follower: LogFollower) -> None:
         self._follower = follower
@@ -68,7 +73,7 @@ class _WorkerLogs(Runner):
         self._leaders &= claimed.keys()
         for pid, job in claimed.items():
             if (job.coordinator or job.name == "main") and pid not in self._leaders:
-                # A wrapper may have sent it somewhere else than its own output.
+                # A wrapper may have redirected this process's output, so follow that as well as the wrapper's own.
                 self._leaders.add(pid)
                 self._follower.add_output_of(pid)
             if text := self._held.pop(job.name, ""):

@@ -26,7 +26,7 @@ _SILENT_S = 5.0
 
 
 class Viewer:
-    """With ``settings.out`` it keeps a copy of the recording."""
+    """Passes the owner's events to our own sinks. With ``settings.out`` it also keeps a copy of the recording."""
 
     def __init__(self, owner: Owner, line: OwnerLine, settings: Settings, sinks: Sequence[Sink]) -> None:
         self._line = line
@@ -37,7 +37,7 @@ class Viewer:
         self._owner_is_readonly = self._caught_up = False
 
     def run(self, leaving: threading.Event) -> None:
-        """Until the run ends or its owner leaves."""
+        """Take the owner's events until the run ends, the owner leaves, or ``leaving`` is set."""
         journal, heard_at, silent = self.journal, time.monotonic(), False
         while not leaving.is_set() and journal.state.end is None and (events := self._line.read(0.2)) is not None:
             heard_at = time.monotonic() if events else heard_at
@@ -74,7 +74,7 @@ class Viewer:
         self.journal.emit(event)
 
     def _catch_up(self) -> None:
-        """Alerts go out for the verdicts that still hold, and not for those that are history."""
+        """Start the reporters once the owner has sent the past, so that only verdicts that still hold raise alerts."""
         journal, state, settings = self.journal, self.journal.state, self._settings
         if self._caught_up or state.start is None:
             return

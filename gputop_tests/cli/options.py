@@ -151,7 +151,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def check_watching(settings: Settings) -> None:
-    """Find what is wrong with the settings before anything has been started."""
+    """Raise UserError if the settings conflict or cannot work, before anything has been started."""
     enders = {
         "--on-hang kill": settings.on_hang == "kill",
         "--on-suspect kill": settings.on_suspect == "kill",

@@ -23,7 +23,7 @@ __all__ = ["examine", "preflight"]
 
 # A healthy card answers in milliseconds.
 _PATIENCE_S = 1.0
-# Refusing a run for a card that was only slow costs more than waiting.
+# Preflight waits longer, because refusing a run over a card that was only slow costs more than the wait.
 _PREFLIGHT_PATIENCE_S = 3.0
 _INTERVAL_S = 0.2
 

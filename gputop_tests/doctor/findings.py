@@ -54,7 +54,7 @@ def as_json(findings: Findings) -> str:
 
 
 def as_text(findings: Findings, stream: TextIO) -> str:
-    """Wrapped and coloured if ``stream`` is a terminal; in a log each check is one line."""
+    """Format the findings, wrapped and coloured if ``stream`` is a terminal. In a log, each check is one line."""
     terminal = stream.isatty()
     colour = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     lines = [*_gpu_table(findings), ""] if findings.gpus else []

@@ -11,7 +11,7 @@ from gputop_tests.sources.gpus.notices import faults, name_gpus
 from gputop_tests.sources.gpus.readings import AMD, APPLE, NVIDIA, Client, Device, Problem
 from gputop_tests.sources.gpus.visibility import CUDA, HIP, ROCR, Selection, select
 
-# A desktop's own drawing stays below these.
+# A desktop's own drawing stays below these thresholds.
 _BUSY_FROM_PCT = 10
 _HELD_FROM_BYTES = 128 * 2**20
 _UNCLAIMED_SHARE = 0.25
@@ -80,7 +80,7 @@ def check_vram(gpus: Sequence[Gpu], devices: Sequence[Device], users: Users) -> 
 
 def _selections(devices: Sequence[Device], environment: Mapping[str, str]) -> dict[str, Selection]:
     vendors = {device.vendor for device in devices if device.ordinal is not None} - {APPLE}
-    # Beside an NVIDIA card, CUDA_VISIBLE_DEVICES is meant for it, although HIP reads it too.
+    # Beside an NVIDIA card, CUDA_VISIBLE_DEVICES is meant for that card, although HIP reads the variable too.
     without_cuda = {name: value for name, value in environment.items() if name != CUDA}
     return {
         vendor: select(devices, vendor, without_cuda if vendor == AMD and NVIDIA in vendors else environment)

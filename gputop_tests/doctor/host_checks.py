@@ -46,7 +46,7 @@ def check_permissions(devices: Sequence[Device], dev: str = "/dev") -> Check:
     needs = [files for device in devices if (files := _device_files(device, dev))]
     paths = list(dict.fromkeys(path for files in needs for path in files))
     missing = [path for path in paths if not os.path.exists(path)]
-    # Asking does not wake a card or start a context, as opening would.
+    # os.access does not wake a card or start a context, as opening the file would.
     denied = [path for path in paths if path not in missing and not os.access(path, os.R_OK | os.W_OK)]
     if denied:
         group = _group(denied[0])
@@ -81,7 +81,7 @@ def _device_files(device: Device, dev: str) -> list[str]:
 def _group(path: str) -> str:
     number = os.stat(path).st_gid
     try:
-        # Joining root is no remedy: the file lacks the group that udev should have given it.
+        # Joining the root group is no remedy: such a file lacks the group that udev should have given it.
         return grp.getgrgid(number).gr_name if number else "render"
     except KeyError:
         return str(number)

@@ -1,4 +1,4 @@
-"""Two versions of one GPU library in reach: which one a test loads then depends on its import order."""
+"""Looks for two versions of one GPU library, since which one a test loads then depends on its import order."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def check_libraries(environment: Mapping[str, str], loader_cache: str = "/etc/ld
 
 
 def _differ(one: str, other: str) -> bool:
-    """2 and 2.21.5 may be the same."""
+    """Whether two versions differ in a part that both have. 2 and 2.21.5 may be the same."""
     return any(a != b for a, b in zip(one.split("."), other.split("."), strict=False))
 
 
@@ -72,7 +72,7 @@ def _cached_paths(loader_cache: str) -> list[str]:
 
 
 def _wheel_copies(environment: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
-    """In the Python environment that tests would run in, which is not ours."""
+    """Yield the copies that wheels installed in the tests' Python environment, which is not ours."""
     python = shutil.which("python3", path=environment.get("PATH", ""))
     prefix = environment.get("VIRTUAL_ENV") or (python and os.path.dirname(os.path.dirname(python)))
     for packages in glob.glob(f"{glob.escape(prefix)}/lib/python3*/site-packages") if prefix else ():

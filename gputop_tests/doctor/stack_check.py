@@ -1,4 +1,4 @@
-"""Whether stacks can be read, found by reading those of a process that stands where one of a run would."""
+"""Checks that stacks can be read, by trying it on a child that is started as a run's processes are."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gputop_tests.sources.stacks.tools import StackError
 
 _TIMEOUT_S = 5.0
 _FALLBACK = "Under 'run', pytest workers still give their Python stacks."
-# Like a rank or a server that a test starts, it does nothing to let itself be read.
+# Like a rank or a server that a test starts, this child does nothing to permit ptrace.
 _CHILD = """
 import os
 def wait_to_be_read():

@@ -14,7 +14,10 @@ _HANDOVER_S = 5.0
 
 
 def wait_for(command: int) -> int | None:
-    """Its exit code, negative for a signal. None where orphans cannot be adopted, as on macOS."""
+    """Wait for the command and return its exit code, which is negative for a signal.
+
+    Return None where orphans cannot be adopted, as on macOS.
+    """
     give_up_at = time.monotonic() + _HANDOVER_S
     dead: set[int] = set()
     while True:
@@ -25,7 +28,8 @@ def wait_for(command: int) -> int | None:
         except ChildProcessError:
             if time.monotonic() > give_up_at:
                 return None
-        # A test may wait for a daemon's pid to go. Our own helpers have had a round in which to be waited for.
+        # Reap other orphans too, since a test may wait for a daemon's pid to go. A zombie is left for one round, so
+        # that the code that started one of our own helpers can collect its exit status.
         dead_before, dead = dead, _dead_children() - {command}
         for pid in dead & dead_before:
             with contextlib.suppress(ChildProcessError):

@@ -33,7 +33,10 @@ class LaunchError(Exception):
 
 
 class Launched(Target):
-    """With ``own_terminal`` the command gets a terminal to itself, and its output goes nowhere until redirected."""
+    """A command that we started, with its keeper and the relays of its output.
+
+    With ``own_terminal`` the command gets a terminal to itself, and its output goes nowhere until it is redirected.
+    """
 
     mode = "run"
 
@@ -49,7 +52,7 @@ class Launched(Target):
         for reader, writer, _ in streams:
             os.set_inheritable(reader, False)
             os.close(writer)
-        # If the keeper is killed, the command falls to us, and its exit code with it.
+        # If the keeper is killed, we become the command's parent and can still collect its exit code.
         keeper.adopt_orphans()
         self._control.sendall(marshal.dumps((command, environment, streams, own_terminal, folder)))
         self._replies = self._control.makefile("rb", buffering=0)
@@ -132,7 +135,10 @@ class Launched(Target):
         return b""
 
     def _wake_keeper(self) -> None:
-        """A stopped keeper would hold up signals and the end. When the whole job is stopped, so are we."""
+        """Continue the keeper in case it was stopped, which would hold up signals and the exit code.
+
+        This does not undo Ctrl-Z, because that stops the monitor too.
+        """
         with contextlib.suppress(OSError):
             # While its socket is open, the pid is still the keeper's.
             if self.keeper and self._control.send(b"") == 0:
@@ -146,7 +152,7 @@ class Launched(Target):
 
 
 def initial_environment() -> dict[str, str]:
-    """For the command. Under the C locale, Python adds LC_CTYPE to its own environment."""
+    """Return the command's environment: ours, without our secrets or the LC_CTYPE that Python adds in the C locale."""
     environment = without_secrets(os.environ)
     with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as initial:
         if b"\0LC_CTYPE=" not in b"\0" + initial.read():
@@ -155,14 +161,20 @@ def initial_environment() -> dict[str, str]:
 
 
 def _is_in_foreground() -> bool:
-    """Then the command has had the terminal's Ctrl-C already, and a second would cut its clean-up short."""
+    """Whether our process group is in the terminal's foreground.
+
+    If so, the command has had the terminal's Ctrl-C already, and a second would cut its clean-up short.
+    """
     with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
         return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False
 
 
 def _streams() -> list[tuple[int, int, list[int]]]:
-    """One stream for both when they go to the same place, since two would lose their order."""
+    """Make the command's output streams, each as (read end, write end, descriptors that it replaces).
+
+    stdout and stderr share one stream when they go to the same place, since two would lose their order.
+    """
     groups = [[1, 2]] if os.path.samestat(os.fstat(1), os.fstat(2)) else [[1], [2]]
     return [(*(_terminal(raw=True) if os.isatty(targets[0]) else _pipe()), targets) for targets in groups]
 

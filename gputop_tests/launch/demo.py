@@ -27,7 +27,7 @@ def run_demo(settings: Settings) -> int:
     with tempfile.TemporaryDirectory(prefix="gputop-demo-") as folder:
         for name in ("export", "slow", "kernels"):
             shutil.copy(Path(demo.__file__).with_name(f"{name}.py"), Path(folder, f"test_{name}.py"))
-        # This makes it a project of its own, so its tests stay out of the user's history.
+        # This file makes the folder a project of its own, so the demo's tests stay out of the user's history.
         Path(folder, "pyproject.toml").write_text("[tool.pytest.ini_options]\n")
         os.chdir(folder)
         try:

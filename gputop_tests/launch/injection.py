@@ -18,7 +18,8 @@ _ENTRY_POINTS = f"""\
 [tox]
 {protocol.MODULE} = {protocol.MODULE}.tox_plugin
 """
-# It is still the real module to anyone else who imports it.
+# This file shadows a standard module in order to load the probe. It runs the real module's code first, so other
+# importers see no difference.
 _STAND_IN = f"""\
 import os
 with open(os.path.join(os.path.dirname(os.__file__), "{protocol.STAND_IN_MODULE}.py"), "rb") as real:
@@ -28,12 +29,16 @@ pytest_plugins = ["{protocol.MODULE}.plugin"]
 
 
 class ProbeFolder:
-    """A private folder shared with the probe. ``may_kill`` has it prepare for a kill, which is not quite free."""
+    """A private folder shared with the probe.
+
+    ``may_kill`` tells the probe to prepare for a kill, which has a small cost.
+    """
 
     def __init__(self, may_kill: bool, may_stop: bool = False, quarantine: tuple[str, list[str]] | None = None) -> None:
         self.path = tempfile.mkdtemp(prefix="gputop-", dir=_away_from_the_tests())
         self.quarantined = quarantine[1] if quarantine else []
-        # The socket on which workers pass their capture files. Its path can be too long.
+        # The socket on which workers pass their capture files. None if it cannot be bound, as when its path is too
+        # long.
         self.listener: socket.socket | None = None
         try:
             self._fill({"monitor": os.getpid(), "may_kill": may_kill, "may_stop": may_stop, "quarantine": quarantine})
@@ -64,7 +69,7 @@ class ProbeFolder:
             protocol.SETTINGS: json.dumps(settings),
             protocol.CHANNEL: "",
         }
-        # In memory where that is possible, so that a full disk does not cut the probe off.
+        # Keep the channel file in memory where possible, so that a full disk does not cut the probe off.
         with suppress(AttributeError, OSError):
             in_memory = f"/proc/{os.getpid()}/fd/{os.memfd_create('gputop-channel')}"
             os.chmod(in_memory, 0o600)

@@ -36,7 +36,7 @@ def main(control: int) -> None:
         if number == signal.SIGCHLD or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _frame: received.update({number: time.monotonic()}))
     child = _start(command, environment, streams, own_terminal, control)
-    # From each stream's readable end to where it would have gone without us.
+    # Maps each stream's read end to the descriptor that the command would have written to without us.
     outputs = {reader: 1 if 1 in targets else 2 for reader, _, targets in streams}
     running, watched = True, True
     while watched or outputs:
@@ -81,9 +81,9 @@ def _start(
     keeper, child = os.getpid(), os.fork()
     if child == 0:
         try:
-            # Said from here, since the command's first act may be the end of its parent.
+            # The child reports both pids, because the command's first act may be to kill its parent.
             os.write(control, b"%d %d\n" % (keeper, os.getpid()))
-            # Python ignores these two, and that would be inherited.
+            # Python ignores these two signals, and the command would inherit that.
             for number in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
             for _, writer, targets in streams:
@@ -118,7 +118,7 @@ def _execute(command: list[str], environment: dict[str, str]) -> None:
 
 
 def _reap(child: int, control: int) -> bool:
-    """Whether the command was among the dead."""
+    """Reap all dead children. If the command is one, send its exit code to the monitor and return True."""
     ended = False
     with contextlib.suppress(ChildProcessError):
         while (dead := os.waitpid(-1, os.WNOHANG))[0]:
@@ -130,8 +130,11 @@ def _reap(child: int, control: int) -> bool:
 
 
 def _forward(number: int, child: int, own_terminal: bool, received: dict[int, float]) -> None:
-    """If we had the signal too, it went to the whole process group. A second SIGINT would cut clean-up short."""
-    # The kernel signals a group's members one after another.
+    """Pass a signal from the monitor on to the command, unless the command has had it already.
+
+    If the keeper got the signal too, it went to the whole process group, and a second SIGINT would cut clean-up short.
+    """
+    # The kernel signals a group's members one after another, so our own copy may still be on its way.
     time.sleep(0.02)
     with contextlib.suppress(OSError):
         if number != DONE and own_terminal and number != signal.SIGTERM:
@@ -141,7 +144,7 @@ def _forward(number: int, child: int, own_terminal: bool, received: dict[int, fl
 
 
 def _let_go() -> None:
-    """The run is over. Its daemons may still write, but nobody should have to wait for them."""
+    """Release the standard streams once the run is over, so that no reader has to wait for the run's daemons."""
     nowhere = os.open(os.devnull, os.O_RDWR)
     for fd in (0, 1, 2):
         os.dup2(nowhere, fd)
@@ -158,7 +161,7 @@ def _copy(outputs: dict[int, int], ready: list[int]) -> None:
 
 
 def _read(fd: int) -> bytes:
-    """A terminal's end shows as an error."""
+    """Read a chunk, or nothing at the end of the stream. A terminal reports its end as an error."""
     try:
         return os.read(fd, 1 << 16)
     except OSError:

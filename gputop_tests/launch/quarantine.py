@@ -25,7 +25,7 @@ def read_entries(file: Path) -> list[str]:
 
 
 def _without_comment(line: str) -> str:
-    """A "#" inside a test's parameters starts no comment."""
+    """Strip a trailing comment. A "#" inside a test's parameters does not start one."""
     for comment in re.finditer(r"\s#", line):
         entry = line[: comment.start()].rstrip()
         if "[" not in entry or entry.endswith("]"):

@@ -18,12 +18,15 @@ from gputop_tests.probe.group_signal import GroupSignalDetector
 
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _DECISION_S = 20.0
-# The tests' PYTHONPATH is not for us.
+# This runs under -I, which ignores the tests' PYTHONPATH, so the path to our package is passed as an argument.
 _BOOTSTRAP = "import sys;sys.path.append(sys.argv[1]);from gputop_tests.launch.regroup import main;main(*sys.argv[2:])"
 
 
 def wrapped(command: list[str], folder: str) -> list[str] | None:
-    """None unless the command is a launcher that starts pytest. Any other step must not run twice."""
+    """Return the command wrapped in this program, or None unless it is a launcher that starts pytest.
+
+    Any other command may have steps that must not run twice.
+    """
     starts_pytest = any(os.path.basename(word) in ("pytest", "py.test") for word in command)
     if not (starts_pytest and launchers.is_launcher(command) and shutil.which(command[0])):
         return None
@@ -49,7 +52,7 @@ def main(folder: str, *command: str) -> None:
     while True:
         launcher = subprocess.Popen(command, env=_environment(), close_fds=False)
         code = launcher.wait()
-        # The launcher can see a rank die before the monitor does.
+        # The launcher can see a rank die before the monitor does, so give the monitor time to ask for a restart.
         give_up_at = time.monotonic() + _DECISION_S
         while code and os.path.exists(os.path.join(folder, protocol.RANKS_ALIVE)) and time.monotonic() < give_up_at:
             if os.path.exists(again) or received.intersection(_FORWARDED[:4]):
@@ -67,7 +70,7 @@ def main(folder: str, *command: str) -> None:
 
 
 def _environment() -> dict[bytes, bytes]:
-    """As it was given to us. Under the C locale, Python adds LC_CTYPE to its own."""
+    """Return the environment that we were started with. Under the C locale, Python adds LC_CTYPE to os.environ."""
     with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as initial:
         return dict(entry.split(b"=", 1) for entry in initial.read().split(b"\0") if b"=" in entry)
     return dict(os.environb)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from gputop_tests.engine.target import Printout
 
-# This module loads before the command starts.
+# This module loads before the command starts, so it avoids imports that only annotations need.
 if TYPE_CHECKING:
     from gputop_tests.recording.masking import Secrets
 
@@ -56,14 +56,18 @@ class Tail:
 
 
 def merged(out: Printout, err: Printout = _NOTHING) -> Printout:
-    """Two pipes keep no order between them, so stderr goes where it splits no line that a runner has to read."""
+    """Join stdout and stderr into one printout.
+
+    Two pipes keep no order between them, so stderr goes after stdout's last full line, where it splits no line that a
+    runner has to read.
+    """
     lines, end, unfinished = out.text.rpartition("\n")
     text = lines + end + err.text + unfinished
     return Printout(text, out.skipped_bytes + err.skipped_bytes, out.total_bytes + err.total_bytes)
 
 
 class _MaskedLog:
-    """Bytes that are not UTF-8 are kept as they are."""
+    """Masks secrets in the output that goes to a log file. Bytes that are not UTF-8 are kept as they are."""
 
     def __init__(self, fd: int, secrets: Secrets) -> None:
         self.fd = fd
@@ -78,13 +82,13 @@ class _MaskedLog:
 class Relay:
     def __init__(self, source: int, destination: int | None, tails: list[Tail]) -> None:
         self._source = source
-        # None discards.
+        # The descriptor to copy to, or None to discard the output.
         self.destination = destination
         self.tails = tails
-        # While the destination is this one, what goes there is masked.
+        # Output is masked for as long as this log is the destination.
         self._log: _MaskedLog | None = None
         self.mid_line = False
-        # Why the destination was given up.
+        # The write error that made us stop copying to the destination.
         self.failure: OSError | None = None
         # Held while a chunk is on its way, so that the destination can be changed between chunks.
         self.lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""Everything up to the command's start, which should come as early as it can."""
+"""Starts the command for ``run``. The engine is loaded afterwards, so that the command starts as early as possible."""
 
 from __future__ import annotations
 
@@ -59,7 +59,10 @@ def run(command: list[str], settings: Settings) -> int:
 
 @contextlib.contextmanager
 def _never_garbage() -> Iterator[None]:
-    """For modules. Searching them for cycles would take a tenth of their import, and most of the exit."""
+    """Exempt the modules imported in this block from garbage collection.
+
+    Searching them for cycles would take a tenth of the import time, and most of the time to exit.
+    """
     gc.disable()
     try:
         yield
@@ -69,6 +72,7 @@ def _never_garbage() -> Iterator[None]:
 
 
 def _see_out_unwatched(target: Launched, error: Exception) -> int:
+    """After the monitor has failed, keep passing on signals and output until the command ends."""
     say(f"the monitor failed ({error!r}). The command runs on.")
     on_signals(target.signal, CANCELLING + PASSED_ON)
     if target.relays[0].destination is None:
@@ -79,7 +83,7 @@ def _see_out_unwatched(target: Launched, error: Exception) -> int:
 
 
 def _open_standard_streams() -> None:
-    """If one were closed, the next file that we open would take its place."""
+    """Open /dev/null on any closed standard stream, or the next file that we open would take its place."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)

@@ -30,7 +30,10 @@ from gputop_tests.sources.runners.pytest_probe import ProbedPytest
 def watch(
     target: Launched, settings: Settings, probe: ProbeFolder | None, with_tui: bool, early: list[int], problem: str
 ) -> int:
-    """``early`` holds the signals that came before now, and ``problem`` a warning from then."""
+    """Monitor the command until it ends, and return the exit code of ``run``.
+
+    ``early`` holds the signals that arrived during start-up, and ``problem`` is a warning from start-up, if any.
+    """
     journal = wiring.new_journal(settings)
     if not with_tui:
         journal.sinks.append(Console(settings, mid_line=target.mid_line))
@@ -47,7 +50,7 @@ def watch(
             from gputop_tests import tui
 
             tui.close()
-        # The command has a terminal of its own under the TUI, so the loss of ours is nothing to it.
+        # Under the TUI the command has a terminal of its own, so it need not hear that ours has hung up.
         if with_tui and number == signal.SIGHUP:
             return
         (monitor.cancel if number in CANCELLING else target.signal)(number)
@@ -74,7 +77,7 @@ def _with_tui(target: Launched, settings: Settings, journal: Journal, monitor: M
     from gputop_tests import tui
 
     relay, folder = target.relays[0], journal.recorder.folder
-    # This also teaches the command's secrets, before any output is logged.
+    # Masking the command also registers the secrets in it, which must happen before any output is logged.
     label = " ".join(journal.secrets.mask_command(target.command))
     if folder:
         with contextlib.suppress(OSError):
@@ -109,7 +112,7 @@ def _with_tui(target: Launched, settings: Settings, journal: Journal, monitor: M
 
 
 def _show_unseen(target: Launched, journal: Journal) -> None:
-    """Leave the terminal as the command would have left it."""
+    """Print the output that the TUI hid, so that the terminal looks as the command would have left it."""
     printout = target.unseen.take(CHUNK_BYTES)
     target.relays[0].tails.remove(target.unseen)
     if printout.skipped_bytes:
@@ -126,7 +129,7 @@ def _write(text: str) -> None:
 
 
 class _OutputWarning:
-    """A sink that says so, once, when the command's output can no longer be written."""
+    """A sink that warns once when the command's output can no longer be written."""
 
     def __init__(self, target: Launched, journal: Journal) -> None:
         self._relays = target.relays

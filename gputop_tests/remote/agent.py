@@ -24,7 +24,7 @@ from gputop_tests.remote import wire
 
 _POLL_S = 0.1
 _CHUNK_BYTES = 65536
-# Once the link is this far behind, samples and output are left out, but nothing that counts.
+# Once the link is this far behind, samples, stacks and output are left out. Every other event is still sent.
 _BACKLOG_BYTES = 256 * 1024
 # Native stacks and the hook's output are added to an evidence file after its event.
 _FOLLOW_EVIDENCE_S = 120.0
@@ -32,7 +32,7 @@ _HOOK_TRAVEL_S = 4.0
 
 
 def identity(pid: int) -> str:
-    """Tells a process from a later one with the same pid, whatever happens to the clock."""
+    """Return an id that tells a process from a later one with the same pid, even if the clock is changed."""
     try:
         booted_at = psutil.boot_time() if psutil.LINUX else 0.0
         return f"{pid}@{psutil.Process(pid).create_time() - booted_at:.2f}"
@@ -55,11 +55,11 @@ class Agent:
         self._streams: dict[int, _Stream] = {}
         self._hook_calls: deque[bytes] = deque()
         self._hook_answers: dict[int, queue.SimpleQueue[str]] = {}
-        # The recordings of ended runs that have been sent in full, each with the time of that.
+        # The recordings of ended runs that have been sent in full, as (time sent, folder).
         self.copied: deque[tuple[float, str]] = deque()
         self.joined_at = time.time()
         self.is_open = True
-        # The near side left on purpose, and so has everything.
+        # The near side left on purpose, so no recording needs to be kept here for it.
         self.said_bye = False
 
     def orders(self) -> wire.Orders | None:
@@ -76,12 +76,13 @@ class Agent:
             self._exchange()
 
     def serve(self, feeds: Callable[[], Sequence[Feed]], beat: Callable[[], wire.Beat]) -> None:
-        """Until the near side leaves or falls silent."""
+        """Send the feeds' events and obey commands, until the near side leaves or falls silent."""
         self._outgoing += wire.pack("hello", wire.Hello(runs=len(feeds())))
         self._heard_at, beat_at = time.monotonic(), 0.0
         while self.is_open:
             is_beat = time.monotonic() >= beat_at
-            # Taken before the events, so that a hook's verdict is sent ahead of it.
+            # Hook calls are taken before the events and sent after them, so that a verdict arrives before its hook
+            # call.
             hook_calls = [self._hook_calls.popleft() for _ in range(len(self._hook_calls))]
             for stream in self._streams.values():
                 self._outgoing += stream.take(len(self._outgoing) > _BACKLOG_BYTES, is_beat)
@@ -132,14 +133,14 @@ class Agent:
 
 
 class _Stream:
-    """One feed as messages."""
+    """Turns one feed's events and evidence files into messages."""
 
     def __init__(self, feed: Feed, number: int, agent: Agent) -> None:
         self.feed, self.number = feed, number
         self._agent = agent
         self._info: wire.RunInfo | None = None
         self._folder = ""
-        # By name: the text that was sent, and until when the file is followed.
+        # For each evidence file, the text that was last sent and the time until which the file is followed.
         self._evidence: dict[str, tuple[str, float]] = {}
         self._skipped: dict[str | None, int] = {}
 

@@ -1,4 +1,4 @@
-"""From a bare shell on the far side to a running agent."""
+"""Takes a connection from a bare shell on the far side to a running agent."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _T = TypeVar("_T")
 
 
 class Refused(UserError):
-    """The far side was reached, and will not watch."""
+    """The far side was reached, but refused to watch the run."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +43,7 @@ class _Missing:
 
 
 class Sudo:
-    """One host's password stays in memory, for reconnections."""
+    """Runs sudo on one host. The password stays in memory, for reconnections."""
 
     def __init__(self, label: str) -> None:
         self._label = label
@@ -66,7 +66,7 @@ class Sudo:
 
 
 def log_in(connection: Connection, sudo: Sudo | None, may_prompt: bool) -> None:
-    """Returns once Python runs there, when all prompts are over."""
+    """Start Python on the far side, and return once it runs and all prompts are over."""
     connection.send(_script(sudo.words(may_prompt) if sudo else []))
     answered = False
     while not ((message := connection.receive(0.1)) and message.kind in ("ready", "error")):
@@ -97,7 +97,10 @@ def start_agent(connection: Connection, watch: wire.Orders, warn: Callable[[str]
 
 
 def _script(sudo: list[str]) -> bytes:
-    """Constant text. It is a single line, which the shell has read in full before Python takes over its input."""
+    """Return the shell script that finds a Python and starts it. No text from the user goes into the script.
+
+    It is a single line, so the shell has read all of it before Python takes over the input.
+    """
     start = f'exec {shlex.join(sudo)} "$found" -I -S -c {shlex.quote(_RECEIVER)} gputop-tests-agent'
     probe = f'found=$("$each" -I -S -c {shlex.quote(_PROBE)} </dev/null 2>/dev/null)'
     no_terminal = f"test -t 0 && {_failing('The command gives a terminal, which alters what is sent. Leave out -t.')}"
@@ -106,7 +109,10 @@ def _script(sudo: list[str]) -> bytes:
 
 
 def _failing(why: str) -> str:
-    """The mark is printed in two pieces, so that a terminal's echo of the script is no message."""
+    """Return shell code that sends an error message and exits.
+
+    The message's mark is printed in two pieces, so that a terminal's echo of the script is not taken for a message.
+    """
     message = wire.pack("error", wire.Text(why)).decode().strip()
     return f"{{ printf '%s%s\\n' {message[0]} {shlex.quote(message[1:])}; exit 1; }}"
 

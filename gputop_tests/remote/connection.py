@@ -33,7 +33,7 @@ class LinkError(Exception):
 
 
 class Connection:
-    """Other threads may use only ``send``."""
+    """A connection to the far side. It belongs to one thread, and other threads may call only ``send``."""
 
     def __init__(self, route: Route, may_prompt: bool, leaving: threading.Event) -> None:
         self._program = os.path.basename(route.prefix[0])
@@ -46,7 +46,7 @@ class Connection:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 env=without_secrets(os.environ),
-                # Without a terminal, neither it nor a jump host's ssh can prompt over the TUI.
+                # Without a terminal, neither this process nor a jump host's ssh can prompt over the TUI.
                 start_new_session=not may_prompt,
             )
         except OSError as error:
@@ -91,12 +91,12 @@ class Connection:
             raise LinkError(self._with_last_words(f"No answer for {patience_s:.0f} s"))
 
     def forget_stderr(self) -> None:
-        """Banners and the noise of start-up files explain no later failure."""
+        """Discard the stderr read so far, since banners and the noise of start-up files explain no later failure."""
         self._read_stderr()
         self.stderr = b""
 
     def close(self, wait_s: float = 0.0) -> None:
-        """The far side stops when its input ends. It gets ``wait_s`` to do so."""
+        """Close the far side's input, which makes it stop. After at most ``wait_s``, end the local process."""
         with self._sending:
             self._stdin.close()
         give_up_at = time.monotonic() + wait_s
@@ -132,7 +132,7 @@ class Connection:
             self.heard_at = time.monotonic()
 
     def _flush(self) -> bool:
-        """Whether anything is left to write."""
+        """Write as much as the pipe takes without blocking, and return whether anything is left."""
         try:
             while self._outgoing:
                 del self._outgoing[: os.write(self._stdin.fileno(), self._outgoing[:_CHUNK_BYTES])]

@@ -36,7 +36,7 @@ def main(cache: str) -> None:
         except UserError as error:
             agent.refuse(str(error))
         finally:
-            # After a dropped link, this may be the only record of what happened last.
+            # After a dropped link, a recording with evidence is kept: it may be the only record of what happened last.
             if agent.said_bye or not any(folder.glob("**/evidence")):
                 shutil.rmtree(folder, ignore_errors=True)
 
@@ -61,7 +61,7 @@ def _watch(agent: Agent, orders: wire.Orders, folder: Path) -> None:
         readonly=orders.readonly,
         log=tuple(map(Path, orders.log)),
     )
-    # A reconnection must not turn the options that end tests on another run.
+    # After a reconnection, the options that end tests must not apply to a different run.
     if not is_same_run and not orders.watch_all:
         settings = settings.without_budgets()
     hook = partial(agent.hook, timeout_s=orders.hook_s) if orders.hook_s else None

@@ -9,7 +9,7 @@ from gputop_tests.model.ports import Command
 
 
 class RemoteFeed(LocalFeed):
-    """It stands for its host until a run takes it over, so that a screen which is open stays useful."""
+    """A feed that stands for its host until a run takes it over, so that a screen which is open stays useful."""
 
     def __init__(self, label: str) -> None:
         super().__init__(label, lambda _command: None)

@@ -39,12 +39,12 @@ class Host:
         self._connection: Connection | None = None
         self._leaving = threading.Event()
         self._thread = threading.Thread(target=self._work, name="host", daemon=True)
-        # Set when the caller reports a first failure itself.
+        # True when the caller reports a failed first attempt itself.
         self.fails_quietly = False
 
     @property
     def is_settled(self) -> bool:
-        """Its first attempt has failed, or the runs that it found have all been heard from."""
+        """Whether the first attempt to connect has failed, or all the runs that it found have been heard from."""
         return self.failure is not None or (self.expected is not None and self.runs.found >= self.expected)
 
     def start(self) -> None:

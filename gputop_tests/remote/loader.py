@@ -49,7 +49,7 @@ def main() -> None:
 def describe_platform() -> dict[str, object]:
     release = platform.mac_ver()[0]
     if sys.platform == "linux":
-        # musl has no such name.
+        # musl does not know this confstr name, so the release stays empty there.
         with contextlib.suppress(OSError, ValueError):
             release = (os.confstr("CS_GNU_LIBC_VERSION") or "").rpartition(" ")[2]
     return {
@@ -62,7 +62,10 @@ def describe_platform() -> dict[str, object]:
 
 
 def private_folder() -> str:
-    """The first place that is ours alone and allows programs. Code is run from it, perhaps as root."""
+    """Return a cache folder that only this user can reach and that may hold programs.
+
+    It must be private because code is run from it, perhaps as root.
+    """
     user, homes = os.geteuid(), [os.environ.get("HOME", "")]
     with contextlib.suppress(KeyError):
         homes.append(pwd.getpwuid(user).pw_dir)
@@ -90,7 +93,7 @@ def is_whole(folder: str) -> bool:
 
 
 def install(folder: str, archive: bytes) -> None:
-    """A part appears all at once, so that monitors which start together never see half of one."""
+    """Unpack a part and rename it into place, so that monitors which start together never see half of one."""
     import zipfile
 
     draft = tempfile.mkdtemp(prefix="draft-", dir=os.path.dirname(folder))

@@ -1,4 +1,4 @@
-"""This side's copy of one remote run: its recording, its evidence and the sinks that speak of it."""
+"""This side's copy of one remote run: its recording, its evidence and the sinks that report on it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _USUAL_NAME = re.compile(r"evidence/\d+-(?P<worker>[\w-]+?)-(?P<label>(?:test-)?
 
 
 class Mirror(Journal):
-    """No path that the far side sends is used as one: every file here is named on this side."""
+    """The journal of a remote run. Every file is named on this side, so no path from the far side is ever used."""
 
     def __init__(self, folder: Path, readonly: bool) -> None:
         super().__init__(folder)
@@ -28,7 +28,7 @@ class Mirror(Journal):
         self.joined_at = 0.0
         self._readonly = readonly
         self._stitcher = Stitcher(self.state)
-        # By engine and its name for the file.
+        # Maps the far engine's start time and its name for an evidence file to our name for the copy.
         self._evidence: dict[tuple[float | None, str], str] = {}
         self._uncleared_hangs: set[int] = set()
         self._unhooked: dict[float, ev.Verdict | ev.Dump] = {}
@@ -62,11 +62,11 @@ class Mirror(Journal):
             self._evidence[key] = name
 
     def claim_for_hook(self, verdict: ev.Event) -> ev.Verdict | ev.Dump | None:
-        """This side's copy of the verdict or the timeout's dump, if it is this run's and no hook has had it."""
+        """Return our copy of a verdict or a timeout's dump, or None if it is another run's or a hook has had it."""
         return self._unhooked.pop(verdict.time, None)
 
     def warn(self, kind: str, summary: str, worker: str | None = None) -> None:
-        """At the run's own time, since the two clocks may differ."""
+        """Emit a notice, stamped with the run's own time because the two machines' clocks may differ."""
         self.call(lambda: self.emit(ev.Notice(time=self.state.now, kind=kind, summary=summary, worker=worker)))
 
     def _start_alerts(self, start: ev.RunStart) -> None:

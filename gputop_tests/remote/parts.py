@@ -19,7 +19,7 @@ from gputop_tests.remote import wheels
 from gputop_tests.remote.platforms import Platform
 from gputop_tests.sources.stacks import tools
 
-# By module, the libraries in pure Python that the engine can do without.
+# The pure-Python libraries that the engine can do without: each module's name, and its distribution's.
 _OPTIONAL = {"pynvml": "nvidia-ml-py", "watchdog": "watchdog"}
 _OLDEST_PY_SPY = (0, 4, 4)
 _NEAR_ONLY = ("tui", "widgets")
@@ -82,7 +82,7 @@ def _py_spy(platform: Platform) -> Part:
 
 
 def _installed(library: str, platform: Platform) -> tuple[str, str | None]:
-    """Its version here, and its tag if this build works there too."""
+    """Return the library's installed version, and its wheel tag if this build also works on ``platform``."""
     try:
         found = metadata.distribution(library)
     except metadata.PackageNotFoundError:

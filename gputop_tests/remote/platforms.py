@@ -15,7 +15,7 @@ _OLD_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 class Platform:
     system: str
     machine: str
-    # Of glibc or macOS; empty with musl.
+    # The version of glibc or macOS; empty with musl.
     release: str
     python_minor: int
     free_threaded: bool
@@ -30,7 +30,10 @@ class Platform:
 
     @property
     def is_supported(self) -> bool:
-        """These words come from the far side and go on to pip, so their form is checked too."""
+        """Whether we can run on this platform.
+
+        The fields come from the far side and go to pip, so their form is checked.
+        """
         return bool(
             self.system in ("linux", "darwin")
             and re.fullmatch(r"[a-z0-9_]{1,20}", self.machine)
@@ -43,11 +46,11 @@ class Platform:
         return f"cp3{self.python_minor}{'t' * self.free_threaded}"
 
     def for_static_programs(self) -> Platform:
-        """A program that is linked statically runs with any C library, whatever its wheel's name says."""
+        """Treat musl as glibc, since a static program runs with any C library, whatever its wheel's name says."""
         return replace(self, release="2.17") if self.system == "linux" and not self.release else self
 
     def tags(self) -> list[str]:
-        """The platform tags of the wheels that suit it, newest first."""
+        """The platform tags of the wheels that suit this platform, newest first."""
         major, minor = map(int, (self.release or "0.0").split(".")[:2])
         if self.system == "darwin":
             releases = [f"{each}_0" for each in range(major, 10, -1)]
@@ -60,7 +63,7 @@ class Platform:
         return [f"{name}_{self.machine}" for name in names]
 
     def accepts(self, wheel_tag: str) -> bool:
-        """For the tag of a library that is installed here, such as ``cp36-abi3-manylinux2010_x86_64``."""
+        """Whether a build installed here, tagged like ``cp36-abi3-manylinux2010_x86_64``, works on this platform."""
         abi, _, platform = wheel_tag.partition("-")[2].partition("-")
         if abi not in ("none", self.abi) and (abi != "abi3" or self.free_threaded):
             return False

@@ -44,6 +44,10 @@ class Route:
         return cls(one_line(prefix.strip(), 200), (os.path.expanduser(words[0]), *words[1:]))
 
     def command(self, may_prompt: bool) -> list[str]:
-        """One bare word follows the prefix, so it means the same whether or not a login shell reads it on the way."""
+        """Return the command that starts a shell on the far side.
+
+        Only the bare word ``sh`` follows the prefix, so it means the same whether or not a login shell reads it on the
+        way.
+        """
         batch = ["-o", "BatchMode=yes"] if self.is_ssh and not may_prompt else []
         return [self.prefix[0], *batch, *self.prefix[1:], "sh"]

@@ -32,9 +32,9 @@ _ENDED_UNSEEN = "The run ended while the connection was down."
 class Outlets:
     """Where a host's news goes."""
 
-    # A mirror with its sinks, for a run that has just been found.
+    # Makes a mirror, with its sinks, for a run that has just been found.
     new_mirror: Callable[[ev.RunStart], Mirror]
-    # For what concerns the host while it has no run. None when the TUI shows it.
+    # The sink for news of the host while it has no run. None when the TUI shows that news.
     console: Sink | None
     hook: Callable[[ev.Event, Callable[[str, str], None]], str] | None = None
 
@@ -44,12 +44,12 @@ class Run:
     identity: str
     mirror: Mirror
     feed: RemoteFeed
-    # Its number in the present connection.
+    # The far side's number for this run. None until the present connection has announced the run.
     number: int | None = None
 
 
 class HostRuns:
-    """Belongs to the host's thread. Other threads may read ``feeds`` and the counts."""
+    """Tracks one host's runs, on that host's thread. Other threads may read ``feeds`` and the counts."""
 
     def __init__(self, label: str, outlets: Outlets, send: Callable[[bytes], None]) -> None:
         self._label = label
@@ -88,14 +88,14 @@ class HostRuns:
         self._tell_host(self._link, quietly=quietly or bool(self.live))
 
     def warn(self, summary: str) -> None:
-        """Said once in each run, those still to come included."""
+        """Show a warning once in each run, including the runs that are found later."""
         if summary not in self._warnings:
             self._warnings.append(summary)
             for run in self.live:
                 run.mirror.warn("remote", summary)
 
     def take(self, message: wire.Message) -> None:
-        """Raises BadLine."""
+        """Act on one message from the far side. Raises BadLine if the message is malformed."""
         run = next((run for run in self.live if run.number == message.run), None)
         if message.kind == "run":
             info = message.read(wire.RunInfo)
@@ -173,14 +173,20 @@ class HostRuns:
         self._tell_host(self._link, quietly=True)
 
     def _command(self, run: Run, command: Command) -> None:
-        """On the TUI's thread. Nothing is queued for a link that is down: the person saw an older state."""
+        """Send a command from the TUI's thread.
+
+        Nothing is queued while the link is down, because the user chose the command from a state that is out of date.
+        """
         if (number := run.number) is not None and self._link.connected:
             self._send(wire.pack("command", command, number))
         elif command.action != "focus":
             run.mirror.warn("refused", f"Nothing was done: there is no connection to {self._label}.", command.worker)
 
     def _start_hook(self, event: ev.Event, number: int) -> None:
-        """The hook gets the event as it was recorded here, so it runs only for a verdict that was reported."""
+        """Run the hang hook on a thread, and send its output back to the far side.
+
+        The hook gets the event as it was recorded here, so it runs only for a verdict that was reported.
+        """
         hook, send = self._outlets.hook, self._send
 
         def work(verdict: ev.Event, mirror: Mirror) -> None:
@@ -196,6 +202,7 @@ class HostRuns:
         send(wire.pack("hooked", wire.Text(""), number))
 
     def _tell_host(self, link: ev.Link, quietly: bool) -> None:
+        """Show the state of the link on the host's own feed or console, and rebuild ``feeds``."""
         if not self._outlets.console:
             self._vacant.poll()
             self._vacant.handle(

@@ -1,6 +1,6 @@
-"""Joins the tellings of one run, one for each connection, into a single story in which nothing happens twice.
+"""Joins the events that successive connections send for one run into one stream, in which nothing happens twice.
 
-After a reconnection the far side starts again from ``RunStart``. Either it repeats the story of a monitor that owns
+After a reconnection the far side starts again from ``RunStart``. Either it repeats the events of a monitor that owns
 the run there, or a new engine finds the same workers, tests and hangs afresh.
 """
 
@@ -19,15 +19,15 @@ REPEAT_VERDICT_FACTOR = 1.5
 
 
 class Stitcher:
-    """The caller applies the events that ``take`` returns to ``state`` before it calls again."""
+    """Filters one run's events. The caller must apply those that ``take`` returns to ``state`` before the next call."""
 
     def __init__(self, state: RunState) -> None:
         self._state = state
         self._ids = itertools.count(1)
-        # When the engine that is now speaking started; it tells one engine from another.
+        # The start time of the engine that is now sending, which tells one engine from another.
         self.origin: float | None = None
         self._local_ids: dict[int, int] = {}
-        # The time of the latest event, and of the latest before the present telling.
+        # The time of the latest event, and the time up to which this connection only repeats what we have.
         self._latest = self._told_until = -math.inf
         self._is_successor = False
         # What an earlier engine reported and this one has yet to confirm: workers, and workers with a verdict.
@@ -57,7 +57,7 @@ class Stitcher:
         is_first, is_repeat, self.origin = self.origin is None, event.time == self.origin, event.time
         self._told_until = self._latest if is_repeat else -math.inf
         state = self._state
-        # A notice about a worker answers a key, and may well be the same twice.
+        # A notice about a worker answers a key press and may rightly come twice, so it is not filtered.
         self._said = {(each.kind, each.summary) for each in state.notices if each.worker is None}
         self._said |= {(each.kind, each.summary) for each in state.kernel if not is_repeat}
         if not is_first and not is_repeat:
@@ -76,6 +76,7 @@ class Stitcher:
         return [*self._withdraw(event.worker, event.time), replace(event, id=self._local_ids[event.id])]
 
     def _continue(self, event: ev.Event) -> list[ev.Event]:
+        """Fit a new engine's event to what an earlier engine reported, leaving out what is known already."""
         match event:
             case ev.WorkerStart() if event.worker in self._unseen:
                 self._unseen.discard(event.worker)
@@ -111,6 +112,7 @@ class Stitcher:
         return [*news, replace(event, workers=tuple(samples))]
 
     def _withdraw(self, name: str, time: float) -> list[ev.Event]:
+        """Clear the worker's verdict, if it comes from an earlier engine and this one has not confirmed it."""
         old = self._carried_verdict(name)
         self._carried.discard(name)
         return [ev.Cleared(time=time, id=old.id)] if old else []

@@ -18,6 +18,7 @@ class Terminal:
             self.is_free = os.tcgetpgrp(0) == os.getpgrp()
 
     def take_if_idle(self) -> bool:
+        """Take the terminal for the TUI, unless a host is prompting on it. No host may prompt afterwards."""
         if not self.turn.acquire(blocking=False):
             return False
         self.is_free = False
@@ -25,7 +26,7 @@ class Terminal:
         return True
 
     def close(self) -> None:
-        """Ctrl-C at a password prompt must not leave the echo off."""
+        """Restore the terminal if a prompt is open, so that Ctrl-C at a password prompt does not leave the echo off."""
         if self.is_free and self.turn.locked():
             with contextlib.suppress(termios.error):
                 termios.tcsetattr(0, termios.TCSANOW, self._modes)

@@ -21,7 +21,7 @@ TIMEOUT_S = 180
 
 
 def fetch(library: str, version: str, platform: Platform) -> Path:
-    """The wheel, which is kept for the next time."""
+    """Return the path of the library's wheel for ``platform``, downloading it unless it is in the cache."""
     try:
         folder = Path(loader.private_folder(), f"wheel-{library}-{version}-{platform.abi}-{platform.tags()[0]}")
         folder.mkdir(exist_ok=True)
@@ -68,7 +68,7 @@ def _download(requirement: str, platform: Platform, folder: str) -> None:
 
 
 def _pip() -> list[str]:
-    """The environments that uv makes have no pip."""
+    """Return a command that runs pip. The environments that uv makes have no pip of their own."""
     if util.find_spec("pip"):
         return [sys.executable, "-m", "pip"]
     if program := shutil.which("pip3") or shutil.which("pip"):

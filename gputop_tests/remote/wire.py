@@ -17,7 +17,7 @@ from gputop_tests.model import codec
 
 MARK = b"@gputop "
 MAX_LINE_BYTES = codec.MAX_LINE_BYTES
-# At four bytes each they still fit in a line.
+# Even at four bytes a character, this much text fits in a line.
 MAX_EVIDENCE_CHARACTERS = 900_000
 MAX_HOOK_CHARACTERS = 300_000
 BEAT_EVERY_S = 1.0
@@ -36,7 +36,7 @@ class Message:
     body: bytes
 
     def read(self, shape: type[_T]) -> _T:
-        """Raises BadLine."""
+        """Decode the body as ``shape``. Raises BadLine if it does not fit."""
         try:
             fields = json.loads(self.body)
         except (ValueError, RecursionError):
@@ -49,7 +49,8 @@ class Orders:
     """The settings that the far side needs. Webhook URLs and the hook's command never leave the near side."""
 
     pid: int | None
-    # Null at first. After a reconnection, the run that was singled out before, or empty if none was.
+    # None on the first connection. Afterwards, the identity of the one run being watched, or empty if there is not
+    # exactly one.
     identity: str | None
     watch_all: bool
     headless: bool
@@ -64,7 +65,7 @@ class Orders:
     readonly: bool
     sysfs: str
     log: tuple[str, ...]
-    # How long the hook may take; null if there is none.
+    # How long the hook may take; None if there is no hook.
     hook_s: float | None
 
 
@@ -75,13 +76,13 @@ class Hello:
 
 @dataclass(frozen=True, slots=True)
 class Beat:
-    # Test runs that belong to other users.
+    # The number of test runs that belong to other users.
     unreadable: int
 
 
 @dataclass(frozen=True, slots=True)
 class RunInfo:
-    """Comes before the run's events, and again when ``can_act`` changes."""
+    """Announces a run. It is sent before the run's events, and again when ``can_act`` changes."""
 
     # PID@START, the same for one run in every connection; the bare pid if the process has just gone.
     identity: str
@@ -92,7 +93,7 @@ class RunInfo:
 
 @dataclass(frozen=True, slots=True)
 class Evidence:
-    """Comes before the event that names it, and again whenever the file changes."""
+    """An evidence file. It is sent before the event that names it, and again whenever the file changes."""
 
     name: str
     text: str
@@ -104,7 +105,7 @@ class Text:
 
 
 def pack(kind: str, body: object = None, run: int = 0) -> bytes:
-    """``body`` is a dataclass, or an event's line."""
+    """Encode one message. ``body`` is a dataclass, or an event's encoded line."""
     if not isinstance(body, bytes):
         body = json.dumps(body, default=codec.to_plain, ensure_ascii=kind != "evidence").encode() + b"\n"
     return b"%s%s %d %s" % (MARK, kind.encode(), run, body)

@@ -20,13 +20,13 @@ PLUGIN = "repro_order"
 class Invocation:
     words: tuple[str, ...]
     cwd: str
-    # With this, a plugin in the trial's folder has any pytest run just these tests, in this order.
+    # If set, a plugin in the trial's folder makes any pytest run just these tests, in this order.
     forced_order: tuple[str, ...] | None = None
     # The plugin then lets only these test files be imported.
     only_files: tuple[str, ...] | None = None
 
     def prepare(self, folder: Path, variables: dict[str, str]) -> dict[str, str]:
-        """Returns the variables to run it with."""
+        """Write the order plugin into ``folder`` if it is needed, and return the environment for the command."""
         if self.forced_order is None:
             return variables
         shutil.copyfile(Path(__file__).with_name("order_plugin.py"), folder / f"{PLUGIN}.py")
@@ -38,7 +38,7 @@ class Invocation:
         }
 
     def shell(self, folder: Path | None = None) -> str:
-        """For a shell that is in ``cwd``."""
+        """Return the command line to type in a shell whose directory is ``cwd``."""
         additions = _additions(folder) if folder and self.forced_order is not None else []
         settings = [
             f"{name}={quote(value)}" + (f'"{separator}${name}"' if os.environ.get(name) else "")
@@ -56,7 +56,7 @@ def quote(word: str) -> str:
 
 
 def join(words: Iterable[str]) -> str:
-    """A secret is shown as a variable for the shell to fill in."""
+    """Quote a command for the shell. A secret is shown as a variable for the shell to fill in."""
     return " ".join(map(_quote_around_marks, masked_command(list(words))))
 
 

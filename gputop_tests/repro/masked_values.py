@@ -12,13 +12,13 @@ _OWN_COMMAND = "give the whole command after the recording: gputop-tests repro D
 
 
 def missing(texts: Iterable[str]) -> list[str]:
-    """The names in the marks of these texts that have no value here."""
+    """Return the names of the secrets that are masked in these texts and have no value in this environment."""
     known = _values()
     return list(dict.fromkeys(name for text in texts for name in MARK.findall(text) if name and name not in known))
 
 
 def restored(words: tuple[str, ...]) -> tuple[str, ...]:
-    """Raises UserError, which says what to set, unless every mark can be replaced."""
+    """Put the secrets back into a masked command. If any is unknown here, raise a UserError that says what to do."""
     if names := missing(words):
         them, example = "it" if len(names) == 1 else "them", " ".join(f"{name}=..." for name in names)
         raise UserError(
@@ -43,10 +43,10 @@ def not_in_environment(words: tuple[str, ...]) -> list[str]:
 
 
 def without_names(test: str) -> str:
-    """For comparing ids: the same value may go by another name here."""
+    """Drop the secrets' names from a test id, for comparison: the same value may go by another name here."""
     return MARK.sub("{masked}", test)
 
 
 def _values() -> dict[str, str]:
-    # A URL in a variable gives its password a name too.
+    # Secrets also names the password inside a variable that holds a URL.
     return Secrets(os.environ).by_name | {name: value for name, value in os.environ.items() if value}

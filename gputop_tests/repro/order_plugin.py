@@ -15,7 +15,7 @@ from typing import Any
 import pytest
 
 _HERE = Path(__file__)
-# One process, every test that was asked for, and no JUnit file over the real run's.
+# These options make pytest run every requested test in one process, without overwriting the real run's JUnit file.
 _OVERRIDES = {
     "numprocesses": 0,
     "distload": False,
@@ -28,7 +28,7 @@ _OVERRIDES = {
 
 
 def _meant_by(test: str, collected: Collection[str]) -> list[str]:
-    """An id in which a secret is masked stands for every id that differs from it only there."""
+    """Return the collected ids that ``test`` stands for. A masked secret in it matches any text."""
     parts = re.split(r"\{masked(?::\w+)?\}", test)
     if len(parts) == 1:
         return [test] if test in collected else []
@@ -61,7 +61,7 @@ class _Order:
         items[:] = [collected[each] for test in self._tests for each in _meant_by(test, collected)]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        # A script may run several pytests, and stop at one that has nothing to run.
+        # A script may run several pytests, and would stop if one failed for having nothing to run.
         if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = pytest.ExitCode.OK
 
@@ -71,7 +71,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, None]:
     for name, value in _OVERRIDES.items():
         if hasattr(config.option, name):
             setattr(config.option, name, value)
-    # A pytest that a test starts is left alone.
+    # Take this plugin out of the environment, so that a pytest that a test starts is left alone.
     plugins = os.environ.get("PYTEST_PLUGINS", "").split(",")
     os.environ["PYTEST_PLUGINS"] = ",".join(name for name in plugins if name != __name__)
     yield

@@ -13,7 +13,7 @@ class Plan:
     cwd: str
     # The command's whole environment.
     variables: dict[str, str]
-    # For the trial's recording.
+    # The folder for the trial's recording.
     folder: str
     sysfs: str
     rules: Rules
@@ -23,7 +23,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Outcome:
-    # It stuck or died in the place that was looked for.
+    # The command stuck or died in the place that was looked for.
     hit: bool = False
     # hang, suspect or crash, in that place or another. Empty when the command ended by itself.
     kind: str = ""
@@ -32,7 +32,7 @@ class Outcome:
     place: str = ""
     summary: str = ""
     evidence: str | None = None
-    # It stood in that place for about this long, and then went on.
+    # The test stood in that place for about this long, and then went on.
     recovered_s: float | None = None
     exit_code: int | None = None
     started: tuple[str, ...] = ()

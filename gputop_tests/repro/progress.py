@@ -1,4 +1,4 @@
-"""Shows what ``repro`` is doing: a line for each finished step, and between them one that moves."""
+"""Shows what ``repro`` is doing: a line for each finished step, and a status line in between."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Progress:
 
     def _write(self, text: str) -> None:
         self._shown_at = time.monotonic()
-        # With nobody left to read, the trials must still be cleaned up.
+        # A failed write is ignored, because the trials must be cleaned up even when nobody is reading.
         with contextlib.suppress(OSError):
             self._stream.write(f"\r\x1b[K{text}" if self._is_terminal else text)
             self._stream.flush()

@@ -13,7 +13,8 @@ from gputop_tests.repro.invocation import Invocation, can_pass
 # Linux allows 128 KiB for one argument, which is what a command is to "sh -c".
 MAX_COMMAND_CHARACTERS = 100_000
 
-# They spread the tests over processes, choose or shuffle them, stop early, or overwrite the real run's reports.
+# These options spread the tests over processes, choose or shuffle them, stop early, or overwrite the real run's
+# reports.
 _DROPPED = re.compile(
     r"-[nxdf]|--(numprocesses|maxprocesses|dist|tx|max-worker-restart|looponfail|exitfirst|maxfail|pdb|trace|gputop"
     r"|lf|last-failed|ff|failed-first|nf|new-first|sw|stepwise|sw-skip|stepwise-skip|reverse|random-order.*"
@@ -24,18 +25,18 @@ _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(.*)")
 
 @dataclass(frozen=True)
 class PytestCommand:
-    # Up to and with the word "pytest".
+    # The command up to and including the word "pytest".
     program: tuple[str, ...]
     args: tuple[str, ...]
     cwd: str
     rootdir: str
 
     def help(self) -> Invocation:
-        """With its own arguments, since they decide which conftest files add options."""
+        """Return the ``--help`` command. It keeps the arguments, since they decide which conftest files add options."""
         return Invocation((*self.program, "--help", *self.args), self.cwd)
 
     def options(self, known: dict[str, bool], random_seed: str | None) -> tuple[str, ...]:
-        """Its arguments without those that name tests, and with what undoes a shuffle or xdist in addopts."""
+        """Return the options for a trial: those that are kept, and any that undo a shuffle or xdist in addopts."""
         words = [word for group in _groups(self.args, known) if _is_kept(group, known) for word in group]
         if "--numprocesses" in known:
             words.append("-n0")
@@ -45,12 +46,12 @@ class PytestCommand:
         if "--random-order-bucket" in known:
             words.append("--random-order-bucket=none")
         if self.rootdir != self.cwd and not any(word.startswith("--rootdir") for word in words):
-            # Ids are relative to it, and pytest would work out another from fewer files.
+            # Test ids are relative to the rootdir, and pytest would work out a different one from fewer files.
             words.append(f"--rootdir={os.path.relpath(self.rootdir, self.cwd)}")
         return tuple(words)
 
     def running(self, options: Sequence[str], tests: Sequence[str]) -> Invocation | None:
-        """None when these tests cannot be named on a command line."""
+        """Return the command that runs just these tests, or None when they cannot be named on a command line."""
         if any(map(MARK.search, tests)):
             return None
         words = (*self.program, *options, *map(self._argument, tests))
@@ -85,7 +86,7 @@ def known_options(help_text: str) -> dict[str, bool]:
 
 
 def _groups(args: Sequence[str], known: dict[str, bool]) -> Iterator[list[str]]:
-    """Each option with its value. What names tests is left out."""
+    """Yield each option with its value, leaving out the arguments that name tests."""
     words = list(args[: args.index("--")] if "--" in args else args)
     while words:
         word = words.pop(0)
@@ -101,5 +102,5 @@ def _groups(args: Sequence[str], known: dict[str, bool]) -> Iterator[list[str]]:
 
 def _is_kept(group: list[str], known: dict[str, bool]) -> bool:
     name = group[0].partition("=")[0] if group[0].startswith("--") else group[0][:2]
-    # pytest-split's other option has a name that a project may well use for one of its own.
+    # --group is dropped only if pytest-split is installed, since a project may have its own option of that name.
     return not _DROPPED.fullmatch(name) and not (name == "--group" and "--splits" in known)

@@ -18,7 +18,7 @@ from gputop_tests.repro.spot import Sighting, Spot, spot_of, without_group
 
 MAX_DIFFERENCES = 10
 
-# The lower, the better a starting point.
+# The ranks of incidents. A lower rank is a better starting point.
 _HARD, _SOFT, _INTERRUPTED = range(3)
 
 
@@ -55,7 +55,7 @@ class _Candidate:
     event: Sighting
     rank: int
     runner: str
-    # The worker's list, which goes on growing, and how much of it came before.
+    # The worker's finished tests, a list that goes on growing, and how many of them came before this incident.
     ran: list[str]
     ran_count: int
     running: ev.TestStart | None
@@ -64,7 +64,7 @@ class _Candidate:
 
 
 def load(folder: Path, wanted: str | None = None) -> Recorded:
-    """The first hang or crash, or failing that the first suspect, timeout or test that was cut off."""
+    """Load the first hang or crash, or failing that the first suspect, timeout or test that was cut off."""
     recording, state = Recording(folder, [layout.EVENTS]), RunState()
     candidates: list[_Candidate] = []
     ran: dict[str, list[str]] = defaultdict(list)
@@ -164,7 +164,7 @@ def _pytest_facts(facts: dict[str, str]) -> PytestFacts | None:
 
 
 def _random_seed(folder: Path) -> str | None:
-    """pytest-randomly also seeds the tests' data, and prints its seed in the header."""
+    """Find pytest-randomly's seed in the output's header. Trials need it, because it also seeds the tests' data."""
     events = Recording(folder, [layout.OLDER_OUTPUT, layout.OUTPUT]).read()
     head = "".join(each.text for _, each in zip(range(20), events, strict=False) if isinstance(each, ev.Output))
     found = re.search(r"Using --randomly-seed=(\d{1,20})", head)

@@ -20,15 +20,15 @@ class Rules:
     # None when any hang or crash will do.
     spot: Spot | None
     hang_after_s: float
-    # How long it must stay stuck there, unless the hang is certain.
+    # How long the test must stay stuck at the spot, unless the hang is certain.
     hold_s: float
-    # How long it may stand still anywhere else. With a short hang_after_s, a healthy test can get a verdict.
+    # How long a test may stand still anywhere else. With a short hang_after_s, a healthy test can get a verdict.
     give_up_s: float
     patience_s: float | None = None
 
 
 class Referee:
-    """A sink. ``stop`` is called once the trial is decided."""
+    """A sink that judges one trial, and calls ``stop`` once the trial is decided."""
 
     def __init__(self, rules: Rules, send: Callable[[Command], None], stop: Callable[[], None]) -> None:
         self._rules = rules
@@ -39,7 +39,7 @@ class Referee:
         self.last_test_s = 0.0
         self.decider: Sighting | None = None
         self.hit = False
-        # It was seen in that place, if perhaps not for long enough.
+        # The test was seen at the spot, though perhaps not for long enough to be a hit.
         self.seen_there = False
 
     def handle(self, event: ev.Event, state: RunState) -> None:
@@ -83,7 +83,7 @@ class Referee:
             self._decide(verdict, False)
 
     def _watch_overrun(self, worker: Worker, now: float) -> None:
-        """A loop that does real work never gets a verdict. Only its time gives it away."""
+        """Ask for dumps of a test that runs too long, because a loop that does real work never gets a verdict."""
         spot, running = self._rules.spot, worker.running
         if not spot or spot.kind != BUSY or not running or not spot.is_test_of(running.test, "call"):
             return

@@ -137,7 +137,7 @@ def _workplace(out: Path | None) -> Iterator[Path]:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"Cannot make {folder}: {error.strerror}. Choose another folder with --out.") from None
-    # It is held until this process ends.
+    # The folder is held, and so safe from pruning, until this process ends.
     home.hold(folder, disposable=out is None)
     try:
         yield folder

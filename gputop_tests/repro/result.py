@@ -21,12 +21,12 @@ class Result:
     hit: Trial | None = None
     # The shortest order found, the stuck test last.
     tests: tuple[str, ...] = ()
-    # Of the trials of that order.
+    # The hits and tries of that order.
     tally: Tally = field(default_factory=Tally)
     trials: int = 0
     # The search came to its end, so that no test can be left out.
     minimal: bool = False
-    # Why it ended early.
+    # Why the search ended early, if it did.
     stopped: str | None = None
     notes: list[str] = field(default_factory=list)
 

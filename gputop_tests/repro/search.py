@@ -1,6 +1,7 @@
 """Shrinks a list that makes something stick to the few items that are needed, also when it sticks only now and then.
 
-A hit is proof. A miss may be luck, so once any is seen to be, each list is tried often enough to suit the rate.
+A hit is proof, but a miss may be luck. Once a list has both stuck and missed, every list is tried often enough to
+suit the rate of hits.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 
 Items = tuple[str, ...]
 
-# The chance of missing a list that does stick.
+# The accepted chance of missing a list that does stick.
 RISK = 0.02
 HITS_FOR_A_RATE = 3
 _MOST_DOUBTED = 4
@@ -23,7 +24,7 @@ class Tally:
     tries: int = 0
 
 
-# Tries a list up to so many times, or until it has stuck so many times.
+# Called with (items, tries, hits): tries the list up to ``tries`` times, or until it has stuck ``hits`` times.
 Attempt = Callable[[Items, int, int], Tally]
 
 
@@ -32,7 +33,10 @@ class _Unsteady(Exception):
 
 
 class Search:
-    """``best`` has always been seen to stick. ``most_tries`` limits the tries of any one list at a time."""
+    """The state of one search. ``best`` is the shortest list that has been seen to stick.
+
+    ``most_tries`` limits how often a list is tried to learn whether it sticks.
+    """
 
     def __init__(self, attempt: Attempt, most_tries: int) -> None:
         self._attempt = attempt
@@ -53,7 +57,7 @@ class Search:
             self.best = items
 
     def pooled(self) -> Tally:
-        """Over every list that is known to stick."""
+        """Add up the hits and tries of every list that is known to stick."""
         sticking = [tally for tally in self.tallies.values() if tally.hits]
         return Tally(sum(tally.hits for tally in sticking), sum(tally.tries for tally in sticking))
 
@@ -114,7 +118,10 @@ class Search:
                 self._recheck()
 
     def _doubt_the_misses(self) -> None:
-        """Each item is in the answer because of a single miss. If it sticks without one, that miss was luck."""
+        """Try the answer without each of its first few items, since a single miss put each item there.
+
+        If the list still sticks, that miss was luck, and _Unsteady is raised.
+        """
         assert self.best is not None
         best, tries = self.best, 1 if len(self.best) == 1 else 2
         for index in range(min(len(best), _MOST_DOUBTED)):

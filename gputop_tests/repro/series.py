@@ -19,10 +19,10 @@ _VERBS = {"hang": "hung", "suspect": "stuck", "crash": "crashed"}
 
 @dataclass
 class Series(Tally):
-    """The trials of one command. It fills as they finish, so it is of use after an interruption too."""
+    """The results of one command's trials. They are added as they come, so an interrupted series is still of use."""
 
     misses: Counter[str] = field(default_factory=Counter)
-    # The first that stuck. Its folder is the caller's to keep or discard.
+    # The first trial that stuck. The caller must keep or discard its folder.
     hit: Trial | None = None
     last: Outcome | None = None
     recovered_s: float | None = None

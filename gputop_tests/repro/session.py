@@ -30,14 +30,17 @@ _MOST_BLOCKED = 3
 
 
 class _TooHasty(Exception):
-    """The test stood in the same place for longer than trials wait, and then went on. So their hits prove nothing."""
+    """The test stood in the place for longer than trials wait and then went on, so the hits so far prove nothing."""
 
     def __init__(self, waited_s: float) -> None:
         self.waited_s = waited_s
 
 
 class Session:
-    """``confirm_s`` is how long the last trial must stay stuck. ``repeat`` is how often an order is tried at first."""
+    """One search for the shortest order of tests that reproduces a recorded incident.
+
+    ``confirm_s`` is how long the last trial must stay stuck. ``repeat`` is how often an order is tried for a first hit.
+    """
 
     def __init__(
         self,
@@ -58,10 +61,10 @@ class Session:
         self._progress = progress
         self._last: Items = (recorded.spot.test,) if recorded.spot.test else ()
         self._options: tuple[str, ...] | None = None
-        # A plugin sets the order inside the recorded command, since naming the tests has not done it.
+        # True when a plugin sets the order inside the recorded command, because naming the tests does not work.
         self._wrapped = stage.pytest is None
         self._result = Result()
-        # While waiting for a first hit, each miss is not worth a line.
+        # True while trials are repeated for a first hit, when misses are not printed.
         self._quiet = False
         self._tallies: dict[Invocation, Tally] = {}
         self._blocked: Counter[Items] = Counter()
@@ -110,7 +113,7 @@ class Session:
                 return True
             always_wrapped |= self._wrapped
             if not always_wrapped and done // batch % _WRAPPED_EVERY == 0:
-                # It may need what a wrapper sets up, or what importing the other test files does.
+                # The hang may need what a wrapper sets up, or a side effect of importing the other test files.
                 self._wrapped, found = True, self._attempt_wrapped(earlier, batch)
                 if found.hits:
                     search.tallies.clear()
@@ -125,7 +128,10 @@ class Session:
         return False
 
     def _unwrap(self, best: Items, search: Search) -> None:
-        """A plain pytest command is the better answer. Failing that, find which test files must be imported."""
+        """Try the order as a plain pytest command, the better answer.
+
+        Failing that, find which files must be imported.
+        """
         hit, tries = self._result.hit, search.tries_needed()
         named = self._named(best)
         if hit is None or (named and self._series(self._label(best), named, best, tries, 1).hits):
@@ -147,7 +153,7 @@ class Session:
                 self._result.notes.append(f"It also needs pytest to import {', '.join(needed)}.")
 
     def _confirm(self, search: Search) -> None:
-        """Trials are cut short to save time. Once, the test is given as long as it had in the recording."""
+        """Check that the test stays stuck for ``confirm_s``, since the other trials were cut short to save time."""
         hit = self._result.hit
         if hit is None or hit.outcome.kind == CRASH or hit.outcome.certain or self._confirm_s <= self._rules.hold_s:
             return
@@ -213,7 +219,7 @@ class Session:
 
     def _keep(self, invocation: Invocation, order: Items, series: Series) -> None:
         if series.astray and series.hit:
-            # That proves nothing about the order that was asked for.
+            # Other tests ran than were asked for, so this hit proves nothing about the order.
             discard(series.hit.folder)
             series.hit, series.hits = None, 0
         tally, result = self._tallies.setdefault(invocation, Tally()), self._result

@@ -20,7 +20,7 @@ class Spot:
     kind: str
     test: str | None
     phase: str
-    # Innermost first: the user's own frames if there are any, or else the one that says most.
+    # Innermost first: the user's own frames if there are any, or else the single most telling frame.
     frames: tuple[Frame, ...] = ()
     signal: int | None = None
 
@@ -41,7 +41,7 @@ class Spot:
             # A crash that leaves no stack, or a machine that forbids reading one.
             return self.phase == other.phase
         if self.kind == BUSY:
-            # It moves about within its loop, and in and out of what the loop calls.
+            # A busy test moves about within its loop, and in and out of what the loop calls, so lines are not compared.
             if not self.frames[0].own:
                 return True
             ours, theirs = [_function(frame) for frame in self.frames], [_function(frame) for frame in other.frames]
@@ -60,7 +60,7 @@ def spot_of(event: Sighting) -> Spot:
 
 
 def without_group(test: str) -> str:
-    """xdist's loadgroup mode adds "@group" to an id."""
+    """Strip the "@group" that xdist's loadgroup mode adds to a test id."""
     name, at, group = test.rpartition("@")
     return name if at and "::" in name and "]" not in group and "::" not in group else test
 

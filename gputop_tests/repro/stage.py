@@ -19,7 +19,7 @@ _ADVICE = "Change to your own checkout and give the command after the recording:
 
 @dataclass(frozen=True)
 class Stage:
-    # As recorded or given. It may be a wrapper such as make.
+    # The whole command, as recorded or given. It may be a wrapper such as make.
     whole: Invocation
     # pytest by itself, when that can be started here.
     pytest: PytestCommand | None
@@ -28,7 +28,7 @@ class Stage:
 
 
 def prepare(recorded: Recorded, own_command: Sequence[str]) -> Stage:
-    """``own_command`` takes the place of the recorded one, and runs in the current folder."""
+    """Work out what the trials run. ``own_command`` replaces the recorded command, and runs in the current folder."""
     words, cwd = (tuple(own_command), os.getcwd()) if own_command else (recorded.start.command, recorded.start.cwd)
     facts, origin = recorded.pytest, f"The recording was made on {one_line(recorded.start.host, 100)}."
     words = words if own_command else masked_values.restored(words)
@@ -62,12 +62,12 @@ def prepare(recorded: Recorded, own_command: Sequence[str]) -> Stage:
 
 
 def _can_start_alone(facts: PytestFacts) -> bool:
-    """Without its wrapper, which may be the only one to know a secret among its arguments."""
+    """Whether pytest can be started without its wrapper, which may alone know a secret among pytest's arguments."""
     return os.path.isdir(facts.cwd) and _exists(facts.executable, facts.cwd) and masked_values.can_restore(facts.args)
 
 
 def _in_recorded_environment(words: tuple[str, ...], executable: str) -> tuple[str, ...]:
-    """A bare "pytest" or "python" meant that of the environment which was then active."""
+    """Resolve a bare "pytest" or "python" to the one in the environment that was active during the recording."""
     recorded = os.path.join(os.path.dirname(executable), words[0])
     is_bare = os.sep not in words[0] and words[0].startswith(("pytest", "py.test", "python"))
     if is_bare and os.path.isabs(recorded) and shutil.which(recorded) and shutil.which(words[0]) != recorded:

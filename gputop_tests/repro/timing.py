@@ -14,7 +14,10 @@ LONGEST_CONFIRMATION_S = 300.0
 
 
 def for_recorded(recorded: Recorded, hang_after_s: float | None) -> tuple[Rules, float]:
-    """The rules, and how long the last trial must stay stuck. The user's own ``hang_after_s`` holds for that too."""
+    """Return the trials' rules, and how long the last trial must stay stuck.
+
+    If the user gave ``hang_after_s``, the last trial waits no longer than the others.
+    """
     original_s = min(max(recorded.start.hang_after_s, 1.0), 3600.0)
     quick_s = hang_after_s or min(TRIAL_HANG_AFTER_S, original_s)
     stuck_s = min(max(recorded.lasted_s if recorded.spot.kind == BUSY else 0.0, original_s), LONGEST_CONFIRMATION_S)
@@ -27,7 +30,7 @@ def for_recorded(recorded: Recorded, hang_after_s: float | None) -> tuple[Rules,
 
 
 def patient(rules: Rules, confirm_s: float) -> Rules:
-    """For when the first hit is also the last."""
+    """Return rules that wait the full ``confirm_s``, for a search whose first hit is not confirmed later."""
     return replace(rules, hold_s=confirm_s)
 
 

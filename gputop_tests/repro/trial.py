@@ -1,7 +1,7 @@
 """One trial: a process that runs a command under the real engine, with no alerts and no history, and cleans up.
 
-It writes an ``Outcome`` to a pipe. When its lifeline closes, as it does however ``repro`` ends, it ends all that it
-has started.
+The trial writes an ``Outcome`` to a pipe. Its lifeline is another pipe, which closes however ``repro`` ends. The
+trial then ends every process that it has started.
 """
 
 from __future__ import annotations
@@ -100,7 +100,7 @@ def _watch(plan: Plan, target: Launched, probe: ProbeFolder, cancelled: threadin
         certain = isinstance(event, ev.Hang) and event.confidence == "certain"
         return replace(outcome, certain=certain, summary=event.summary, evidence=event.evidence)
     if code is not None and code < 0 and plan.rules.spot is None:
-        # It died too soon to be seen as a worker.
+        # The command died too soon to be seen as a worker.
         return replace(outcome, hit=True, kind="crash", summary=f"The command died by signal {-code}.")
     recovered_s = max(referee.last_test_s, plan.rules.hang_after_s) if referee.seen_there else None
     return replace(outcome, recovered_s=recovered_s)
@@ -115,7 +115,7 @@ def _after(wait: Callable[[], object], then: Callable[[], None]) -> None:
 
 
 def _end_everything(target: Launched) -> tuple[int, ...]:
-    """The keeper adopts orphans, so all that the command started is below it. Returns the pids that survive."""
+    """End all that the command started, and return the pids that survive. Even orphans are below the keeper."""
 
     def alive() -> list[psutil.Process]:
         found = []
@@ -133,7 +133,7 @@ def _end_everything(target: Launched) -> tuple[int, ...]:
 
 
 class _Tail:
-    """A sink that keeps the end of the command's output, to show when it cannot run."""
+    """A sink that keeps the end of the command's output, which is shown if the command never runs the test."""
 
     def __init__(self) -> None:
         self.text = ""

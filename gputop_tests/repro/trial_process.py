@@ -16,7 +16,7 @@ from gputop_tests.repro.plan import Plan
 
 
 class TrialProcess:
-    """``repro`` has no threads, so the fork is safe."""
+    """The forked process of one trial. ``repro`` has no threads, so the fork is safe."""
 
     def __init__(self, plan: Plan) -> None:
         their_lifeline, self._lifeline = os.pipe()
@@ -32,7 +32,7 @@ class TrialProcess:
             os.write(self._lifeline, b".")
 
     def wait(self, timeout_s: float | None = None) -> int | None:
-        """Its exit code, or None if it is still there."""
+        """Close the pipes and wait for the trial. Return its exit code, or None if it outlasts the timeout."""
         os.close(self._lifeline)
         os.close(self.replies)
         try:
@@ -45,7 +45,8 @@ def _become_trial(plan: Plan, lifeline: int, replies: int) -> NoReturn:
     try:
         # Ctrl-C is to reach only repro.
         os.setsid()
-        # Other trials' lifelines must close with repro. No object of the parent's may then close its number again.
+        # Close the inherited descriptors, so that other trials' lifelines close when repro ends. Freezing keeps an
+        # inherited object from being collected and closing a descriptor number that has been reused.
         gc.freeze()
         low, high = sorted((lifeline, replies))
         for first, last in ((3, low), (low + 1, high), (high + 1, os.sysconf("SC_OPEN_MAX"))):

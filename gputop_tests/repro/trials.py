@@ -50,7 +50,7 @@ class Trials:
         # Set by a signal handler.
         self.stop_reason: str | None = None
         self.survivors: list[int] = []
-        # As the latest trial recorded it.
+        # The environment as the latest trial recorded it.
         self.environment: dict[str, dict[str, str]] = {}
         self.jobs = jobs
         self._ends_at = time.monotonic() + budget_s if budget_s else None
@@ -62,7 +62,10 @@ class Trials:
     def repeat(
         self, invocation: Invocation, rules: Rules, times: int, take: Callable[[Trial], bool], log: str | None = None
     ) -> None:
-        """Until ``take`` returns True. Trials that are under way then finish, or slow ones would be undercounted."""
+        """Run up to ``times`` trials and pass each to ``take``, until that returns True.
+
+        Trials that are under way at that point still finish, or slow ones would be undercounted.
+        """
         left = times
         with selectors.DefaultSelector() as running:
             try:
@@ -84,7 +87,10 @@ class Trials:
                 self._cancel([key.data for key in running.get_map().values()])
 
     def output_of(self, invocation: Invocation, rules: Rules) -> str:
-        """For a command that is not a trial, but must be just as safe to interrupt."""
+        """Return a command's output.
+
+        It runs like a trial, to be just as safe to interrupt, but is not counted as one.
+        """
         log = self.folder / f"output-{os.getpid()}.log"
 
         def take(trial: Trial) -> bool:
@@ -119,7 +125,7 @@ class Trials:
             folder = self.folder / f"trial-{next(self._numbers)}"
             with contextlib.suppress(FileExistsError):
                 folder.mkdir(mode=0o700)
-                # Otherwise it would keep the folder above it from being pruned.
+                # Without this marker, the trial's folder would keep the folder above it from being pruned.
                 (folder / home.DISPOSABLE).write_text(folder.name)
                 return folder
 

@@ -22,7 +22,7 @@ class ProcessTree(Protocol):
         """Each live process of the run, the root and orphans included, and its parent."""
 
     def command(self, pid: int) -> tuple[str, ...]:
-        """Its arguments; empty when it is gone."""
+        """The process's arguments, or nothing if it is gone."""
 
     def age_s(self, pid: int) -> float: ...
 
@@ -37,9 +37,9 @@ class Job:
     runner: str
     # What follows from killing it, in a sentence.
     on_kill: str
-    # It hands out tests and runs none, so it is judged only while no other worker has anything to do.
+    # A coordinator hands out tests and runs none, so it is judged only while no other worker has anything to do.
     coordinator: bool = False
-    # It stands for a whole command, until a runner finds a real worker in it.
+    # A stand-in represents a whole command, until a runner finds a real worker in that command.
     stand_in: bool = False
     # For a rank: its place in its job, and its tests in order if they are known.
     membership: Membership | None = None
@@ -49,9 +49,9 @@ class Job:
     test: str | None = None
     # collection, setup, call, teardown or exit.
     phase: str = "collection"
-    # It waits for a test to run, which is never a hang.
+    # The worker waits for a test to run, which is never a hang.
     idle: bool = False
-    # It is at a debugger's prompt.
+    # The worker is at a debugger's prompt.
     debugging: bool = False
     # Add one at each test or phase boundary: a change is progress.
     steps: int = 0
@@ -62,21 +62,21 @@ class Job:
     hang_after_s: float | None = None
     patience_s: float | None = None
     exempt: bool = False
-    # The fixture shared between tests that it is setting up, and how long this test has spent on such.
+    # The shared fixture that is being set up, and how long this test has spent setting up shared fixtures.
     fixture: str | None = None
     shared_setup_s: float = 0.0
     # The runner's own timer for each test, which reports a hang and cannot end one.
     watchdog_s: float | None = None
-    # Its handler for SIGALRM is the runner's own, for a timeout.
+    # The worker's SIGALRM handler is the runner's own, for a timeout.
     has_alarm: bool = False
     # The runner's goodbye was seen, so the process may end without that being a crash.
     finished: bool = False
-    # A signal that makes it print its stacks; sent before TERM.
+    # A signal that makes the worker print its stacks. It is sent before SIGTERM.
     stack_signal: int | None = None
-    # The file to which that signal writes, in faulthandler's format. It serves when py-spy cannot.
+    # The file to which that signal writes, in faulthandler's format. It is used when py-spy cannot read the stacks.
     stack_file: str | None = None
-    # Descriptors of ours for the files that hold its output. The engine closes them, and looks at its
-    # standard output and error when there are none.
+    # Our descriptors for the files that hold the worker's output. The engine closes them. If there are none, it
+    # looks at the worker's standard output and error.
     output_files: tuple[int, ...] = ()
     # Where the runner will write its JUnit file.
     junit_path: str | None = None
@@ -150,9 +150,10 @@ class Runner:
     def step_to_end(
         self, job: Job, tree: ProcessTree, family: Collection[int], awaited: Sequence[int]
     ) -> Collection[int]:
-        """The processes to end, with their descendants, where the worker can go on without them. Empty for all of it.
+        """Return the processes to end, with their descendants, if the worker can go on without them.
 
-        ``awaited`` is its verdict's. A worker that is spared is forgotten, and its runner announces it again.
+        An empty result ends the whole worker. ``awaited`` are the processes that its verdict says it waits for.
+        A worker that is spared is forgotten, and its runner announces it again.
         """
         return ()
 
@@ -160,18 +161,18 @@ class Runner:
         """Pass the evidence on to whatever will report the failure."""
 
     def after_crash(self, job: Job, report: str) -> None:
-        """Likewise, for a worker that has died by itself."""
+        """Pass the evidence on, as ``before_kill`` does, for a worker that has died by itself."""
 
     def wind_down(self, reason: str) -> bool:
-        """Have it start no further test and give its report. False if that cannot be asked of it."""
+        """Ask the runner to start no further test and to write its report. Return False if that is not possible."""
         return False
 
     def start_again(self, done: Mapping[int, Sequence[str]]) -> bool:
-        """Have a job's launcher start a fresh group, in which each rank leaves those tests out."""
+        """Ask a job's launcher for a fresh group, in which each rank skips its ``done`` tests. False if it cannot."""
         return False
 
     def last_words(self) -> Iterable[Event]:
-        """For the end of the run."""
+        """Return the events to record when the run ends."""
         return ()
 
     def abandon(self, job: Job) -> None:

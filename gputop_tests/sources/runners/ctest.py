@@ -58,7 +58,7 @@ class _Ctest:
     job: Job
     listing: Background[TestList | None] | None = None
     tests: dict[int, _Test] = field(default_factory=dict)
-    # By their numbers, the tests that the output says are running, in the order in which they began.
+    # The tests that the output says are running, keyed by number, in the order in which they began.
     started: dict[int, str] = field(default_factory=dict)
     # Tests whose end the engine recorded before ctest printed it, or that another runner took over.
     recorded: set[str] = field(default_factory=set)
@@ -88,7 +88,7 @@ class CtestRunner(Runner):
                 for line in self._lines.take(output):
                     yield from _hear(run, line)
             else:
-                # There is no telling whose lines they are.
+                # With several ctests, there is no telling which one printed a line.
                 run.started.clear()
             yield from self._find_tests(run, tree, claimed, now_s)
             yield from _name_tests(run, tree, now_s)
@@ -166,7 +166,7 @@ def _record(run: _Ctest, result: ctest.Result) -> Iterator[Update]:
             job.finished = True
             yield from test.current.finish(result.outcome, result.duration_s)
     else:
-        # It was over before its process was seen.
+        # The test was over before its process was seen.
         yield TestBegan(run.job, result.name, time.time() - result.duration_s)
         yield TestFinished(run.job, result.name, time.time(), result.outcome, result.duration_s)
 
@@ -198,7 +198,7 @@ def _name_tests(run: _Ctest, tree: ProcessTree, now_s: float) -> Iterator[Update
             name = names[alike.index(job.pid)]
         elif not overdue or not (name := program_and_script(tree.command(job.pid))):
             continue
-        # If ctest is going to print its result, the engine is to wait for that.
+        # If ctest is going to print this test's result, the engine should wait for that line.
         job.finished = name not in waiting
         yield from test.current.begin(name, tree.age_s(job.pid))
 
@@ -210,7 +210,10 @@ def _stop_reading(run: _Ctest) -> None:
 
 
 def _read_listing(pid: int) -> TestList | None:
-    """ctest changes its folder as it starts each test, but keeps its log open in the build's."""
+    """Read the tests of the build that this ctest runs.
+
+    ctest changes its directory as it starts each test, so the build is found from the log that it keeps open.
+    """
     with contextlib.suppress(psutil.Error, OSError):
         process = psutil.Process(pid)
         logs = (file.path for file in process.open_files() if "/Testing/Temporary/" in file.path)

@@ -41,9 +41,9 @@ class TestList:
     __test__ = False
 
     def __init__(self, build_folder: str, root: str = "") -> None:
-        """``root`` is where the files are seen from here, for a ctest in a container."""
+        """Read a build's tests. ``root`` is put before each path, to reach the files of a ctest in a container."""
         self._root = root
-        # By the hash of a command, which is far smaller than the command.
+        # Keyed by the hash of a command, which is far smaller than the command.
         self._by_command: dict[int, list[_Test]] = {}
         self._by_name: dict[str, _Test] = {}
         self._bytes_left = MAX_TOTAL_BYTES
@@ -62,11 +62,11 @@ class TestList:
         tests = next(filter(None, (self._by_command.get(_key(command[start:])) for start in starts)), [])
         tests = [test for test in tests if _is_set(test.environment, environment)] or tests
         tests = [test for test in tests if os.path.normpath(test.folder) == folder] or tests
-        # A test that sets no variables fits any process, so it yields to one that sets those found.
+        # A test that sets no variables fits any process, so prefer one whose variables the process has.
         return {test.name for test in [test for test in tests if test.environment] or tests}
 
     def _read(self, path: str, folder: str) -> Iterator[tuple[str, str]]:
-        """Takes in the file's tests, and gives the files that it leads to."""
+        """Add the file's tests, and yield each file that it refers to, with that file's folder."""
         for name, arguments in commands(self._text(path)):
             if name == "add_test" and len(arguments) > 1 and len(self._by_name) < MAX_TESTS:
                 test = self._by_name[arguments[0]] = _Test(arguments[0], folder)

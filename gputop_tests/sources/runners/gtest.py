@@ -71,7 +71,7 @@ class GtestRunner(Runner):
 
     def _hear(self) -> Iterator[Update]:
         if len(self._binaries) > 1:
-            # There is no telling whose lines they are.
+            # With several binaries, there is no telling which one printed a line.
             self._marks.clear()
         for binary in list(self._binaries.values()):
             while self._marks:

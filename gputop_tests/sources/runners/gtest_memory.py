@@ -50,7 +50,7 @@ class Programs:
         self._known: dict[str, Background[bool | None]] = {}
 
     def is_gtest(self, pid: int) -> bool:
-        """False, too, while the search goes on."""
+        """Whether the process runs a gtest binary. The answer is False until the search of its file has finished."""
         path = _program(pid)
         if not path or _INTERPRETER.match(os.path.basename(path)):
             return False
@@ -76,7 +76,7 @@ def _program(pid: int) -> str:
 
 
 def _uses_gtest(pid: int, path: str) -> bool | None:
-    """None if the process ended, or became another program, before its file was opened."""
+    """Search the program's file for signs of gtest. None if the process ended or became another program meanwhile."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/exe" if sys.platform == "linux" else path, "rb") as file:
         if _program(pid) != path:
             return None
@@ -89,7 +89,7 @@ def _uses_gtest(pid: int, path: str) -> bool | None:
 
 
 def _readings(pid: int) -> Iterator[Reading | None]:
-    # The object exists only once the program's libraries have loaded.
+    # The UnitTestImpl exists only once the program's libraries have loaded, so retry with growing pauses.
     for patience in range(8):
         if impl := _find_impl(pid):
             break

@@ -39,9 +39,9 @@ class _Worker:
     number: int | None
     cpu_s: float | None = None
     looked_s: float = 0.0
-    # As the kernel shows it, whatever the output says.
+    # Whether the kernel shows the worker waiting in its event loop, whatever the output says.
     in_event_loop: bool = False
-    # Output may have been lost since its last row, and with it the row that ends its test.
+    # Output may have been lost since the worker's last row in the table of tests, including the row that ends its test.
     doubtful: bool = False
 
 
@@ -52,7 +52,7 @@ class _Master:
     next_number: int | None
     # Julia holds back what it writes to a file, so the table there may be out of date.
     table_is_live: bool
-    # The number that each should get, and the one that its memory shows.
+    # For each worker that has yet to join: the number that it should get, and a reader of the one in its memory.
     joining: dict[int, tuple[int | None, Background[int | None] | None]] = field(default_factory=dict)
     workers: dict[int, _Worker] = field(default_factory=dict)
     early_lines: list[str] = field(default_factory=list)
@@ -143,13 +143,13 @@ def _is_worker(tree: ProcessTree, pid: int) -> bool:
 
 
 def _workers_of(tree: ProcessTree, master: int) -> list[int]:
-    """An ssh that leads to a worker has the option inside one longer argument, and is not one."""
+    """Return the master's local workers. An ssh to a remote worker has --worker inside a longer argument."""
     children = [pid for pid, parent in tree.parents.items() if parent == master and _is_worker(tree, pid)]
     return sorted(children)
 
 
 def _is_listening(pid: int) -> bool:
-    """By then it has loaded Distributed."""
+    """Whether the worker has opened a socket, by which time it has loaded Distributed."""
     return sys.platform != "linux" or any(file.startswith("socket:") for file in procfs.open_files(pid).values())
 
 

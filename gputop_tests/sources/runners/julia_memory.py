@@ -9,14 +9,14 @@ from gputop_tests.sources import procfs
 from gputop_tests.sources.runners import memory
 
 MAX_DATA_BYTES = 16 * 2**20
-# What the number is until the master has welcomed the worker.
+# A worker has this number until the master has given it its own.
 NOT_JOINED = 1
 
 _COOKIE_LENGTH = 16
 
 
 def numbers(pid: int) -> Iterator[int | None]:
-    """Readings until the worker has its number; None without ptrace permission, or before Julia 1.11."""
+    """Yield the worker's number until it has joined. Yield None without ptrace permission, or before Julia 1.11."""
     address = next(_local_processes(pid), None)
     while address and (number := memory.words(pid, address, 1)):
         yield number[0]

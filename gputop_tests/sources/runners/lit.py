@@ -38,7 +38,7 @@ def is_lit(command: Sequence[str]) -> bool:
 @dataclass
 class _Worker:
     current: Current
-    # Its children, which are the commands of one RUN line, and the name of their test.
+    # The worker's children, which are the commands of one RUN line, and the name of their test.
     commands: tuple[int, ...] = ()
     name: Background[str | None] | None = None
     # When its commands were last known to be those of the current test.
@@ -55,7 +55,7 @@ class _Worker:
 class _Lit:
     job: Job
     workers: dict[int, _Worker] = field(default_factory=dict)
-    # The row of each pool process, which keeps it after a kill.
+    # The row name of each pool process, so that the process keeps its row after a kill.
     rows: dict[int, str] = field(default_factory=dict)
     # Tests whose end was recorded before lit printed it.
     recorded: list[str] = field(default_factory=list)
@@ -111,7 +111,7 @@ class LitRunner(Runner):
             if fresh := candidates - self._ended:
                 self._ended |= fresh
                 return fresh
-        # What it waits for has survived SIGKILL, so only the worker itself is left to end.
+        # What the worker waits for has survived SIGKILL, so only the worker itself is left to end.
         return ()
 
     def forget(self, job: Job) -> None:
@@ -141,7 +141,7 @@ class LitRunner(Runner):
             if known := next((each for each in run.recorded if lit_names.is_same_test(each, result.test)), None):
                 run.recorded.remove(known)
                 return
-        # It was over before it was seen.
+        # The test was over before any worker was seen to run it.
         job = next(iter(self._runs.values())).job
         job.steps += 1
         yield TestBegan(job, result.test, time.time())
@@ -158,7 +158,7 @@ class LitRunner(Runner):
 
     def _follow(self, run: _Lit, worker: _Worker, commands: tuple[int, ...], now_s: float) -> Iterator[Update]:
         current, job = worker.current, worker.current.job
-        # With no command, it waits for a test, or for its turn in a parallelism group.
+        # A worker with no command waits for a test, or for its turn in a parallelism group.
         job.idle = not commands
         if commands != worker.commands:
             worker.commands = commands

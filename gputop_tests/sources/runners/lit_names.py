@@ -16,7 +16,10 @@ _STACK_AFTER_S = 1.0
 
 
 def test_name(worker: int, commands: Sequence[int], folder_of: int) -> str | None:
-    """``commands`` are the worker's children. None if they end before the name is known. This can block."""
+    """Name the test that ``commands``, the worker's children, belong to. This can block.
+
+    Return None if the commands end before the name is known.
+    """
     for pid in commands:
         with contextlib.suppress(psutil.Error, OSError):
             if name := _from_environment(psutil.Process(pid)):
@@ -24,14 +27,17 @@ def test_name(worker: int, commands: Sequence[int], folder_of: int) -> str | Non
     time.sleep(_STACK_AFTER_S)
     with contextlib.suppress(psutil.Error, OSError):
         command = psutil.Process(commands[0])
-        # It may not have reached its exec at the first try.
+        # The command may not have reached its exec at the first try.
         name = _from_environment(command) or _from_stack(worker, psutil.Process(folder_of).cwd())
         return name or command.name()
     return None
 
 
 def is_same_test(ours: str, lits: str) -> bool:
-    """A name that did not come from lit itself has no suite, and its path may start in another folder."""
+    """Whether our name for a test and the name that lit printed mean the same test.
+
+    A name that did not come from lit itself has no suite, and its path may start in another folder.
+    """
     if " :: " in ours:
         return ours == lits
     path, other = f"/{ours}", f"/{lits.partition(' :: ')[2]}"
@@ -51,9 +57,12 @@ def _from_environment(command: psutil.Process) -> str | None:
 
 
 def _from_stack(worker: int, folder: str) -> str | None:
-    """For a lit that is too old to set the variable. Its tmpBase is FOLDER/Output/NAME for the test FOLDER/NAME."""
+    """Name the test from the worker's stack, for a lit that is too old to set LIT_CURRENT_TESTCASE.
+
+    lit's variable tmpBase is FOLDER/Output/NAME for the test FOLDER/NAME.
+    """
     with contextlib.suppress(tools.StackError, ValueError, KeyError, TypeError):
-        # Each level lets a value be 128 characters longer.
+        # Each of py-spy's levels of detail for locals lets a value be 128 characters longer.
         threads = pyspy.dump(worker, 8, 5)
         for frame in (frame for thread in threads for frame in thread["frames"]):
             for variable in frame["locals"] or ():

@@ -10,17 +10,17 @@ CHUNK_BYTES = 2**20
 
 
 def words(pid: int, address: int, count: int) -> list[int]:
-    """Empty unless all of them can be read."""
+    """Read ``count`` 64-bit words. The list is empty unless all of them can be read."""
     return list(memoryview(procfs.memory(pid, address, 8 * count)).cast("Q"))
 
 
 def static_data(pid: int, wanted: Callable[[str], bool], max_bytes: int) -> Iterator[tuple[int, bytes]]:
-    """The variables of the mapped files that are wanted, as addresses and overlapping chunks."""
+    """Yield the static data of the mapped files that are wanted, as addresses and overlapping chunks."""
     previous_end = -1
     for line in procfs.read_all(f"/proc/{pid}/maps").splitlines():
         span, rights, _, _, _, *path = line.split(maxsplit=5)
         start, end = (int(part, 16) for part in span.split("-"))
-        # Variables that start at zero follow the file's own pages, in a mapping with no name.
+        # Zero-initialised variables follow the file's own pages, in a mapping with no name.
         if not rights.startswith("rw") or not (wanted(path[0]) if path else start == previous_end):
             continue
         previous_end = end if path else -1

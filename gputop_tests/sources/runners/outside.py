@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from gputop_tests.model.text import plain
 from gputop_tests.sources.runners.base import Job, ProcessTree, TestBegan, TestFinished, Update
 
-# The start of a longer line is all that is read.
+# Only this many characters of a line are read.
 MAX_LINE = 4096
 
 
@@ -23,7 +23,7 @@ class Lines:
         self._rest = ""
 
     def take(self, output: str) -> list[str]:
-        """The lines that are now complete and hold a cue."""
+        """Return the lines that ``output`` completes and that contain one of the cues."""
         if not output:
             return []
         text, _, rest = (self._rest + output).rpartition("\n")
@@ -34,7 +34,7 @@ class Lines:
 
 
 class Current:
-    """Keeps a job's test, and the updates that go with it, in step."""
+    """Tracks a job's current test, and yields the updates for each test that begins or finishes."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -62,7 +62,7 @@ def program(tree: ProcessTree, pid: int) -> str:
 
 
 def program_and_script(command: tuple[str, ...]) -> str:
-    """Other arguments are left out of a name, since they can be secrets."""
+    """Name a command by its program and its script. Other arguments are left out, since they can be secrets."""
     files = [word for word in command[1:3] if word.endswith((".py", ".sh", ".cmake")) and not re.search("[= ]", word)]
     return " ".join(os.path.basename(word) for word in (*command[:1], *files))
 
@@ -75,7 +75,7 @@ def unclaimed(tree: ProcessTree, claimed: Mapping[int, Job]) -> list[int]:
 
 
 def ancestors(tree: ProcessTree, pid: int) -> Iterator[int]:
-    """Within the run, nearest first."""
+    """Yield the process's ancestors within the run, nearest first."""
     parents = tree.parents
     for _ in parents:
         if (pid := parents.get(pid, 0)) not in parents:

@@ -47,7 +47,7 @@ def asks_for_workers(command: Sequence[str]) -> bool:
 
 
 def junit_path(command: Sequence[str], cwd: str) -> str | None:
-    """For a pytest that has not said so itself."""
+    """Find the JUnit file's path in the command line, for a pytest that has not reported the path itself."""
     found = re.findall(r"\0--junit-?xml[=\0]([^\0]+)", "\0".join(command))
     return os.path.normpath(os.path.join(cwd, os.path.expanduser(found[-1]))) if found else None
 
@@ -58,7 +58,7 @@ def titled_test(command: Sequence[str]) -> str | None:
 
 
 def after_a_worker_dies(controller: Sequence[str]) -> str:
-    """What xdist will do, as far as its command line tells."""
+    """Say what xdist will do when a worker dies, as far as the controller's command line tells."""
     options = " ".join([*controller, ""])
     if re.search(r" --max-worker-restart[ =]0 ", options):
         return "Its test fails and the run ends there, because of --max-worker-restart=0."

@@ -21,7 +21,7 @@ from gputop_tests.sources.runners.pytest_position import Position, Reader
 _SERIAL = "Without xdist this ends the whole pytest run: its remaining tests do not run, and it writes no report."
 _RANK = "Every rank of the job ends, and its remaining tests do not run."
 _CONTROLLER = "The whole pytest run ends, and it writes no report."
-# Time for the probe to say hello, in a process that may have one.
+# How long a process that may have the probe is left alone, so that the probe can announce it first.
 _PROBE_GRACE_S = 5.0
 # A reading that takes longer is stuck, and the process is taken for what its command line says.
 _STUCK_S = 2.0
@@ -37,7 +37,7 @@ class _Process:
     command: tuple[str, ...]
     reader: Reader
     is_worker: bool
-    # Nothing is read before then.
+    # The process is not read before this time.
     due_at: float
     may_have_probe: bool
     seen_at: float = field(default_factory=time.monotonic)
@@ -45,14 +45,14 @@ class _Process:
     job: Job | None = None
     position: Position | None = None
     began: float = 0.0
-    # Its stack matters. A controller's does not while it has a worker at work.
+    # Whether its stack is worth reading. A controller's is not while one of its workers is busy.
     matters: bool = True
 
 
 class LivePytest(Runner):
     def __init__(self) -> None:
         self._processes: dict[int, _Process] = {}
-        # Those that look like pytest and are never to be claimed, or never again.
+        # Processes that look like pytest but must not be claimed, or not claimed again.
         self._others: set[int] = set()
         self._surveyed: tuple[int, int] = (0, 0)
         self._surveyed_at = self._swept_at = float("-inf")
@@ -90,7 +90,7 @@ class LivePytest(Runner):
         probed = {pid for pid, job in claimed.items() if job.runner == "pytest" and not self._is_ours(job)}
         for pid in probed:
             if (parent := parents.get(pid, 0)) in parents and tree.command(parent) == tree.command(pid):
-                # The probe's supervisor, and what else that has forked.
+                # The parent is the probe's supervisor. Neither it nor its other children are workers.
                 self._others |= {parent, *(each for each in parents if parents[each] == parent)} - probed
         for pid, process in list(self._processes.items()):
             self._others |= {pid} if process.reader.is_supervisor else set()
@@ -107,7 +107,11 @@ class LivePytest(Runner):
         return job.pid in self._processes and self._processes[job.pid].job is job
 
     def _is_nested(self, pid: int, tree: ProcessTree, claimed: Mapping[int, Job]) -> bool:
-        """What a test starts is part of that test. Under ctest, though, pytest's own names say more."""
+        """Whether the process belongs to an existing worker, and so must not become a worker itself.
+
+        What a test starts is part of that test. The exceptions are a controller's xdist workers, and a pytest under
+        ctest, whose own test names say more.
+        """
         for depth, ancestor in enumerate((pid, *ancestors(tree, pid))):
             job = claimed.get(ancestor)
             if job and job.runner != "ctest":
@@ -129,7 +133,7 @@ class LivePytest(Runner):
             self._processes[pid] = _Process(pid, command, reader, is_worker, due_at, may_have_probe)
 
     def _sweep(self, now: float) -> None:
-        """Each sweep has a thread of its own, so a read that is stuck holds up only its own process."""
+        """Read the processes that are due. Each sweep has its own thread, so a stuck read holds up only its process."""
         due = [each for each in self._processes.values() if each.due_at <= now and not each.reading.locked()]
         if not due or now - self._swept_at < _SWEEP_GAP_S:
             return
@@ -156,10 +160,11 @@ class LivePytest(Runner):
             swept.wait(_FRESH_S)
 
     def _is_ready(self, process: _Process, tree: ProcessTree, now: float) -> bool:
+        """Whether enough is known about the process to announce it as a worker or a controller."""
         reader = process.reader
         if not reader.is_pytest or now < process.due_at:
             return False
-        # On a busy machine it may still be on its way to loading the probe.
+        # On a busy machine the process may not have loaded the probe yet.
         if process.may_have_probe and reader.position and not (reader.position.in_test or reader.is_quiet):
             return False
         patient = now - process.due_at < _STUCK_S

@@ -79,7 +79,10 @@ def _name(frame: Frame) -> str:
 
 
 def _test_in(frames: Sequence[Frame], names: list[str], last_test: str | None) -> str | None:
-    """For a test that has emptied its environment. A stack shows no parameters, but the last id seen may have them."""
+    """Name the test from its stack, for a test that has emptied its environment.
+
+    A stack shows no parameters, so the last id seen is used if it names the same function.
+    """
     own = (index for index, frame in enumerate(frames) if frame.own and names[index].startswith("test"))
     if (index := next(own, None)) is None:
         return None
@@ -112,12 +115,12 @@ class Reader:
         self.is_pytest = is_pytest
         self.worker_name: str | None = None
         self.has_environment = False
-        # It runs no tests: it is the probe's supervisor, left over from a monitor that is gone.
+        # The process runs no tests: it is the probe's supervisor, left over from a monitor that is gone.
         self.is_supervisor = False
 
     @property
     def position(self) -> Position | None:
-        """None until the first read. Whatever was last seen, a worker whose thread is at work is not idle."""
+        """The last position found, or None before the first read. A worker whose thread is busy is never idle."""
         found = self._found
         return replace(found, idle=False) if found and found.idle and not self.is_quiet else found
 
@@ -126,7 +129,7 @@ class Reader:
         return self._environment.refused or bool(self._stack_error and self._stack_error.refused)
 
     def read_variables(self) -> None:
-        """Cheap enough for several times a second."""
+        """Update the position from the process's environment. This is cheap enough for several times a second."""
         before_s, self._cpu_s = self._cpu_s, cpu_clock_s(self._pid)
         if self._cpu_s is None or self._cpu_s != before_s:
             self._read_environment()
@@ -141,6 +144,7 @@ class Reader:
         return time.monotonic() - self._studied_at >= (self._gap_s if self.is_quiet else _BUSY_GAP_S)
 
     def study(self) -> None:
+        """Update the position from the process's stacks, which costs a run of py-spy."""
         self._studied_at, self._gap_s = time.monotonic(), min(2 * self._gap_s, _LONGEST_GAP_S)
         demand_s = self._demand_s()
         try:
@@ -163,7 +167,10 @@ class Reader:
         return bool(self._stack_error or self._environment.refused)
 
     def _needs_stack(self) -> bool:
-        """A name that has stood for a while is doubted, unless the capture of output shows that a test is on."""
+        """Whether the position must come from a stack, because the environment names no test or may be out of date.
+
+        A name that has stood for a while is doubted, unless pytest's capture of output shows that a test is running.
+        """
         if not self._is_named:
             return True
         return time.monotonic() - self._named_at >= _FIRST_GAP_S and not _is_capturing(self._pid)
@@ -171,7 +178,7 @@ class Reader:
     def _read_environment(self) -> None:
         variables = self._environment.read(inherited=False)
         if variables is None and self.has_environment and not self._environment.refused:
-            # Most likely it has just died, and then it died where it was last seen.
+            # The process has most likely just died, so keep the position in which it was last seen.
             self._cpu_s = None
             return
         self.has_environment = variables is not None
@@ -199,7 +206,10 @@ class Reader:
                 self._gap_s = _FIRST_GAP_S if self.has_environment else 4 * _FIRST_GAP_S
 
     def _demand_s(self) -> float | None:
-        """Time in line for a CPU counts too, or a busy machine would make everything look quiet."""
+        """Return how long the tests' thread has run or waited for a CPU.
+
+        Waiting counts too, or a busy machine would make everything look quiet.
+        """
         tid = (self._found and self._found.tid) or self._pid
         nanoseconds = sum(map(int, procfs.read(f"/proc/{self._pid}/task/{tid}/schedstat").split()[:2]))
         if nanoseconds:
@@ -209,7 +219,10 @@ class Reader:
         return None
 
     def _guess(self) -> Position:
-        """With no name and no stack. A quiet worker counts as idle unless something shows that it is not."""
+        """Guess the position with no test name and no stack.
+
+        A quiet worker is idle unless something shows otherwise.
+        """
         if self._is_worker and not self.has_environment:
             with contextlib.suppress(psutil.Error, OSError):
                 if test := pytest_command.titled_test(psutil.Process(self._pid).cmdline()):
@@ -219,7 +232,7 @@ class Reader:
 
 
 def _is_capturing(pid: int) -> bool:
-    """pytest points standard output at a file with no name only while it runs or imports the user's code."""
+    """Whether standard output is a file with no name, as it is only while pytest runs or imports the user's code."""
     try:
         status = os.stat(f"/proc/{pid}/fd/1")
     except OSError:

@@ -19,7 +19,7 @@ class PytestRanks:
         self._folder = Path(folder)
         self._alive: set[int] = set()
         self._done: dict[int, list[str]] = defaultdict(list)
-        # By job, the ranks that have collected and the lists of tests that have been counted.
+        # For each job, the ranks that have collected, and the hashes of the test lists that have been counted.
         self._counted: dict[str, tuple[set[int], set[int]]] = {}
 
     def join(self, job: Job, membership: Membership) -> None:
@@ -32,7 +32,7 @@ class PytestRanks:
             (self._folder / protocol.AGAIN).unlink(missing_ok=True)
 
     def collected(self, job: Job) -> bool:
-        """Whether its tests add to the run's total."""
+        """Read the tests that a rank has collected, and return whether they add to the run's total."""
         assert job.membership
         with contextlib.suppress(OSError, ValueError, TypeError):
             file = self._folder / f"{protocol.TESTS}{job.pid}"

@@ -18,7 +18,10 @@ _SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
 
 
 def stuck_step(tree: ProcessTree, awaited: Sequence[int]) -> int | None:
-    """``awaited`` are the processes that the command waits for, the likeliest cause first. None for all of it."""
+    """Return the top process of the step to end, or None if the whole command must end.
+
+    ``awaited`` are the processes that the command waits for, the likeliest cause first.
+    """
     children = children_by_parent(tree)
 
     def waited_for(pid: int) -> list[int]:
@@ -34,7 +37,7 @@ def stuck_step(tree: ProcessTree, awaited: Sequence[int]) -> int | None:
                 yield each
 
     steps = [_step_around(tree, pid) for pid in sorted(ends(tree.root), key=awaited.index)]
-    # A pool's idle worker points at the whole pool, which a step inside it may set free.
+    # Prefer an inner step. A pool's idle worker points at the whole pool, which ending a step inside it may set free.
     outer = {tree.root, *(pid for step in steps for pid in ancestors(tree, step))}
     return next((step for step in steps if step not in outer), None)
 
@@ -53,17 +56,17 @@ def _is_shell(tree: ProcessTree, pid: int) -> bool:
 
 
 def _is_worker(tree: ProcessTree, pid: int) -> bool:
-    """It is a copy of its parent, or one that multiprocessing started afresh."""
+    """Whether the process is a fork of its parent, or a worker that multiprocessing started afresh."""
     command = tree.command(pid)
     return command == tree.command(tree.parents[pid]) or any("from multiprocessing." in word for word in command)
 
 
 def _is_in_foreground(tree: ProcessTree, pid: int) -> bool:
-    """Its parent is a shell that did not start it with ``&``, which would have made it ignore Ctrl-C."""
+    """Whether the parent is a shell that runs the process in the foreground. One started with ``&`` ignores Ctrl-C."""
     shell = tree.parents[pid]
     if not _is_shell(tree, shell) or (_ignores_interrupts(pid) and not _ignores_interrupts(shell)):
         return False
-    # dash sleeps there only in its `wait`, which tells when the whole run ignores Ctrl-C.
+    # If the whole run ignores Ctrl-C, the shell's own wait tells: dash sleeps in sigsuspend only in its `wait`.
     return program(tree, shell) == "zsh" or "sigsuspend" not in procfs.read(f"/proc/{shell}/wchan")
 
 

@@ -75,7 +75,7 @@ class UnittestRunner(Runner):
 
 
 def position_in(frames: list[dict[str, Any]], folder: str) -> Position | None:
-    """From py-spy's frames, outermost first. None unless unittest's own runner is running."""
+    """Find the test and phase in py-spy's frames, outermost first. None unless unittest's own runner is running."""
     ours = [index for index, frame in enumerate(frames) if re.search(r"/unittest/\w+\.py$", frame["filename"])]
     if not any(frames[index]["filename"].endswith("/suite.py") for index in ours):
         return None
@@ -123,7 +123,7 @@ def _script(command: tuple[str, ...]) -> str:
 def _positions(pid: int) -> Iterator[Position | None]:
     position = None
     cpu_s, cpu_when_read_s = cpu_clock_s(pid), None
-    # Until unittest shows itself, readings grow rarer: it may be some other script.
+    # Until unittest appears in a stack, readings grow rarer, since the process may be some other script.
     read_s, interval_s = time.monotonic(), 1.0
     # A process that keeps falling quiet earns one early reading in each interval, and may save up a few.
     allowance = _MAX_EARLY_READINGS
@@ -147,7 +147,7 @@ def _positions(pid: int) -> Iterator[Position | None]:
         except tools.StackError as error:
             if error.refused:
                 return
-            # A stack that changed while it was read. Better no name than an old one.
+            # The stack probably changed while it was read. No name is better than an old one.
             position, cpu_when_read_s = position and Position(None, "call"), None
         except (ValueError, KeyError, TypeError):
             return
@@ -156,6 +156,6 @@ def _positions(pid: int) -> Iterator[Position | None]:
 
 
 def _module(file: str, folder: str) -> str:
-    """As it would be given to ``python -m unittest``, in the folder that the process is in."""
+    """Return the file's module name, as ``python -m unittest`` would take it in the process's folder."""
     inside = file.startswith(folder + "/") and folder
     return (file[len(folder) + 1 :] if inside else os.path.basename(file)).removesuffix(".py").replace("/", ".")
