@@ -1,7 +1,7 @@
-"""How much slower a run is under the monitor, beside the same run without it. It takes about ten minutes.
+"""How much slower a run is under the monitor, beside the same run without it. It takes about twenty minutes.
 
 Run it on a quiet machine with:
-    python benchmarks/overhead.py [startup] [trivial] [instructions] [compute] [output] [memory]
+    python benchmarks/overhead.py [startup] [trivial] [instructions] [compute] [synchronise] [output] [memory]
 """
 
 from __future__ import annotations
@@ -12,11 +12,27 @@ import sys
 import time
 
 import psutil
-from side_by_side import MONITOR, PYTEST, memory_mb, scratch_project, take_turns, verdict, wall_s
+from side_by_side import MONITOR, PYTEST, TESTS, memory_mb, scratch_project, take_turns, verdict, wall_s
 
 TRIVIAL = "import pytest\n@pytest.mark.parametrize('n', range({count}))\ndef test_it(n): pass\n"
 GIGABYTE = "yes 'tests/models/test_flux.py::test_export[bf16] PASSED' | head -c 1000000000"
-KILLING = [*MONITOR, "--on-hang=kill", "--"]
+KILLING = [*MONITOR, "--on-hang=kill", "--on-suspect=kill", "--"]
+# No variable changes in this loop, so only its native stack shows progress, which is the dearest thing to watch.
+SYNCHRONISING = """
+    import ctypes, itertools, time
+    from gpu_trees import AmdTree
+
+    def test_it():
+        cuda, kernel_s = ctypes.CDLL("./libcuda.so.1"), ctypes.c_double(0.001)
+        AmdTree("sysfs").use()
+        AmdTree("sysfs").set_load(100)
+        began = time.perf_counter()
+        for _ in itertools.repeat(None, 70_000):
+            cuda.cuLaunchKernel(kernel_s)
+            cuda.cuStreamSynchronize()
+        with open("seconds", "w") as file:
+            print(time.perf_counter() - began, file=file)
+"""
 
 
 def startup() -> bool:
@@ -32,7 +48,7 @@ def trivial() -> bool:
         commands = [PYTEST, [*MONITOR, "--", *PYTEST], [*KILLING, *PYTEST]]
         # As in CI, something reads the output.
         bare, *watched = take_turns(project, [["sh", "-c", '"$@" | cat', "sh", *each] for each in commands], rounds=5)
-    return within_5_percent("10,000 trivial tests", bare, watched, f"{bare:.2f} s")
+    return within(5, "10,000 trivial tests", bare, watched, f"{bare:.2f} s")
 
 
 def instructions() -> bool:
@@ -40,7 +56,7 @@ def instructions() -> bool:
     valgrind = ["valgrind", "--tool=cachegrind", "--cache-sim=no", "--cachegrind-out-file=/dev/null", *PYTEST]
     probed = ["env", "PYTEST_PLUGINS=gputop_probe.plugin", *valgrind]
     with scratch_project() as project:
-        project.write("test_it.py", TRIVIAL.format(count=2000))
+        project.write("test_it.py", TRIVIAL.format(count=10_000))
         wall_s(project, PYTEST)
 
         def count(command: list[str]) -> int:
@@ -48,13 +64,15 @@ def instructions() -> bool:
             return max(int(each.replace(b",", b"")) for each in re.findall(rb"I +refs: +([\d,]+)", errors))
 
         bare, *watched = map(count, [valgrind, [*MONITOR, "--", *probed], [*KILLING, *probed]])
-    return within_5_percent("Instructions in 2,000 trivial tests", bare, watched, f"{bare:,}")
+    return within(3, "Instructions in 10,000 trivial tests", bare, watched, f"{bare:,}")
 
 
-def within_5_percent(name: str, bare: float, watched: list[float], base: str) -> bool:
-    results = zip((name, "The same with --on-hang kill"), watched, strict=True)
-    met = [verdict(label, f"{cost / bare - 1:+.1%} on {base}", cost <= 1.05 * bare, "+5%") for label, cost in results]
-    return all(met)
+def within(percent: int, name: str, bare: float, watched: list[float], base: str) -> bool:
+    extras = {name: watched[0] / bare - 1, "The same with both kill options": watched[1] / bare - 1}
+    return False not in [
+        verdict(label, f"{extra:+.2%} on {base}", extra <= percent / 100, f"+{percent}%")
+        for label, extra in extras.items()
+    ]
 
 
 def compute() -> bool:
@@ -62,6 +80,24 @@ def compute() -> bool:
         project.write("test_it.py", TRIVIAL.format(count=10).replace("pass", "assert sum(range(100_000_000))"))
         bare, watched = take_turns(project, [PYTEST, [*KILLING, *PYTEST]], rounds=3)
     return verdict("A CPU-bound suite", f"{watched / bare - 1:+.1%} on {bare:.1f} s", watched <= 1.01 * bare, "+1%")
+
+
+def synchronise() -> bool:
+    """A loop of one-millisecond kernels on the stand-in CUDA runtime, timed from inside. It needs a C compiler."""
+    with scratch_project(cards=1) as project:
+        source = TESTS / "gpus/suites/runtime_stand_in.c"
+        subprocess.run(["cc", "-s", "-shared", "-fPIC", "-o", project.folder / "libcuda.so.1", source], check=True)
+        project.write("test_it.py", SYNCHRONISING)
+
+        def loop_s(command: list[str]) -> float:
+            wall_s(project, command)
+            return float(project.read("seconds"))
+
+        times = [[loop_s(PYTEST), loop_s([*KILLING, *PYTEST])] for _ in range(2)]
+        bare, watched = map(min, zip(*times, strict=True))
+        alerts = len(project.events("hang", "suspect"))
+    measured = f"{watched / bare - 1:+.2%} on {bare:.1f} s, {alerts} alerts"
+    return verdict("A loop of short synchronise calls", measured, watched <= 1.005 * bare and not alerts, "+0.5%")
 
 
 def output() -> bool:
@@ -96,5 +132,5 @@ def memory() -> bool:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (startup, trivial, instructions, compute, output, memory)}
+    parts = {part.__name__: part for part in (startup, trivial, instructions, compute, synchronise, output, memory)}
     sys.exit(False in [parts[name]() for name in sys.argv[1:] or parts])

@@ -13,6 +13,8 @@ from pathlib import Path
 
 from side_by_side import MONITOR, PYTEST, scratch_project, verdict
 
+KILLING = ["--on-hang=kill", "--on-suspect=kill", "--hang-after=10"]
+
 
 def outcomes(file: Path) -> dict[str, str]:
     marks = ("failure", "error", "skipped")
@@ -25,7 +27,7 @@ def outcomes(file: Path) -> dict[str, str]:
 def compare(arguments: list[str]) -> bool:
     pytest = [*PYTEST, "-p", "xdist", "--junitxml=junit.xml", *arguments]
     with scratch_project() as bare, scratch_project() as watched:
-        runs = [bare.start(pytest), watched.start([*MONITOR, "--on-hang=kill", "--hang-after=10", "--", *pytest])]
+        runs = [bare.start(pytest), watched.start([*MONITOR, *KILLING, "--", *pytest])]
         codes = [run.wait() for run in runs]
         before, after = outcomes(bare.folder / "junit.xml"), outcomes(watched.folder / "junit.xml")
         differing = sorted(test for test in before.keys() | after.keys() if before.get(test) != after.get(test))

@@ -21,6 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 from gpu_trees import AmdTree
 from harness import Project
 
+TESTS = Path(__file__).resolve().parent.parent / "tests"
 MONITOR = [str(Path(sys.executable).with_name("gputop-tests")), "run", "--headless", "--sysfs=sysfs", "--out=out"]
 # Without other plugins pytest is at its fastest, and the monitor's share at its largest.
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
