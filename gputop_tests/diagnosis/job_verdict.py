@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -9,6 +10,9 @@ from gputop_tests.diagnosis import culprits
 from gputop_tests.diagnosis.case import Finding, Grade, Level
 from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.model.ranks import Rank
+
+# These need only one partner. An unnamed call may be one of them.
+_POINT_TO_POINT = re.compile(r"send|recv|wait|an MPI call", re.IGNORECASE)
 
 
 def combine(ranks: Sequence[Rank], findings: Mapping[int, Finding], speaker: int, size: int) -> Finding:
@@ -19,11 +23,12 @@ def combine(ranks: Sequence[Rank], findings: Mapping[int, Finding], speaker: int
     """
     culprit, own = culprits.find(ranks), findings[speaker]
     waiting = {each.rank for each in ranks if each.call and not each.fate}
-    # MPI spins while it waits. With every rank in one call, that could also be a long transfer.
+    # MPI spins while it waits, so a spin counts as a wait once some rank is seen to hold the others up.
+    is_held_up = culprit and not _may_be_transferring(ranks)
     unsure = [
         finding
         for rank, finding in findings.items()
-        if finding.level is not Level.HANG and not (culprit and rank in waiting and finding.kind is Kind.SPIN)
+        if finding.level is not Level.HANG and not (is_held_up and rank in waiting and finding.kind is Kind.SPIN)
     ]
     unseen = size - len(ranks)
     if unsure:
@@ -59,3 +64,10 @@ def combine(ranks: Sequence[Rank], findings: Mapping[int, Finding], speaker: int
         facts=(*[next(others, "")] * (len(findings) > 1), *own.facts),
         remedy=(culprit and culprit.remedy) or own.remedy,
     )
+
+
+def _may_be_transferring(ranks: Sequence[Rank]) -> bool:
+    """Whether the ranks' calls could match, whichever lines make them. One long transfer spins as a wait does."""
+    calls = [each.call for each in ranks if not each.fate]
+    all_agree = len(calls) == len(ranks) and len(set(calls)) == 1
+    return all_agree or sum(bool(_POINT_TO_POINT.search(call)) for call in calls) >= 2

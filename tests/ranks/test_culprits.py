@@ -49,9 +49,21 @@ def test_nobody_is_blamed_when_all_are_alike():
         ([waiting(0), waiting(1, "")], [HUNG, SLEEPING], 2, Level.SUSPECT),
         ([waiting(0), waiting(1, "")], [HUNG, SPINNING], 2, Level.SUSPECT),
         ([waiting(0), waiting(1)], [SPINNING, SPINNING], 2, Level.SUSPECT),
+        ([waiting(0, "MPI_Bcast"), waiting(1, "MPI_Bcast", 9)], [SPINNING, SPINNING], 2, Level.SUSPECT),
+        ([waiting(0, "MPI_Send"), waiting(1, "MPI_Recv"), waiting(2, "MPI_Barrier")], [SPINNING] * 3, 3, Level.SUSPECT),
+        ([waiting(0, "MPI_Recv"), waiting(1, "MPI_Barrier")], [SPINNING, SPINNING], 2, Level.HANG),
         ([waiting(0), waiting(1)], [HUNG, HUNG], 4, Level.SUSPECT),
     ],
-    ids=["spins-for-a-hung-rank", "a-rank-sleeps", "the-culprit-spins", "one-long-transfer", "ranks-elsewhere"],
+    ids=[
+        "spins-for-a-hung-rank",
+        "a-rank-sleeps",
+        "the-culprit-spins",
+        "one-long-transfer",
+        "one-call-on-two-lines",
+        "a-transfer-between-two",
+        "calls-that-cannot-match",
+        "ranks-elsewhere",
+    ],
 )
 def test_a_job_is_a_hang_only_if_no_rank_may_be_working(ranks, findings, size, level):
     assert job_verdict.combine(ranks, dict(enumerate(findings)), 0, size).level is level

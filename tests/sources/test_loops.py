@@ -12,6 +12,7 @@ BEATS = [
 ]
 MAY_ACT = [
     "while n:\n    time.sleep(1)  # here\n    n -= 1",
+    "while not stop.is_set():\n    product = left @ right  # here",
     "while n > 0:\n    time.sleep(1)  # here\n    n -= 1",
     "for _ in range(9):\n    time.sleep(1)  # here",
     "while True:\n    time.sleep(1)  # here\n    if time.time() > end:\n        break",

@@ -212,6 +212,14 @@ def test_any_system_call_line(number, values, kernel, junk):
 
 
 @linux_only
+@pytest.mark.parametrize(("call", "arguments"), [("ppoll", [8, 5000]), ("pselect6", [5000, 8]), ("pselect6", [5, 8])])
+def test_a_wait_whose_descriptors_cannot_all_be_read_is_unknown(call, arguments):
+    (number,) = (number for number, name in syscalls._NAMES.items() if name == call)
+    line = " ".join([str(number), *map(hex, arguments + [0] * 6)])
+    assert syscalls.decode(os.getpid(), line, "").call is Call.UNKNOWN
+
+
+@linux_only
 def test_a_process_name_with_brackets_and_spaces(project):
     shutil.copy(shutil.which("sh"), project.folder / "a) S 1 (b")
     process = project.start(["./a) S 1 (b", "-c", "sleep 600; true"])

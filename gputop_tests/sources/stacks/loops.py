@@ -49,6 +49,7 @@ def _only_beats(source: str) -> bool:
     return (
         isinstance(loop, ast.While)
         and _runs_until_told(loop.test)
+        and any(_is_nap(node) for node in ast.walk(loop))
         and all(_is_harmless(node) for statement in loop.body for node in ast.walk(statement))
     )
 
@@ -60,6 +61,11 @@ def _runs_until_told(test: ast.expr) -> bool:
         case ast.UnaryOp(ast.Not(), ast.Call(ast.Attribute(ast.Name() | ast.Attribute(), "wait" | "is_set"))):
             return sum(isinstance(node, ast.Call) for node in ast.walk(test)) == 1
     return False
+
+
+def _is_nap(node: ast.AST) -> bool:
+    """Without one, the loop computes: an operator on two tensors needs no call."""
+    return isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("sleep", ".wait"))
 
 
 def _is_harmless(node: ast.AST) -> bool:

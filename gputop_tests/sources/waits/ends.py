@@ -80,7 +80,11 @@ class Ends:
             info = procfs.read_all(f"/proc/{self._pid}/fdinfo/{fd}")
             watched = re.findall(r"^tfd:\s*(\d+) events:\s*([0-9a-f]+)", info, re.MULTILINE)
             inner = tuple((int(each), bool(int(events, 16) & select.POLLOUT)) for each, events in watched)
-            yield from self._unfold(inner[: syscalls.MAX_POLLED_FILES], depth + 1)
+            if len(inner) > syscalls.MAX_POLLED_FILES:
+                # Left folded, the instance counts as a wait whose other end cannot be seen.
+                yield fd, writing, target
+            else:
+                yield from self._unfold(inner, depth + 1)
 
     def _file(self, fd: int, writing: bool, target: str) -> Iterator[Awaited]:
         if target.startswith("socket:["):

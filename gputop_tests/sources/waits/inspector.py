@@ -244,7 +244,7 @@ def _without_procfs(pid: int) -> Process | None:
         call = states.get(process.status(), Call.UNKNOWN)
         wait = Wait(call, timed=None) if call is Call.UNKNOWN else Wait(call)
         # Only the number of threads is known; the others get ids that no real thread has.
-        tids = [pid, *range(-1, -process.num_threads(), -1)]
+        tids = [pid, *(-(pid << 16 | number) for number in range(1, process.num_threads()))]
         runs = process.num_ctx_switches().voluntary
         return Process(pid, process.ppid(), process.name(), tuple(Thread(pid, t, "", wait, runs=runs) for t in tids))
     except psutil.Error:

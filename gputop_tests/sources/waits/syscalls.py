@@ -126,12 +126,14 @@ def _call_and_files(
         case "connect":
             return Call.CONNECT, ((fd, True),)
         case "poll" | "ppoll":
-            count = min(signed(arguments[1]), MAX_POLLED_FILES)
+            if (count := signed(arguments[1])) > MAX_POLLED_FILES:
+                return Call.UNKNOWN, ()
             entries = list(struct.iter_unpack("ihh", procfs.memory(pid, arguments[0], 8 * count) if count > 0 else b""))
             files = tuple((each, bool(events & select.POLLOUT)) for each, events, _ in entries if each >= 0)
             return Call.POLL if entries or count <= 0 else Call.UNKNOWN, files
         case "select" | "pselect6":
-            return Call.POLL, _selected(pid, min(fd, MAX_POLLED_FILES), arguments[1], arguments[2])
+            selected = _selected(pid, fd, arguments[1], arguments[2]) if fd <= MAX_POLLED_FILES else None
+            return (Call.UNKNOWN, ()) if selected is None else (Call.POLL, selected)
         case "epoll_wait" | "epoll_pwait" | "epoll_pwait2" | "io_uring_enter":
             return Call.EVENT_LOOP, ((fd, False),)
         case "wait4" | "waitid" | "vfork" | "clone" | "clone3":
@@ -149,11 +151,14 @@ def is_gpu_device(path: str) -> bool:
     return path.startswith(("/dev/kfd", "/dev/dri/", "/dev/nvidia", "/dev/dxg"))
 
 
-def _selected(pid: int, count: int, readers: int, writers: int) -> tuple[tuple[int, bool], ...]:
+def _selected(pid: int, count: int, readers: int, writers: int) -> tuple[tuple[int, bool], ...] | None:
+    """The descriptors in a select's two sets; None if they cannot be read."""
     files = []
     for address, writing in ((readers, False), (writers, True)):
         if address and count > 0:
-            bits = int.from_bytes(procfs.memory(pid, address, (count + 7) // 8), "little")
+            if not (data := procfs.memory(pid, address, (count + 7) // 8)):
+                return None
+            bits = int.from_bytes(data, "little")
             files += [(fd, writing) for fd in range(count) if bits >> fd & 1]
     return tuple(files)
 
