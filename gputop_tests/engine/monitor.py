@@ -162,9 +162,8 @@ class Monitor:
             )
         elif self._endings.under_way:
             run.table.prune()
-        just_gone = (each.job for pid, each in run.watches.items() if not (each.gone_at or pid in run.table.parents))
-        if is_tick and any(job.coordinator or job.stack_file for job in just_gone):
-            # Its last lines hold the last results or a crash's stack, and it is about to be forgotten.
+        if is_tick and not all(each.gone_at or pid in run.table.parents for pid, each in run.watches.items()):
+            # A worker has just gone. The last lines may hold its result or its crash's stack.
             run.target.catch_up()
         self._poll_runners(now)
         self._endings.step()

@@ -145,6 +145,9 @@ def _hear(run: _Ctest, line: str) -> Iterator[Update]:
     elif start := ctest.started(line):
         if len(run.started) < _MAX_STARTED:
             run.started[start.number] = start.name
+        if test := run.named(start.name):
+            # It was named before this line came. Its result will be printed too, and is worth waiting for.
+            test.current.job.finished = False
         run.job.steps += 1
     elif result := ctest.result(line):
         if result.total and not run.counted:
