@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from gputop_tests.model import events as ev
-from gputop_tests.model.stacks import Frame
+from gputop_tests.model.stacks import Frame, shortened
 from gputop_tests.model.state import RunState, Worker
 from gputop_tests.model.text import duration
 from gputop_tests.widgets.lines import Line, clean
@@ -48,7 +48,6 @@ OUTCOMES = {
     "unfinished": Look("✕", "unfinished", "warn"),
 }
 _ABI_TAG = re.compile(r"\.cpython-[\w-]+(?=\.so$)")
-_LIBRARY_FOLDER = re.compile(r".*/(?:(?:site|dist)-packages|lib/python3[\d.t]*)/")
 
 
 def outcome_look(outcome: str) -> Look:
@@ -153,7 +152,7 @@ def test_id(test: str, width: int, style: str = "") -> Line:
 
 def short_path(path: str, state: RunState) -> str:
     """A path relative to the library folder that holds it, or else to the run's folder."""
-    path = _LIBRARY_FOLDER.sub("", clean(path), count=1)
+    path = shortened(clean(path))
     return path.removeprefix(f"{state.start.cwd}/") if state.start and state.start.cwd else path
 
 

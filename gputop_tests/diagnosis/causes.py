@@ -19,7 +19,6 @@ _LAST_LINK = {
 _LONE_CALL = {
     Call.FUTEX: Kind.FUTEX,
     Call.EVENT_LOOP: Kind.EVENT_LOOP,
-    Call.GPU: Kind.GPU_DRIVER,
     Call.ACCEPT: Kind.SOCKET,
 }
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from gputop_tests.logformats.crashes import LAST_WORDS, OUT_OF_FILES, find
 from gputop_tests.model.events import KernelMessage
+from gputop_tests.model.processes import signal_name
 from gputop_tests.model.text import one_line, plain
 
 RAISE_FILE_LIMIT = "Raise it with 'ulimit -n 65536', or in Docker with --ulimit nofile=65536."
@@ -23,7 +24,7 @@ def summary(
 ) -> str:
     """Say how a worker died, and the likely cause. ``warnings`` are the kinds of limit that it or the run came near."""
     lines = plain(output).splitlines()
-    sentences = [f"{subject} died {f'by {_name(number)}' if number else 'suddenly'}"]
+    sentences = [f"{subject} died {f'by {signal_name(number)}' if number else 'suddenly'}"]
     if words := next((line for line in reversed(lines) if find(line, *LAST_WORDS) is not None), None):
         sentences[0] += f' after "{one_line(words.strip(), 200)}"'
     limit = f"file descriptor limit{f' ({file_limit} when last read)' if file_limit else ''}"
@@ -42,10 +43,3 @@ def summary(
     elif number == signal.SIGBUS and "shm-full" in warnings:
         sentences.append("/dev/shm was nearly full, which causes that signal. In Docker, raise --shm-size")
     return " ".join(sentence if sentence.endswith(".") else f"{sentence}." for sentence in sentences)
-
-
-def _name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"

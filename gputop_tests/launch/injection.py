@@ -52,7 +52,7 @@ class ProbeFolder:
             listener.listen(1024)
             self.listener = listener
 
-    def inject(self, environment: dict[str, str], command: list[str]) -> None:
+    def inject(self, environment: dict[str, str]) -> None:
         protocol.inject(environment, self.path)
 
     def remove(self) -> None:

@@ -29,7 +29,7 @@ def run(command: list[str], settings: Settings) -> int:
     probe, problem = None, ""
     try:
         probe = ProbeFolder(may_kill, bool(settings.max_hangs), quarantine)
-        probe.inject(environment, command)
+        probe.inject(environment)
     except OSError as error:
         problem = f"Cannot set up the pytest probe in the temporary folder: {error}. Watching from outside instead."
 

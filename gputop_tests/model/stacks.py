@@ -85,7 +85,7 @@ def is_plumbing(file: str) -> bool:
 
 
 def is_own_code(path: str) -> bool:
-    """Whether a Python file is the user's, and not the standard library's or an installed package's."""
+    """Whether a source file is the user's, and not the standard library's or an installed package's."""
     return not (_INSTALLED.fullmatch(path) or _NOBODYS.fullmatch(path))
 
 

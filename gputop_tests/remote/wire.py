@@ -2,7 +2,8 @@
 
 A shell's start-up files may print anything, so text without the mark is skipped.
 
-    far to near:  hello, error, beat, hook, and for one run: run, event, evidence
+    far to near:  ready, platform and missing while it loads; then
+                  hello, error, beat, hook, and for one run: run, event, evidence
     near to far:  watch, beat, bye, hooked, and for one run: command
 """
 

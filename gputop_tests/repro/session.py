@@ -159,7 +159,10 @@ class Session:
             return
         label = f"making sure that it stays stuck for {duration(self._confirm_s)}"
         order = self._result.tests[: len(self._result.tests) - len(self._last)]
-        self._series(label, hit.invocation, order, search.tries_needed(), 1, self._confirm_s)
+        if not self._series(label, hit.invocation, order, search.tries_needed(), 1, self._confirm_s).hits:
+            self._result.notes.append(
+                f"It did not stick again, so it was never watched for {duration(self._confirm_s)}."
+            )
 
     def _start_again(self, waited_s: float) -> None:
         self._rules = replace(self._rules, hold_s=2 * max(waited_s, self._rules.hold_s))

@@ -64,7 +64,7 @@ def _run(plan: Plan, cancelled: threading.Event) -> Outcome:
     environment = plan.variables | {protocol.MONITOR_VARIABLE: str(os.getpid()), "PWD": plan.cwd}
     probe = ProbeFolder(may_kill=False)
     try:
-        probe.inject(environment, list(plan.command))
+        probe.inject(environment)
         target = Launched(list(plan.command), environment, False, probe.path)
         try:
             outcome = _watch(plan, target, probe, cancelled)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from gputop_tests.logformats.faulthandler import FrameLine, parse_line
 from gputop_tests.model.clues import Clues, Death, Task, Victim
 from gputop_tests.model.stacks import Frame
 from gputop_tests.model.text import one_line, plain
@@ -20,7 +21,6 @@ _ORDINARY_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGPIPE, signal.SIGHU
 # A process's end is noticed at the monitor's next tick, and its start is rounded down to the kernel's.
 _LONGEST_TICK_S, _CLOCK_TICK_S = 2.5, 0.02
 _TRACEBACK = re.compile(r"^Traceback \(most recent call last\):\n((?: .*\n)+)([\w.]+(?::.*)?)$", re.MULTILINE)
-_TRACEBACK_LINE = re.compile(r'File "(.+)", line (\d{1,9}), in (.+)')
 # What the probe sends comes from the tests' own process, and may be anything.
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 
@@ -95,7 +95,8 @@ def _reported(pid: int, victim: Victim, report: dict[str, Any]) -> Death:
 def _printed(pid: int, output: str) -> Death | None:
     """The last traceback in the output. A child has no probe, so this may be the only sign of its error."""
     for lines, error in _TRACEBACK.findall(plain(output))[-1:]:
-        frames = _frames(pid, _TRACEBACK_LINE.findall(lines)[::-1])
+        printed = [each.frame for each in map(parse_line, lines.splitlines()) if isinstance(each, FrameLine)]
+        frames = _frames(pid, [(each.file, each.line, each.function) for each in reversed(printed)])
         return Death(Victim.UNNAMED, error=one_line(error, 200), place=_place(frames))
     return None
 

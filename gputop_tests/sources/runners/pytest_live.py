@@ -142,8 +142,10 @@ class LivePytest(Runner):
         def read() -> None:
             for process in due:
                 if process.reading.acquire(blocking=False):
-                    process.reader.read_variables()
-                    process.reading.release()
+                    try:
+                        process.reader.read_variables()
+                    finally:
+                        process.reading.release()
                     if not process.reader.is_pytest:
                         process.due_at = now + min(_SCRIPT_GAP_S, now - process.seen_at)
             swept.set()

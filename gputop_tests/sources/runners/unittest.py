@@ -144,13 +144,12 @@ def _positions(pid: int) -> Iterator[Position | None]:
             threads = pyspy.dump(pid, 1, 5)
             folder = procfs.link(f"/proc/{pid}/cwd")
             found = next(filter(None, (position_in(thread["frames"][::-1], folder) for thread in threads)), None)
-        except tools.StackError as error:
-            if error.refused:
-                return
+        except (tools.StackError, ValueError, KeyError, TypeError) as error:
             # The stack probably changed while it was read. No name is better than an old one.
             position, cpu_when_read_s = position and Position(None, "call"), None
-        except (ValueError, KeyError, TypeError):
-            return
+            if isinstance(error, tools.StackError) and error.refused:
+                yield position
+                return
         else:
             position = found or (position and Position(None, "exit"))
 

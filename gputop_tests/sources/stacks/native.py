@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
@@ -10,7 +9,7 @@ import sys
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from gputop_tests.model.stacks import Frame, ThreadStack
+from gputop_tests.model.stacks import Frame, ThreadStack, is_own_code
 from gputop_tests.sources import procfs
 from gputop_tests.sources.stacks import ancestors, tools
 from gputop_tests.sources.stacks.tools import StackError
@@ -59,8 +58,11 @@ def read_stacks(pid: int, timeout_s: float) -> tuple[ThreadStack, ...]:
         from gputop_tests.sources.mac_sample import native_stacks
 
         return native_stacks(pid, timeout_s)
-    with contextlib.suppress(StackError):
+    try:
         unwound = unwind(pid, timeout_s)
+    except StackError as error:
+        failure = error
+    else:
         return _main_first(
             pid, [ThreadStack(pid, tid, _name(pid, tid), unwound[tid].frames[:MAX_DEPTH]) for tid in unwound]
         )
@@ -70,6 +72,8 @@ def read_stacks(pid: int, timeout_s: float) -> tuple[ThreadStack, ...]:
         settings = [word for setting in _GDB_SETTINGS for word in ("-iex", f"set {setting}")]
         arguments = ["-nx", "-batch", *settings, "-p", str(pid), "-ex", f"thread apply all bt {MAX_DEPTH}"]
         return parse_gdb(pid, tools.run("gdb", arguments, timeout_s))
+    if find_spec("pystack"):
+        raise failure
     raise StackError("install pystack, elfutils (eu-stack) or gdb to see native-only threads and processes")
 
 
@@ -102,5 +106,5 @@ def _frame(function: str, library: str, file: str, line: str) -> Frame:
     function = "" if function in ("??", "???") else function.partition("@")[0][:300]
     # The system's libraries are better known by name than by the sources that their debug data points to.
     if os.path.isabs(file) and not file.startswith("/usr/") and os.path.exists(file) and "libpython" not in library:
-        return Frame(function, file, int(line), native=True, own=True)
+        return Frame(function, file, int(line), native=True, own=is_own_code(file))
     return Frame(function, os.path.basename(library or file), native=True)
