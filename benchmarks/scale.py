@@ -16,7 +16,7 @@ import time
 import psutil
 from side_by_side import MONITOR, PYTEST, cpu_s, memory_mb, own_processes, scratch_project, verdict
 
-HANG_AFTER_S, HEADLESS_INTERVAL_S, MEASURE_S = 60, 2, 30
+HANG_AFTER_S, HEADLESS_INTERVAL_S, MEASURE_S = 60, 2, 60
 SUITE = """
     import os, threading, time
     import pytest
@@ -28,7 +28,7 @@ SUITE = """
         for _ in range(62):
             threading.Thread(target=threading.Event().wait, daemon=True).start()
 
-    @pytest.mark.parametrize("turn", range(100))
+    @pytest.mark.parametrize("turn", range(200))
     def test_it(turn):
         for _ in range(50):
             time.sleep(0.1)

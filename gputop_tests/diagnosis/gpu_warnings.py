@@ -92,6 +92,10 @@ class AfterKills:
         # By the worker's pid and the GPU's index.
         self._releases: dict[tuple[int, int], _Release] = {}
 
+    @property
+    def is_pending(self) -> bool:
+        return bool(self._releases)
+
     def expect(
         self, now_s: float, worker: str, pid: int, uses: Sequence[GpuUse], unclaimed: Callable[[int], int | None]
     ) -> None:

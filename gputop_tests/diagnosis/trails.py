@@ -123,7 +123,10 @@ def extend(memory: Memory, scene: Scene, family: frozenset[int], window_s: float
                 trail = _with_data(trail, was, thread, traffic, scene.at_s)
             else:
                 trail = Trail(scene.at_s, scene.at_s, thread.wait.expires_s, looping=role in departed)
-            trails[tid] = replace(trail, changes=_changes(trail, known, stack), rates=_rates(base, scene, thread))
+            changes, rates = _changes(trail, known, stack), _rates(base, scene, thread)
+            # Most threads have not changed, and copying their trails would be most of the work.
+            is_same = (changes, rates) == (trail.changes, trail.rates)
+            trails[tid] = trail if is_same else replace(trail, changes=changes, rates=rates)
             places[tid] = _visit(known, role, thread, stack)
     span_s = scene.at_s - base.at_s
     ended_cpu = _ended_cpu_s(base, scene, family) / span_s if span_s else 0.0
@@ -158,7 +161,8 @@ def _continue(
     # Every Python wait is made at one native site, so the moves before a first stack may have been from line to line.
     unproven = bool(stack and not known.lines and (moved or trail.moves))
     if not moved:
-        return replace(trail, looping=trail.looping and not unproven, advanced=False)
+        looping = trail.looping and not unproven
+        return replace(trail, looping=looping, advanced=False) if trail.advanced or looping != trail.looping else trail
     brief = is_brief(thread, now_s)
     new_place = new_line or (_site(thread) not in known.sites and len(known.sites) < _MAX_PLACES)
     soonest_s = trail.expires_s if was.wait.exact else trail.earliest_s
@@ -179,7 +183,7 @@ def _continue(
 
 def _with_data(trail: Trail, was: Thread, thread: Thread, traffic: Mapping[int, Traffic], now_s: float) -> Trail:
     if trail.still_since_s < now_s or not was.wait.awaited:
-        return replace(trail, received=False, read=False)
+        return replace(trail, received=False, read=False) if trail.received or trail.read else trail
     things = {each.thing for each in thread.wait.awaited}
     arrivals = [traffic[each.inode] for each in thread.wait.awaited if each.inode in traffic]
     # An event loop serves its libraries' connections too, and a keep-alive is a few bytes that are answered in kind.

@@ -22,7 +22,10 @@ class Pool:
         self._width = width
         self._patience_s = patience_s
         self._give_up_s = give_up_s
-        self._waiting: deque[Callable[[], None]] = deque()
+        # While this holds, only urgent jobs start.
+        self.is_held: Callable[[], bool] = lambda: False
+        # Each job's start, and whether it is urgent.
+        self._waiting: deque[tuple[Callable[[], None], bool]] = deque()
         self._running: dict[object, float] = {}
 
     @property
@@ -51,15 +54,18 @@ class Pool:
                 self.pump()
                 done(result)
 
-        (self._waiting.appendleft if urgent else self._waiting.append)(start)
+        (self._waiting.appendleft if urgent else self._waiting.append)((start, urgent))
         self.pump()
 
     def pump(self) -> None:
         now = time.monotonic()
         while self._waiting and sum(now - at < self._patience_s for at in self._running.values()) < self._width:
+            start, urgent = self._waiting[0]
+            if not urgent and self.is_held():
+                return
             try:
-                self._waiting[0]()
+                start()
             except RuntimeError:
                 # The run may have used up the limit on processes; try again on the next pass.
                 return
-            self._running[self._waiting.popleft()] = now
+            self._running[self._waiting.popleft()[0]] = now

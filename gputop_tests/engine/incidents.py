@@ -29,7 +29,6 @@ from gputop_tests.recording import saved_cases
 
 # A verdict waits this long for native stacks, and a kill or a dump longer.
 _VERDICT_PATIENCE_S, _DUMP_PATIENCE_S = 1.5, 25.0
-_SWAMPED_DELAY_S = 4.0
 _UNSEEN = Finding(Grade.TOO_EARLY, Level.WAITING, Kind.UNSEEN)
 
 Hook = Callable[[ev.Event], str]
@@ -46,6 +45,8 @@ class Incidents:
         self._hook = hook
         self._is_brief = is_brief
         self._pool = Pool("evidence", run.journal, width=3, patience_s=5.0, give_up_s=_DUMP_PATIENCE_S)
+        # When many hang at once, naming them all comes before any native stack.
+        self._pool.is_held = lambda: judge.is_swamped
         hook_s = run.settings.hook_timeout
         self._hooks = Pool("the hook", run.journal, width=2, patience_s=hook_s + 5, give_up_s=hook_s + 10)
         self._ids = itertools.count(1)
@@ -77,6 +78,8 @@ class Incidents:
         """Save evidence, run ``hook``, then call ``then``. After ``patience_s``, what has been read must do."""
         run, test = self._run, watch.job.test or (watch.tests.running.test if watch.tests.running else None)
         phase, observer = watch.job.phase, self._judge.new_observer(watch)
+        if watch.pace.is_skipped:
+            self._roster.read_output(watch, time.monotonic())
         task = self._judge.assignment(watch, all_stacks=True, may_signal=False, may_pause=False)
         task = replace(task, even_if_working=True)
         care = Care.NONE if then else self._care(watch, Care.MAIN_THREAD)
@@ -261,12 +264,8 @@ class Incidents:
                 if watch.awaits_kill(time.monotonic()):
                     self._judge.inspect(watch)
 
-        # When many hang at once, naming them all comes before any native stack.
-        if swamped := self._judge.is_swamped or self._pool.is_swamped:
-            run.journal.call_later(_SWAMPED_DELAY_S, lambda: self._pool.submit(work, gathered))
-        else:
-            self._pool.submit(work, gathered)
-        patience_s = 0 if swamped else _VERDICT_PATIENCE_S
+        patience_s = 0 if self._judge.is_swamped or self._pool.is_swamped else _VERDICT_PATIENCE_S
+        self._pool.submit(work, gathered)
         run.journal.call_later(patience_s, lambda: announce(quick()))
 
     def _rank_reader(self, watch: Watch, care: Care) -> Callable[[Watch], Evidence]:

@@ -56,7 +56,7 @@ class Judge:
         for watch in self._run.watches.values():
             _drop_what_is_outdated(watch)
             is_free = not watch.proceedings.collecting and not watch.proceedings.doomed and watch.gone_at is None
-            if watch.readings.judged and is_free and _is_due(watch, now):
+            if watch.readings.judged and is_free and not watch.pace.is_skipped and _is_due(watch, now):
                 self.inspect(watch)
         self._rotate(now)
 
@@ -184,6 +184,7 @@ class Judge:
                 for watch in run.watches.values()
                 if watch.readings.judged
                 and not watch.inspection.sampling
+                and (run.journal.viewers or not watch.pace.is_moving)
                 and now - max(watch.inspection.stacks_at, watch.readings.phase_began_at - _SAME_WORKER_S / 2)
                 >= _SAME_WORKER_S
                 and watch.job.pid in run.table.tracked

@@ -22,6 +22,7 @@ from gputop_tests.engine.incidents import Hook, Incidents
 from gputop_tests.engine.journal import Journal
 from gputop_tests.engine.judge import Judge
 from gputop_tests.engine.junit_files import JunitFiles, JunitWriter
+from gputop_tests.engine.pacer import Pacer
 from gputop_tests.engine.roster import Roster
 from gputop_tests.engine.run import LONGEST_POLL_S, PastRuns, Run
 from gputop_tests.engine.sampler import Sampler
@@ -80,6 +81,7 @@ class Monitor:
         self._roster = Roster(run, runners)
         gpu_interval_s = self._unviewed_interval_s if settings.headless else self._viewed_interval_s
         self._sampler = Sampler(run, self._roster, gpu_interval_s)
+        self._pacer = Pacer(run, self._unviewed_interval_s)
         self._endings = Endings(run, self._roster, self._sampler.before_kill)
         self._judge = Judge(run)
         self._incidents = Incidents(run, self._roster, self._judge, self._endings, hook, is_brief)
@@ -153,13 +155,9 @@ class Monitor:
         is_tick, late_s = now >= self._tick_due_at, now - self._tick_due_at
         if is_tick:
             self._ticked_at, self._tick_due_at = now, now + self._viewed_interval_s
-            run.table.refresh(
-                {
-                    pid
-                    for each in run.watches.values()
-                    for pid in (*each.inspection.dependencies, *each.inspection.bystanders)
-                }
-            )
+            inspections = [each.inspection for each in run.watches.values()]
+            awaited = {pid for each in inspections for pid in (*each.dependencies, *each.bystanders)}
+            run.table.refresh(awaited, self._pacer.choose_skipped(now, awaited))
         elif self._endings.under_way:
             run.table.prune()
         if is_tick and not all(each.gone_at or pid in run.table.parents for pid, each in run.watches.items()):
@@ -180,7 +178,9 @@ class Monitor:
         self._incidents.tick()
         self._judge.tick(now)
         self._enforce_budgets(now)
-        run.journal.emit(self._sampler.sample(now))
+        if not self._pacer.skips_all:
+            run.journal.emit(self._sampler.sample(now))
+        self._sampler.keep_reading_gpus(self._pacer.next_tick_needs_gpus())
         self._tick_due_at = now + self._next_interval_s(now)
 
     def _next_interval_s(self, now: float) -> float:
@@ -188,14 +188,14 @@ class Monitor:
         run, interval_s = self._run, self._unviewed_interval_s
         if run.journal.viewers or not run.watches or run.journal.state.cancel:
             return self._viewed_interval_s
+        due_in_s = []
         for watch in run.watches.values():
             if watch.gone_at is not None or watch.job.hang_after_s or watch.job.timeout_s:
                 interval_s = min(interval_s, self._viewed_interval_s / 2)
-            elif watch.readings.judged and (left_s := watch.progress_at + run.settings.hang_after - now) > 0:
-                interval_s = min(interval_s, max(left_s, _SHORTEST_TICK_S))
-            if (left_s := self._budget_s(watch) - watch.in_test_s(now)) > 0:
-                interval_s = min(interval_s, max(left_s, _SHORTEST_TICK_S))
-        return interval_s
+            elif watch.readings.judged and not watch.pace.is_skipped:
+                due_in_s.append(watch.progress_at + run.settings.hang_after - now)
+        due_in_s += (self._budget_s(watch) - watch.in_test_s(now) for watch in self._budgeted())
+        return min([interval_s, *(max(left_s, _SHORTEST_TICK_S) for left_s in due_in_s if left_s > 0)])
 
     def _poll_runners(self, now: float) -> None:
         run = self._run
@@ -212,9 +212,14 @@ class Monitor:
             self._tick_due_at = min(self._tick_due_at, now)
 
     def _enforce_budgets(self, now: float) -> None:
-        for watch in list(self._run.watches.values()):
+        for watch in self._budgeted():
             if watch.in_test_s(now) > (budget_s := self._budget_s(watch)):
                 self._incidents.kill(watch, "test-timeout", f"the test ran past its budget of {duration(budget_s)}")
+
+    def _budgeted(self) -> list[Watch]:
+        """The workers to which a time budget may apply. Most runs have none."""
+        for_all = self._run.settings.test_timeout or self._run.settings.slow_factor
+        return [each for each in self._run.watches.values() if for_all or each.job.timeout_s is not None]
 
     def _budget_s(self, watch: Watch) -> float:
         """Infinite when none applies just now."""

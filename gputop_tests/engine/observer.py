@@ -33,6 +33,7 @@ MAX_STACKED_PROCESSES = 80
 _STEP_BUDGET_S, _UNWIND_TIMEOUT_S = 3.0, 8.0
 # A loop may be caught outside its wait. After this many tries, a process is paused once in --hang-after.
 _QUICK_PAUSES = 6
+_RESTING_SHARE = 0.01
 # A signal would cut these short in native code that does not try again.
 _INTERRUPTIBLE = (Call.SLEEP, Call.POLL, Call.EVENT_LOOP, Call.SIGNAL, Call.RUNNING)
 
@@ -93,9 +94,15 @@ class Observer:
         self._forget_all_but(first)
         if not task.memory.scenes:
             self._motion, self._pauses = {}, {}
-        motions = self._read_motions(task.seeing(first)[0])
-        case, memory = task.seeing(self._complete(first, motions, {}, task))
-        wanted = [] if effort.shows_plain_work(case) and not task.even_if_working else self._wanted_stacks(case, task)
+        # Working out the trails is most of a look's cost, so it is done no more often than is needed.
+        motions = {} if _is_at_rest(task.memory.scene, first) else self._read_motions(task.seeing(first)[0])
+        if task.all_stacks and not motions and first.processes:
+            wanted = list(first.processes)
+        else:
+            case, memory = task.seeing(self._complete(first, motions, {}, task))
+            is_working = effort.shows_plain_work(case) and not task.even_if_working
+            wanted = [] if is_working else _wanted_stacks(case, task)
+        wanted.sort(key=lambda pid: pid != task.case.pid)
         stacks, were_read = self._read_all(first, wanted)
         if were_read:
             # Beside a wait that is older than its stack, a step to the next line would later look like a loop.
@@ -166,10 +173,6 @@ class Observer:
             if (busy := effort.busy_threads(case, case.scene.processes[pid])) and time.monotonic() < give_up_at:
                 motions |= self._motion.setdefault(pid, MotionReader(pid)).read(busy, effort.PLENTY_OF_MOTION)
         return motions
-
-    def _wanted_stacks(self, case: Case, task: Assignment) -> list[int]:
-        wanted = [pid for pid, each in case.scene.processes.items() if task.all_stacks or effort.uses_cpu(case, each)]
-        return sorted(wanted, key=lambda pid: pid != case.pid)
 
     def _read_all(self, scene: Scene, pids: list[int]) -> tuple[dict[int, _Stacks | None], bool]:
         """Each one's stacks, or None if it is or may be Python and they were not read; and whether any are new."""
@@ -261,6 +264,18 @@ class Observer:
         return all(
             thread.wait.call not in _INTERRUPTIBLE for thread in process.threads if thread.tid in (lead, process.pid)
         )
+
+
+def _wanted_stacks(case: Case, task: Assignment) -> list[int]:
+    return [pid for pid, each in case.scene.processes.items() if task.all_stacks or effort.uses_cpu(case, each)]
+
+
+def _is_at_rest(before: Scene, scene: Scene) -> bool:
+    """Whether no thread is running, and too little CPU was used since ``before`` for any stack to be moving."""
+    earlier_s = {tid: each.cpu_s for tid, each in before.threads.items()}
+    used_s = sum(each.cpu_s - earlier_s.get(tid, 0.0) for tid, each in scene.threads.items())
+    is_running = any(each.wait.call is Call.RUNNING for each in scene.threads.values())
+    return bool(earlier_s) and not is_running and used_s < _RESTING_SHARE * (scene.at_s - before.at_s)
 
 
 def _activity_mark(pid: int) -> float | None:

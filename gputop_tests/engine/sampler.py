@@ -25,6 +25,9 @@ from gputop_tests.sources.kernel_log import KernelLog
 from gputop_tests.sources.waits.inspector import kernel_wait
 
 _LIMITS_EVERY_S, _LIMITS_AT_ONCE = 1.9, 48
+# What a worker did while ticks skipped it cannot be dated, and counts as done this long after its last boundary. More
+# would make its verdict late whenever the work was the previous test's.
+_UNDATED_WORK_S = 2.0
 _FILES_NEAR = 0.8
 _SHOW_QUIET_FROM_S = 2.0
 _PRESSURES = {
@@ -99,14 +102,53 @@ class Sampler:
             workers=tuple(self._row(watch, now) for watch in self._run.watches.values()), gpus=self.gpus.gpus
         )
 
+    def keep_reading_gpus(self, are_needed: bool) -> None:
+        """Pause or resume the GPU helpers. A kill's aftermath is always watched."""
+        self.gpus.pause(not (are_needed or self._after_kills.is_pending))
+
     def close(self) -> None:
         self.gpus.close()
         self._kernel.close()
 
     def _weigh(self, watch: Watch, now: float, elapsed_s: float) -> None:
-        run, table, readings = self._run, self._run.table, watch.readings
-        usage, rss_before, printed_bytes = table.usage(watch.family), readings.rss_bytes, 0
-        readings.cpu_pct = (readings.cpu_pct + 100 * usage.cpu_s / elapsed_s) / 2
+        """Bring the worker's readings up to date, and decide whether they show progress."""
+        readings = watch.readings
+        usage, rss_before = self._run.table.usage(watch.family), readings.rss_bytes
+        was_skipped = readings.read_at < readings.skipped_at
+        if watch.pace.is_skipped:
+            printed_bytes, readings.ran_at, readings.skipped_at = 0, now, now
+        else:
+            printed_bytes = self._read_worker(watch, usage, now, elapsed_s)
+        if watch.has_moved_on:
+            readings.phase_began_at = now
+        if watch.excuse in (Kind.DEBUGGER, Kind.SUSPENDED, Kind.OUTPUT_BLOCKED):
+            _excuse(watch, elapsed_s)
+        if watch.has_moved_on or not readings.judged:
+            readings.steps, readings.restless_gpu = watch.job.steps, (-math.inf, None)
+            readings.restarted_at = readings.moved_at = now
+            return
+        if watch.pace.is_skipped or was_skipped:
+            # Its children are read on every tick, so their work has a date. Its GPU readings may be an earlier test's.
+            undated_at = max(min(now, readings.phase_began_at + _UNDATED_WORK_S), readings.meter.worked_at)
+            readings.meter.add(now if watch.pace.is_skipped else undated_at, usage, printed_bytes, watch.hang_after_s)
+            readings.moved_at = max(readings.moved_at, readings.meter.moved_data_at)
+            return
+        if restless := next((use for use in readings.gpus if activity(use) is not GpuActivity.IDLE), None):
+            readings.restless_gpu = now, restless
+        # Our own reading of its stacks pauses it, which cuts a blocked write short and pages its libraries in.
+        if any(disturbed_at.get(pid, -math.inf) > now - elapsed_s for pid in watch.family):
+            usage, rss_before = Usage(usage.cpu_s), readings.rss_bytes
+        printed_bytes = printed_bytes if watch.tests.capture else self.printed_bytes
+        readings.meter.add(now, usage, printed_bytes, watch.hang_after_s, readings.rss_bytes - rss_before)
+        self._weigh_outsiders(readings.dependency_meter, watch.inspection.dependencies, now, watch.hang_after_s)
+        self._weigh_outsiders(readings.bystander_meter, watch.inspection.bystanders, now, watch.hang_after_s)
+        readings.moved_at = max(readings.moved_at, readings.meter.moved_data_at)
+
+    def _read_worker(self, watch: Watch, usage: Usage, now: float, elapsed_s: float) -> int:
+        """Read its CPU share, memory, output and GPUs. Returns how many bytes its test has printed."""
+        run, table, readings, printed_bytes = self._run, self._run.table, watch.readings, 0
+        unread_s = now - readings.read_at if readings.read_at < readings.skipped_at else elapsed_s
+        readings.cpu_pct, readings.read_at = (readings.cpu_pct + 100 * usage.cpu_s / unread_s) / 2, now
         if usage.cpu_s or watch.job.output_files or not readings.rss_bytes:
             readings.ran_at = now
             readings.rss_bytes = sum(
@@ -121,24 +163,7 @@ class Sampler:
             readings.gpus, readings.gpus_at = self.gpus.uses(watch.family), now
             for notice in self._gpu_warnings.check(watch.name, watch.tests.finished, readings.gpus):
                 run.journal.emit(notice)
-        if watch.has_moved_on:
-            readings.phase_began_at = now
-        if watch.excuse in (Kind.DEBUGGER, Kind.SUSPENDED, Kind.OUTPUT_BLOCKED):
-            _excuse(watch, elapsed_s)
-        if watch.has_moved_on or not readings.judged:
-            readings.steps, readings.restless_gpu = watch.job.steps, (-math.inf, None)
-            readings.restarted_at = readings.moved_at = now
-            return
-        if restless := next((use for use in readings.gpus if activity(use) is not GpuActivity.IDLE), None):
-            readings.restless_gpu = now, restless
-        # Our own reading of its stacks pauses it, which cuts a blocked write short and pages its libraries in.
-        if any(disturbed_at.get(pid, -math.inf) > now - elapsed_s for pid in watch.family):
-            usage, rss_before = Usage(usage.cpu_s), readings.rss_bytes
-        printed_bytes = printed_bytes if watch.tests.capture else self.printed_bytes
-        readings.meter.add(now, usage, printed_bytes, watch.hang_after_s, readings.rss_bytes - rss_before)
-        self._weigh_outsiders(readings.dependency_meter, watch.inspection.dependencies, now, watch.hang_after_s)
-        self._weigh_outsiders(readings.bystander_meter, watch.inspection.bystanders, now, watch.hang_after_s)
-        readings.moved_at = max(readings.moved_at, readings.meter.moved_data_at)
+        return printed_bytes
 
     def _weigh_outsiders(self, meter: Meter, pids: frozenset[int], now: float, hang_after_s: float) -> None:
         if pids:

@@ -59,6 +59,16 @@ class TestLog:
 
 
 @dataclass
+class Pace:
+    """Whether this tick reads the worker. The pacer writes it."""
+
+    # The worker passed a boundary a moment ago.
+    is_moving: bool = False
+    # Nobody wants a sample of it either.
+    is_skipped: bool = False
+
+
+@dataclass
 class Readings:
     """What every tick reads. The sampler writes it."""
 
@@ -75,6 +85,9 @@ class Readings:
     excused: tuple[float, float] = (0.0, 0.0)
     # It has something to do and is not exempt.
     judged: bool = False
+    # The last tick that skipped the worker, and the last that read it.
+    skipped_at: float = -math.inf
+    read_at: float = 0.0
     cpu_pct: float = 0.0
     rss_bytes: int = 0
     gpus: tuple[GpuUse, ...] = ()
@@ -154,6 +167,7 @@ class Watch:
     tests: TestLog
     readings: Readings
     family: frozenset[int]
+    pace: Pace = field(default_factory=Pace)
     inspection: Inspection = field(default_factory=Inspection)
     proceedings: Proceedings = field(default_factory=Proceedings)
     ranks: RankJob | None = None

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from gputop_tests.recording.masking import Secrets
 
 CHUNK_BYTES = 1 << 20
-_SMALL_BYTES, _GATHER_S = 512, 0.01
+_SMALL_BYTES, _GATHER_S, _LONGEST_GATHER_S = 512, 0.01, 0.16
 _DAEMON_SILENCE_S, _DAEMON_PATIENCE_S = 0.2, 1.0
 _CATCH_UP_S = 0.5
 _SELECT_LIMIT = 1024
@@ -93,6 +93,7 @@ class Relay:
         # Held while a chunk is on its way, so that the destination can be changed between chunks.
         self.lock = threading.Lock()
         self._copied_bytes = 0
+        self._draining = threading.Event()
         self._thread = threading.Thread(target=self._copy, name="relay", daemon=True)
         self._thread.start()
 
@@ -104,6 +105,7 @@ class Relay:
 
     def drain(self) -> None:
         """Wait for the end of the stream, unless a daemon keeps it open. A slow reader is waited for."""
+        self._draining.set()
         enough_bytes = self._copied_bytes + 2 * CHUNK_BYTES
         give_up_at = time.monotonic() + _DAEMON_PATIENCE_S
         while self._thread.is_alive() and self._copied_bytes < enough_bytes:
@@ -126,6 +128,8 @@ class Relay:
                 time.sleep(_GATHER_S / 2)
 
     def _copy(self) -> None:
+        # Someone may be typing at a terminal. A log's reader does not mind getting a trickle of dots in batches.
+        gather_s, longest_s = _GATHER_S, _GATHER_S if os.isatty(self._source) else max(_GATHER_S, _LONGEST_GATHER_S)
         # A chunk is read under the lock, so that it is always either in the stream or in the tails.
         while self._has_unread(None):
             with self.lock:
@@ -140,7 +144,8 @@ class Relay:
                 self._copied_bytes += len(chunk)
             if len(chunk) < _SMALL_BYTES:
                 # Waking a reader for each dot costs the writer more than a trivial test does.
-                time.sleep(_GATHER_S)
+                self._draining.wait(gather_s)
+            gather_s = min(2 * gather_s, longest_s) if len(chunk) < _SMALL_BYTES else _GATHER_S
 
     def _outgoing(self, chunk: bytes, is_last: bool = False) -> bytes:
         return self._log.masked(chunk, is_last) if self._log and self._log.fd == self.destination else chunk

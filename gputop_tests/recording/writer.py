@@ -18,6 +18,8 @@ from gputop_tests.recording.masking import Secrets
 MAX_OUTPUT_FILE_BYTES = 4 * 1024 * 1024
 # Samples are kept densely at first, so that a short run replays smoothly, then thinly, so that a long one stays small.
 DENSE_FOR_S, DENSE_EVERY_S, THIN_EVERY_S = 120.0, 0.9, 10.0
+# A sample has a row for each worker, so a crowd's samples are further apart, up to a limit.
+_EVERY_S_PER_WORKER, _LONGEST_EVERY_S = 0.1, 20.0
 _TEST_EVENTS = (ev.TestStart, ev.TestEnd)
 
 
@@ -68,6 +70,12 @@ class Recorder:
             self._pending.setdefault(name, []).append(codec.encode(event))
             self.flush()
 
+    def wants_sample(self, at: float, state: RunState) -> bool:
+        """Whether a sample taken at this Unix time would be kept, even with no change in any worker's status."""
+        for_crowd_s = min(_EVERY_S_PER_WORKER * len(state.workers), _LONGEST_EVERY_S)
+        every_s = max(DENSE_EVERY_S if _is_young(at, state) else THIN_EVERY_S, for_crowd_s)
+        return not 0 <= at - self._sampled_at < every_s
+
     def flush(self) -> None:
         pending, self._pending = self._pending, {}
         for name, lines in pending.items():
@@ -106,18 +114,16 @@ class Recorder:
             os.close(self._files.popitem()[1])
 
     def _keeps(self, event: ev.Sample | ev.Stack, state: RunState) -> bool:
-        young = state.start is None or event.time - state.start.time < DENSE_FOR_S
-        every_s = DENSE_EVERY_S if young else THIN_EVERY_S
         if isinstance(event, ev.Stack):
             # Stacks are large, so all the workers share one allowance.
-            every_s *= 1 if young else max(1, len(state.workers) / 2)
+            every_s = DENSE_EVERY_S if _is_young(event.time, state) else THIN_EVERY_S * max(1, len(state.workers) / 2)
             if 0 <= event.time - self._stacked_at.get(event.worker, 0.0) < every_s:
                 return False
             self._stacked_at = {name: at for name, at in self._stacked_at.items() if name in state.workers}
             self._stacked_at[event.worker] = event.time
             return True
         statuses = [each.status for each in event.workers if each.status not in ("working", "waiting", "idle")]
-        if 0 <= event.time - self._sampled_at < every_s and statuses == self._statuses:
+        if statuses == self._statuses and not self.wants_sample(event.time, state):
             return False
         self._sampled_at, self._statuses = event.time, statuses
         return True
@@ -147,6 +153,10 @@ class Recorder:
                 f"Cannot write the recording in {self.folder}: {error.strerror}. "
                 "Free some space or choose another folder with --out. The run and its alerts continue."
             )
+
+
+def _is_young(at: float, state: RunState) -> bool:
+    return state.start is None or at - state.start.time < DENSE_FOR_S
 
 
 def _prepare(folder: Path) -> None:

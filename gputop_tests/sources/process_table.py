@@ -137,11 +137,18 @@ class ProcessTable:
                 process.origin = self.tracked.get(worker)
                 self.version += 1
 
-    def refresh(self, outsiders: Collection[int] = ()) -> None:
-        """Read every counter. ``outsiders`` are the processes beyond the run that matter just now."""
+    def refresh(self, outsiders: Collection[int] = (), skipped: Collection[int] = ()) -> None:
+        """Read the counters, and take in new processes.
+
+        ``outsiders`` are the processes beyond the run that matter just now. Those in ``skipped`` are only checked to
+        exist, and what they use meanwhile shows in their next reading.
+        """
         for pid in [pid for pid, process in self.tracked.items() if not process.in_run and pid not in outsiders]:
             del self.tracked[pid]
-        readings = {pid: read_counters(each.handle, each.counters) for pid, each in self.tracked.items()}
+        readings = {
+            pid: each.counters if pid in skipped and _exists(pid) else read_counters(each.handle, each.counters)
+            for pid, each in self.tracked.items()
+        }
         for pid in [pid for pid, reading in readings.items() if reading is None]:
             self._drop(pid)
         for pid, process in self.tracked.items():
@@ -251,6 +258,15 @@ class ProcessTable:
                 ancestors.append(origin.pid)
                 origin = origin.origin
             self.exits.append(Exit(pid, name, code, tuple(ancestors), now - age_s, now))
+
+
+def _exists(pid: int) -> bool:
+    """Unlike any reading in /proc, this does not walk the process's threads."""
+    try:
+        os.getpgid(pid)
+    except OSError:
+        return False
+    return True
 
 
 def _read_command(process: Tracked) -> None:

@@ -35,7 +35,7 @@ class Channel:
         self._ended: list[subprocess.Popen[bytes]] = []
         self._restart_at: float | None = None
         self._incoming, self._outgoing = bytearray(), bytearray()
-        self._interest: Interest = {}
+        self._interest: Interest | None = {}
         self._start(now)
 
     @property
@@ -74,7 +74,8 @@ class Channel:
             if self.inventory is None or self.inventory.topics:
                 self._plan_restart(now)
 
-    def tell(self, interest: Interest) -> None:
+    def tell(self, interest: Interest | None) -> None:
+        """Say which processes matter. None pauses the helper until it is told again."""
         if not self._process or not self._process.stdin:
             return
         if not self._outgoing and interest != self._interest:

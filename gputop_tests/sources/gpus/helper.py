@@ -17,6 +17,8 @@ _TURN_PATIENCE_S = 0.05
 class _Helper:
     def __init__(self, interval_s: float) -> None:
         self.interest: Interest = {}
+        self.is_wanted = threading.Event()
+        self.is_wanted.set()
         self._interval_s = interval_s
         self._working, self._sending = threading.Lock(), threading.Lock()
         # A driver's library may print, and must not do so into our messages.
@@ -56,6 +58,8 @@ class _Helper:
                 previous = report
             # All tasks wake together, so that their readings are of one moment.
             time.sleep(self._interval_s - time.monotonic() % self._interval_s)
+            # After a pause one round comes at once. Its counters span the pause, and the next round replaces it.
+            self.is_wanted.wait()
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
@@ -98,5 +102,9 @@ def main(backend: str, sysfs: str, interval: str) -> NoReturn:
     while data := os.read(0, 65536):
         buffer += data
         for message in unpack(buffer):
-            helper.interest = cast(Interest, message)
+            if message is None:
+                helper.is_wanted.clear()
+            else:
+                helper.interest = cast(Interest, message)
+                helper.is_wanted.set()
     os._exit(0)

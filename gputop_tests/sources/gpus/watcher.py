@@ -40,8 +40,9 @@ class GpuWatcher:
         self._sysfs = os.path.abspath(sysfs)
         self._interval_s = interval_s
         self._patience_s = patience_s or max(3.0, 3 * interval_s)
-        # Our own clock leaves out the time for which the monitor was stopped: nobody was silent then.
+        # Our own clock leaves out the time for which the monitor was stopped or the helpers paused: nobody was silent.
         self._now, self._ticked_at = 0.0, time.monotonic()
+        self._is_paused = False
         self._attribution = Attribution(self._sysfs, interval_s)
         self._bad_sysfs = notices.bad_sysfs(self._sysfs)
         self._warned: set[object] = set()
@@ -72,11 +73,17 @@ class GpuWatcher:
             self._refresh()
         return self.gpus
 
+    def pause(self, is_paused: bool) -> None:
+        """While paused, the helpers leave the drivers alone, and the last readings stand."""
+        if is_paused != self._is_paused:
+            self._is_paused, self._ticked_at = is_paused, time.monotonic()
+            self._tell_helpers()
+
     def poll(self) -> list[Notice]:
+        if self._is_paused:
+            return []
         self._refresh()
-        interest = self._attribution.interest()
-        for channel in self._channels.values():
-            channel.tell(interest)
+        self._tell_helpers()
         found: list[tuple[object, Problem]] = [(each, each) for each in (*self.problems(), *notices.faults(self.gpus))]
         for gpu, (device, sensors) in zip(self.gpus, self.details, strict=True):
             found += notices.full_memory(device, gpu, sensors)
@@ -129,6 +136,11 @@ class GpuWatcher:
     @cached_property
     def _has_library(self) -> bool:
         return find_spec("pyamdgpuinfo") is not None
+
+    def _tell_helpers(self) -> None:
+        interest = None if self._is_paused else self._attribution.interest()
+        for channel in self._channels.values():
+            channel.tell(interest)
 
     def _open(self, backend: str) -> None:
         self._channels[backend] = Channel(backend, self._sysfs, self._interval_s, self._now)
