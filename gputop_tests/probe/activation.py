@@ -56,7 +56,7 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
         tracker.listeners.append(Tripwire(channel).check)
         plugins.register(SharedFixtures(channel, protocol.RANKS_SESSION if membership else session))
     if resume:
-        tracker.on_start = resume.begin
+        tracker.on_start = resume.ledger.begin
         tracker.listeners.append(resume.ledger.reports.append)
     if channel.settings["quarantine"]:
         plugins.register(Quarantine(channel, *channel.settings["quarantine"]))

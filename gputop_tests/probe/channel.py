@@ -19,7 +19,7 @@ class Channel:
         with open(self.path(protocol.SETTINGS)) as file:
             self.settings: dict[str, Any] = json.load(file)
         # Tests patch modules and freeze clocks; they do not reach into instances.
-        self._write, self._chmod, self._now = os.write, os.chmod, time.time
+        self._write, self._chmod, self._now_ns = os.write, os.chmod, time.time_ns
         self._open, self._list, self._load = open, os.listdir, json.load
         self._encode = json.JSONEncoder(default=str, check_circular=False).encode
         self._path = self.path(protocol.CHANNEL)
@@ -33,8 +33,9 @@ class Channel:
         self.send_encoded(kind, "".join(["," + self._encode(value) for value in values]))
 
     def send_encoded(self, kind: str, values: str = "") -> None:
-        # The first line feed keeps this line whole whatever a stray writer has left before it.
-        self._append(f'\n[{self.pid},"{kind}",{self._now():.4f}{values}]\n'.encode())
+        # The first line feed keeps this line whole whatever a stray writer has left before it. The time is written
+        # with an exponent, since formatting a float costs as much as the write.
+        self._append(f'\n[{self.pid},"{kind}",{self._now_ns()}e-9{values}]\n'.encode())
 
     def sender(self, kind: str) -> Callable[[], None]:
         """For a message that comes with every test and needs no time."""

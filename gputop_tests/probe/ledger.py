@@ -7,18 +7,18 @@ import marshal
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Optional, Tuple
+from typing import Any, NamedTuple
 from warnings import WarningMessage
 
 import pytest
 
-# A test's function, and its place among that function's tests.
-Key = Optional[Tuple[str, int]]
+# The later formats look for repeated objects, which takes longer than the rest.
+_MARSHAL_VERSION = 2
 
 
 class Entry(NamedTuple):
     test: str
-    key: Key
+    place: dict[str, int]
     # Each is a report's fields or, for a plain pass, its phase and times.
     reports: list[Any]
     warnings: list[tuple[str, str, str, str, int]]
@@ -58,13 +58,14 @@ class Ledger:
         self.reports: list[pytest.TestReport] = []
         self.warnings: list[WarningMessage] = []
 
-    def begin(self, item: pytest.Item, key: Key) -> None:
+    def begin(self, item: pytest.Item) -> None:
         try:
             reports = [self._fields(item.config, report) for report in self.reports]
-            record = reports, [_warning_fields(each) for each in self.warnings], item.nodeid, key
+            warned = list(map(_warning_fields, self.warnings)) if self.warnings else ()
+            record = reports, warned, item.nodeid, place_of(item)
             self.forget()
             try:
-                data = marshal.dumps(record)
+                data = marshal.dumps(record, _MARSHAL_VERSION)
             except ValueError:
                 data = marshal.dumps(_plain(record))
             if self._write(self._fd, data) == len(data):
@@ -83,12 +84,12 @@ class Ledger:
         entries: list[Entry] = []
         with contextlib.suppress(EOFError, OSError), open(self._path, "rb") as file:
             while True:
-                reports, warned, test, key = marshal.load(file)
+                reports, warned, test, place = marshal.load(file)
                 if entries:
                     # A test that began and left no results never ran, and begins again later.
                     before = entries.pop()
                     entries += [before._replace(reports=reports, warnings=warned)] if reports else []
-                entries.append(Entry(test, key, [], []))
+                entries.append(Entry(test, place, [], []))
         return entries
 
     def _fields(self, config: pytest.Config, report: pytest.TestReport) -> object:
@@ -102,6 +103,11 @@ class Ledger:
         fields = {**fields, "nodeid": report.nodeid, "$report_type": "TestReport"}
         fields.pop("_id", None)
         return fields
+
+
+def place_of(item: Any) -> Any:
+    """The position of each of the test's parameters in its list. Unlike the id, it is the same at every collection."""
+    return item.callspec.indices if hasattr(item, "callspec") else {}
 
 
 def _warning_fields(warning: WarningMessage) -> tuple[str, str, str, str, int]:

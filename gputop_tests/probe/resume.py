@@ -7,13 +7,13 @@ import io
 import itertools
 import warnings
 from collections import defaultdict
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import pytest
 
-from .hooks import first, outermost
-from .ledger import Entry, Key, Ledger
+from .hooks import first
+from .ledger import Entry, Ledger, place_of
 
 _LOST_TRACK = "gputop-tests cannot resume: pytest collected different tests this time"
 
@@ -24,20 +24,7 @@ class Resume:
     def __init__(self, ledger: Ledger, ended: dict[str, Any] | None) -> None:
         self.ledger = ledger
         self._ended = ended
-        self._keys: dict[pytest.Item, Key] = {}
         self._set_aside: list[pytest.Item] = []
-
-    @outermost
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
-        # Before any plugin shuffles them.
-        counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
-        for item in items:
-            function = item.nodeid.partition("[")[0]
-            self._keys[item] = function, next(counters[function])
-        return (yield)
-
-    def begin(self, item: pytest.Item) -> None:
-        self.ledger.begin(item, self._keys.get(item))
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
@@ -75,18 +62,19 @@ class Resume:
             session.items[:0] = self._set_aside
 
     def _match(self, entries: list[Entry], items: list[pytest.Item]) -> list[pytest.Item | None]:
-        """By id, or else by place among its function's tests: parameters can be made anew at each collection."""
+        """By id, or else by its parameters' places in their lists: they can be made anew at each collection."""
         by_id: dict[str, list[pytest.Item]] = defaultdict(list)
         for item in reversed(items):
             by_id[item.nodeid].append(item)
         found = [by_id[entry.test].pop() if by_id[entry.test] else None for entry in entries]
-        by_function: dict[str, dict[int, pytest.Item]] = defaultdict(dict)
+        by_function: dict[str, dict[object, pytest.Item]] = defaultdict(dict)
         for item in itertools.chain.from_iterable(by_id.values()):
-            function, place = self._keys.get(item) or ("", 0)
-            by_function[function][place] = item
+            left = by_function[item.nodeid.partition("[")[0]]
+            place = tuple(place_of(item).items())
+            left[item if place in left else place] = item
         for index, entry in enumerate(entries):
-            if found[index] is None and entry.key and (left := by_function[entry.key[0]]):
-                found[index] = left.pop(entry.key[1]) if entry.key[1] in left else left.popitem()[1]
+            if found[index] is None and (left := by_function[entry.test.partition("[")[0]]):
+                found[index] = left.pop(tuple(entry.place.items()), None) or left.popitem()[1]
         return found
 
 

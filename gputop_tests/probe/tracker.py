@@ -79,7 +79,7 @@ class Tracker:
             self.on_start(item)
         self._outcome, self._failure = "unknown", None
         self._deaths.counts.clear()
-        marker = item.get_closest_marker("gputop")
+        marker = _our_marker(item)
         if marker is None:
             self._send("start", "," + quoted(item.nodeid))
         else:
@@ -142,6 +142,16 @@ class Tracker:
         if file != self._file:
             self._file = file
             self._channel.send("collecting", file)
+
+
+def _our_marker(node: Any) -> Any:
+    """The same as ``get_closest_marker``, which costs several times as much."""
+    while node is not None:
+        for marker in node.own_markers:
+            if getattr(marker, "name", None) == "gputop":
+                return marker
+        node = node.parent
+    return None
 
 
 def _detail(report: pytest.TestReport) -> str:
