@@ -20,12 +20,12 @@ TERM_GRACE_S = 2.0
 KILL_GRACE_S = 2.0
 STACK_GRACE_S = 1.5
 
-# When each process was last paused or signalled for its stacks; infinity while it is.
+# By pid, when each process was last paused or signalled for its stacks. It is infinity while that is under way.
 disturbed_at: dict[int, float] = {}
 
 
 def send(process: psutil.Process, number: int) -> bool:
-    """False if that is forbidden."""
+    """Send a signal, and return False if permission is denied. A process that is gone is not an error."""
     try:
         process.send_signal(number)
     except psutil.AccessDenied:
@@ -37,7 +37,10 @@ def send(process: psutil.Process, number: int) -> bool:
 
 @contextlib.contextmanager
 def pausing(process: psutil.Process) -> Iterator[None]:
-    """Around a tool that pauses the process. One that dies while attaching leaves its SIGSTOP behind."""
+    """Wrap the use of a tool that pauses the process.
+
+    A tool that dies while attaching leaves its SIGSTOP behind, so the process is continued afterwards.
+    """
     was_stopped = _is_stopped(process)
     disturbed_at[process.pid] = math.inf
     try:
@@ -64,7 +67,7 @@ def ask_for_stacks(process: psutil.Process, number: int, file: str) -> tuple[Thr
             if size and size == before:
                 break
     stacks = read_stack_file(process.pid, file)
-    # Whatever is found there later, the worker wrote as it died.
+    # The file is emptied, so that anything found there later must have been written as the worker died.
     with contextlib.suppress(OSError):
         os.truncate(file, 0)
     return stacks
@@ -80,10 +83,10 @@ def end_family(
     stack_signal: int | None = None,
     patient: bool = True,
 ) -> Iterator[list[psutil.Process]]:
-    """Yields who is still alive, each time that it has to wait. What it yields last are the survivors.
+    """Signal a family with rising force, yielding the living members at each wait and the survivors at the end.
 
-    The head goes first: if its stuck child went before it, its test might pass. Unless ``patient``, the
-    others follow at once.
+    The head goes first, because its test might pass if its stuck child died before it. Unless ``patient``, the others
+    follow at once.
     """
 
     def just_head() -> list[psutil.Process]:
@@ -109,7 +112,7 @@ def _signal_and_wait(
             signalled.add(process.pid)
             send(process, number)
             if number == signal.SIGTERM:
-                # A stopped process would not see it.
+                # A stopped process does not handle SIGTERM until it is continued.
                 send(process, signal.SIGCONT)
         if time.monotonic() >= give_up_at:
             return

@@ -14,7 +14,10 @@ _T = TypeVar("_T")
 
 
 class Pool:
-    """Runs a few jobs at a time. One that outlasts ``patience_s`` stops counting: it may be stuck in the kernel."""
+    """Runs up to ``width`` jobs at a time.
+
+    A job that outlasts ``patience_s`` may be stuck in the kernel, so it no longer counts towards that limit.
+    """
 
     def __init__(self, name: str, journal: Journal, width: int, patience_s: float, give_up_s: float) -> None:
         self._name = name
@@ -22,9 +25,9 @@ class Pool:
         self._width = width
         self._patience_s = patience_s
         self._give_up_s = give_up_s
-        # While this holds, only urgent jobs start.
+        # While this returns True, only urgent jobs start.
         self.is_held: Callable[[], bool] = lambda: False
-        # Each job's start, and whether it is urgent.
+        # For each waiting job, the function that starts it and whether it is urgent.
         self._waiting: deque[tuple[Callable[[], None], bool]] = deque()
         self._running: dict[object, float] = {}
 
@@ -33,7 +36,10 @@ class Pool:
         return len(self._waiting) > 2 * self._width
 
     def submit(self, work: Callable[[], _T], done: Callable[[_T | None], None], urgent: bool = False) -> None:
-        """``done`` is called once, on the engine's thread: with None if the work raised or was given up on."""
+        """Queue ``work``, and pass its result to ``done`` on the engine's thread.
+
+        ``done`` is called once, with None if the work raised or was given up on.
+        """
         finished = False
 
         def start() -> None:

@@ -29,7 +29,10 @@ class Censor:
         self._seen: set[tuple[str, str]] = set(os.environ.items())
 
     def masked(self, event: ev.Event, state: RunState) -> tuple[ev.Event, ...]:
-        """The event, after any output that was held back and has no sequel to wait for. The original is unchanged."""
+        """Return the masked event, leaving the original unchanged.
+
+        When a worker or the run ends, any output that the masking still held back comes before the event.
+        """
         match event:
             case ev.TestStart() | ev.TestEnd(detail=None):
                 test = self.secrets.mask(event.test)
@@ -44,7 +47,7 @@ class Censor:
                 # A wrapper script may have added options and variables.
                 self._learn_from(event.pid)
             case ev.Collected():
-                # So may a conftest, as from a .env file.
+                # A conftest may have added variables too, for example from a .env file.
                 self._learn_from(*[each.start.pid for each in state.workers.values() if not each.ended][-2:])
             case ev.Environment() if "args" in event.facts.get("pytest", ()):
                 self._learn_from_configuration(event.facts["pytest"].get("rootdir", ""))
@@ -66,7 +69,7 @@ class Censor:
         return pytest | {"args": json.dumps(self.secrets.mask_command(list(map(str, words)), pytest.get("cwd", "")))}
 
     def _learn_from_configuration(self, rootdir: str) -> None:
-        """Options in addopts are on no command line."""
+        """Learn secrets from pytest's configuration files, since options in addopts are on no command line."""
         for path in filter(os.path.isfile, (os.path.join(rootdir, name) for name in _CONFIGURATIONS)):
             with contextlib.suppress(OSError), open(path, errors="replace") as file:
                 self.secrets.learn_text(file.read(_MAX_CONFIGURATION_CHARACTERS), rootdir)

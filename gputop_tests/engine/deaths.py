@@ -54,7 +54,7 @@ class Deaths:
             and watch.family - {job.pid}
             and "kill" in (run.settings.on_hang, run.settings.on_suspect)
         ):
-            # Its parent has not noticed, because a forked child still holds their pipe.
+            # The worker's parent has not noticed the death, because a forked child still holds their pipe open.
             self._endings.end_orphans(watch)
 
     def _rank_died(self, watch: Watch, number: int | None, output: str, fatal: str) -> None:
@@ -71,7 +71,10 @@ class Deaths:
             self._crashed(watch, number, output, fatal)
 
     def _fatal_report(self, watch: Watch, alone: bool) -> str:
-        """faulthandler writes past pytest's capture, into the run's own output, and does not say for whom."""
+        """Find faulthandler's report of this worker's crash, if there is one.
+
+        faulthandler bypasses pytest's capture and writes to the run's own output, without saying which worker crashed.
+        """
         if own := fatal_report(watch.tests.last_output):
             return own
         report, test = fatal_report(self._run.last_output), watch.job.test

@@ -19,7 +19,7 @@ from gputop_tests.model.text import plural
 _Processes = list[psutil.Process]
 # Long enough for a worker that waited for the killed one to show that it has moved on.
 _AFTERMATH_S = 1.0
-# For pytest to collect once more and give its report.
+# After --max-hangs, pytest gets this long to collect once more and give its report.
 _WIND_DOWN_S = 60.0
 
 
@@ -37,7 +37,7 @@ class Endings:
         self.stop_at: float | None = None
         # The root survived SIGKILL, so its exit is not to be waited for.
         self.gave_up = False
-        # The whole run is going down, so no death is news.
+        # The whole run is being ended, so workers' deaths are not reported.
         self.closing = False
 
     @property
@@ -55,7 +55,7 @@ class Endings:
         report = run.journal.secrets.mask(report)
         self._roster.update_families()
         self._before_kill(watch)
-        # With no test named, the runner does not carry on after it.
+        # After a cancel the test is left unnamed, which tells the runner not to carry on after the kill.
         watch.runner.before_kill(replace(job, test=None) if watch.cancelled else job, report)
         if reason != "user":
             self._count_kill(watch)
@@ -86,7 +86,10 @@ class Endings:
         self._start(dead, self._family(dead.job.pid, with_workers=False), None)
 
     def end_run(self) -> None:
-        """The root goes first, so that a script starts nothing more and xdist replaces nobody."""
+        """End every process of the run.
+
+        The root goes first, so that a script starts nothing more and xdist replaces no worker.
+        """
         table = self._run.table
         self.closing = True
         root = table.tracked.get(table.root)
@@ -98,7 +101,7 @@ class Endings:
         self.step()
 
     def frees(self, watch: Watch) -> bool:
-        """Whether it waits for a worker that has just been ended."""
+        """Whether this worker waits for another that is being ended or has just been, and so may soon move on."""
         dying = {pid for pid, other in self._run.watches.items() if other.ending}
         just_dead = {pid for pid, at in self._ended_at.items() if time.monotonic() - at < _AFTERMATH_S}
         return not watch.inspection.dependencies.isdisjoint(dying | just_dead)
@@ -114,7 +117,7 @@ class Endings:
                 self._run.dying.intersection_update(self._run.table.parents)
 
     def end_job(self, stuck: Watch, report: str, fail_its_test: Callable[[], None]) -> None:
-        """Every rank goes at once, since one that saw another die would run on through its tests."""
+        """End all of a job's ranks at once, since a rank that saw another die would run on through its tests."""
         run, (done, left) = self._run, rank_jobs.split(stuck)
         others = [each for each in rank_jobs.living(stuck) if each is not stuck]
         partners = [each for each in others if rank_jobs.shares_the_test(each, stuck)]
@@ -137,7 +140,11 @@ class Endings:
         self.step()
 
     def _can_regroup(self, stuck: Watch) -> bool:
-        """A script between the launcher and a rank has other steps, and another machine's ranks would not follow."""
+        """Whether the launcher can be started again for the remaining tests.
+
+        It cannot if a script stands between it and a rank, since the script has other steps, or if some ranks are on
+        another machine, since those would not follow.
+        """
         assert stuck.ranks
         is_whole = len(stuck.ranks.members) == stuck.ranks.size
         return self._run.target.regroups and is_whole and not any(each.has_wrapper for each in stuck.ranks.members)
@@ -150,7 +157,7 @@ class Endings:
             self.stop_at = time.monotonic() + (_WIND_DOWN_S if watch.runner.wind_down(reason) else 0.0)
 
     def _end_step(self, watch: Watch, announce: Callable[[list[int]], None]) -> bool:
-        """End only what it is stuck in, if its runner knows that it can go on from there."""
+        """End only the step that the worker is stuck in, if its runner can go on from there. Returns whether it did."""
         run, table, finding = self._run, self._run.table, watch.proceedings.finding
         awaited = finding.awaited if finding and watch.proceedings.verdict else ()
         heads = () if run.journal.state.cancel else watch.runner.step_to_end(watch.job, table, watch.family, awaited)

@@ -51,7 +51,7 @@ class EnvironmentRecorder:
         pass
 
     def facts(self, pids: list[int], patience_s: float) -> Facts:
-        """All that is known, after another look at these processes. For any thread."""
+        """Return all known facts, after reading the first of these processes again. Any thread may call this."""
         if pids:
             self._start(partial(self._read_family, pids[0]), patience_s)
         with self._lock:
@@ -93,7 +93,7 @@ class EnvironmentRecorder:
         facts = {"packages": environment.packages(map(str, json.loads(pytest["path"]) or ()))}
         self._note(facts | {"system": {"python": pytest["python"]}})
         for pid in pids:
-            # A wrapper may have changed them since the start.
+            # A wrapper script may have changed the limits and variables since the run began.
             self._read_settings(pid)
             self._read_family(pid)
 

@@ -38,11 +38,11 @@ _NO_THREAD = -(2**31)
 class Care(Enum):
     """Whose system calls a pause must not be able to interrupt."""
 
-    # It may be healthy, and nobody asked.
+    # The worker may be healthy, and nobody asked for its stacks.
     EVERY_THREAD = auto()
-    # A person asked. Libraries' background event loops have to cope with Ctrl-Z, and so cope with this.
+    # A person asked for the stacks. Libraries' background event loops have to survive Ctrl-Z, and so survive a pause.
     MAIN_THREAD = auto()
-    # It is hung, or about to be ended.
+    # The worker is hung, or about to be ended.
     NONE = auto()
 
 
@@ -61,7 +61,7 @@ class Evidence:
 
 
 def quick(watch: Watch, scene: Scene, finding: Finding) -> Evidence:
-    """From what has been read already."""
+    """Build evidence from what has already been read, without touching the worker."""
     found = {pid: process.stacks for pid, process in scene.processes.items() if pid in watch.family}
     evidence = Evidence(finding)
     if not found.get(watch.job.pid) and watch.inspection.stacks and watch.inspection.stacks_test is watch.tests.running:
@@ -74,7 +74,7 @@ def quick(watch: Watch, scene: Scene, finding: Finding) -> Evidence:
 def thorough(
     watch: Watch, observer: Observer, case: Case, finding: Finding, handles: Mapping[int, psutil.Process], care: Care
 ) -> Evidence:
-    """With native frames, which takes a pause."""
+    """Build evidence with native frames, pausing each process for them as far as ``care`` allows."""
     evidence, found, scene = Evidence(finding), {}, case.scene
     give_up_at = time.monotonic() + NATIVE_BUDGET_S
     for pid in sorted(handles.keys() & scene.processes.keys(), key=lambda pid: pid != watch.job.pid):

@@ -1,4 +1,4 @@
-"""Asks what a stuck worker's GPU is doing. Each question has a time limit, and no answer is no fact."""
+"""Asks what a stuck worker's GPU is doing. Each question has a time limit, and adds no fact if it goes unanswered."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ RAS_TIMEOUT_S, DEBUGGER_TIMEOUT_S = 4.0, 15.0
 
 
 def ranks_behind(case: Case) -> list[str]:
-    """The port may be another job's, so it is only asked where the family itself listens."""
+    """Ask NCCL's RAS service which ranks are behind.
+
+    Its port may belong to another job, so it is asked only if the family itself listens there.
+    """
     for process in case.family_processes if _gpu_is_busy(case) else ():
         port = nccl_ras.port_of(process.pid)
         ends = (each for thread in process.threads for each in thread.wait.awaited if each.thing is Thing.LISTENER)
@@ -30,7 +33,10 @@ def ranks_behind(case: Case) -> list[str]:
 
 
 def running_kernels(case: Case, handles: Mapping[int, psutil.Process]) -> list[str]:
-    """A GPU debugger can crash its target, so this is only for a worker that is about to be ended."""
+    """Ask a GPU debugger which kernels are running.
+
+    The debugger can crash its target, so this is only for a worker that is about to be ended.
+    """
     busiest_first = sorted(
         case.family_processes, key=lambda each: all(t.wait.call is not Call.RUNNING for t in each.threads)
     )

@@ -57,7 +57,7 @@ class Incidents:
         self._hooks.pump()
 
     def withdraw(self, now: float) -> None:
-        """A worker that died where it was stuck has made no progress, so its verdict stands."""
+        """Clear the verdicts of workers that have made progress. A worker that died while stuck keeps its verdict."""
         for watch in self._run.watches.values():
             if not watch.proceedings.verdict or watch.ending:
                 continue
@@ -75,7 +75,10 @@ class Incidents:
         patience_s: float = _DUMP_PATIENCE_S,
         hook: Hook | None = None,
     ) -> None:
-        """Save evidence, run ``hook``, then call ``then``. After ``patience_s``, what has been read must do."""
+        """Save evidence, run ``hook``, then call ``then``.
+
+        If gathering takes longer than ``patience_s``, whatever has been read by then is saved.
+        """
         run, test = self._run, watch.job.test or (watch.tests.running.test if watch.tests.running else None)
         phase, observer = watch.job.phase, self._judge.new_observer(watch)
         if watch.pace.is_skipped:
@@ -92,7 +95,7 @@ class Incidents:
         def work() -> None:
             case = observer.look(task)[0]
             process = case.scene.processes.get(watch.job.pid)
-            # A signal to the whole group may be ending it as we look. What was seen before is then the truer.
+            # A signal to the whole group may be ending the worker as we look. The earlier stacks are then better.
             dying = process and reason == "cancel" and not process.stacks and best[0].groups
             if process and not dying:
                 judged = watch.proceedings.job_finding or watch.inspection.finding
@@ -135,7 +138,7 @@ class Incidents:
         run.journal.call_later(patience_s, done)
 
     def kill(self, watch: Watch, reason: str, title: str) -> None:
-        """Evidence first. By the time it is saved the test may have finished, and is then left alone."""
+        """Save evidence, then end the worker. If its test has finished in the meantime, the worker is left alone."""
         running, test = watch.tests.running, watch.job.test
         if watch.ending or any(each.proceedings.doomed for each in rank_jobs.living(watch)):
             return
@@ -157,7 +160,7 @@ class Incidents:
                 self._endings.end(watch, reason, dump, text, title)
 
         watch.proceedings.doomed = True
-        # A hang had its hook with its verdict. Most suspects recover, so theirs waits for the kill.
+        # A hang's hook ran with its verdict. Most suspects recover, so a suspect's hook runs only at the kill.
         is_unhooked = reason != "user" and not isinstance(watch.proceedings.verdict, ev.Hang)
         self.dump(watch, reason, title, then, hook=self._hook if is_unhooked else None)
 
@@ -173,14 +176,15 @@ class Incidents:
             finding = watch.proceedings.job_finding = judgement.finding
             watch.proceedings.ranks = judgement.ranks
         is_hang, was_hang = finding.level is Level.HANG, isinstance(verdict, ev.Hang)
-        # Seeing less is no news. The hang stays open, and is not acted on until a look confirms it.
+        # A look that could not read the stacks does not turn a hang into a suspect. The hang stays open, and is not
+        # acted on until another look confirms it.
         sees_less = was_hang and not is_hang and _lacks_stacks(case.scene) and case.quiet_s < case.patience_s
         if verdict is None or was_hang != is_hang:
             if not sees_less:
                 self._raise(watch, case, finding)
         elif report and watch.awaits_kill(now):
             self._roster.poll()
-            # Of two workers that wait for each other, one is enough.
+            # When two workers wait for each other, ending one of them is enough.
             if watch.has_moved_on or self._endings.frees(watch):
                 return
             if is_hang:
@@ -189,7 +193,7 @@ class Incidents:
                 self.kill(watch, "suspect", f"the patience of {duration(watch.patience_s)} ran out")
 
     def _end_as_judged(self, watch: Watch, reason: str) -> None:
-        """The verdict's evidence serves, with the figures of the last look."""
+        """End the worker, reusing its verdict's evidence with the summary from the latest look."""
         verdict, report = watch.proceedings.verdict, watch.proceedings.report
         finding = watch.proceedings.job_finding or watch.proceedings.finding
         assert verdict and report and finding
@@ -269,7 +273,10 @@ class Incidents:
         run.journal.call_later(patience_s, lambda: announce(quick()))
 
     def _rank_reader(self, watch: Watch, care: Care) -> Callable[[Watch], Evidence]:
-        """What it returns may block, and so is for the background."""
+        """Return a function that gathers another rank's evidence.
+
+        That function may block, so call it in the background.
+        """
         others = (each for each in rank_jobs.living(watch) if each is not watch)
         tasks = {
             each: self._judge.assignment(each, all_stacks=True, may_signal=False, may_pause=False) for each in others
@@ -312,7 +319,10 @@ class Incidents:
 
 
 def _set_collecting(watch: Watch, collecting: bool) -> None:
-    """Every rank is paused for the evidence, and a look at one meanwhile would take that for a sign of life."""
+    """Mark the worker, or all its job's ranks, as having evidence collected.
+
+    Collecting pauses every rank, and a look in the meantime would mistake that for a sign of life.
+    """
     for each in watch.ranks.members if watch.ranks else [watch]:
         each.proceedings.collecting = collecting
 

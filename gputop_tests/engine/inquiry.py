@@ -1,4 +1,4 @@
-"""Asks why a worker is stuck, once it has been found to be. It can block, so it runs in the background."""
+"""Looks for the cause once a worker has been found stuck. This can block, so it runs in the background."""
 
 from __future__ import annotations
 
@@ -28,19 +28,26 @@ _AFTERMATH_S = 3.0
 
 
 class Inquiry:
-    """What disturbs the worker is done only until it has given an answer, and a few times in a quiet spell at most."""
+    """Gathers clues about one worker.
+
+    A check that disturbs the worker is repeated only until it gives an answer, and at most a few times in one spell
+    without progress.
+    """
 
     def __init__(self, job: Job, holders: Holders) -> None:
         self._job = job
         self._holders = holders
-        # The step of the test at which it was last disturbed, and when.
+        # The job's count of steps when the worker was last disturbed, and the time of that.
         self._disturbed = (-1, 0.0)
         self._tasks: Clues | None = None
         self._retry: Retry | None = None
         self._traces = 0
 
     def clues(self, case: Case, past: Past, handles: Mapping[int, psutil.Process], poller: int = 0) -> Clues:
-        """Only the processes in ``handles`` may be disturbed."""
+        """Gather what died, the asyncio tasks and what ``poller`` retries.
+
+        Only processes in ``handles`` are disturbed.
+        """
         steps, disturbed_s = self._disturbed
         # An answer may itself pass for progress, and asking again would then put the verdict off for ever.
         if steps != self._job.steps or case.scene.at_s - case.quiet_s > disturbed_s + _AFTERMATH_S:
@@ -98,7 +105,7 @@ def _last_answer(job: Job) -> dict[str, object] | None:
 
 
 def _can_list_tasks(worker: Process) -> bool:
-    """An event loop runs, and the main thread is in a wait that Python takes up again after a signal's handler."""
+    """Whether an event loop runs, and the main thread is in a wait that Python resumes after a signal handler."""
     main = next((each for each in worker.threads if each.tid == worker.pid), None)
     stack = worker.stack_of(worker.pid)
     if not main or not stack or not stack.frames or main.wait.call in (Call.SIGNAL, Call.RUNNING):

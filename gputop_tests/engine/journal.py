@@ -25,7 +25,7 @@ class Journal:
     def __init__(self, folder: Path | None) -> None:
         self.state = RunState()
         self.sinks: list[Sink] = []
-        # The sinks behind which a person is looking, which makes frequent samples worth their cost.
+        # The sinks that a person is watching, which makes frequent samples worth their cost.
         self.viewers: list[Sink] = []
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
@@ -36,7 +36,10 @@ class Journal:
         self.recorder = Recorder(folder, lambda summary: self.warn("recording", summary), self.secrets)
 
     def emit(self, event: ev.Event) -> None:
-        """The state and the sinks get it with its secrets masked, so a test's id there may differ from the runner's."""
+        """Mask the event's secrets, and pass it to the state and the sinks.
+
+        A test's id there may therefore differ from the runner's.
+        """
         for masked in self._censor.masked(event, self.state):
             self._publish(masked)
 
@@ -81,7 +84,7 @@ class Journal:
 
     @contextlib.contextmanager
     def guard(self, part: str) -> Iterator[None]:
-        """A bug of ours must not end the tests."""
+        """Turn an exception into a warning, because a bug of ours must not end the tests."""
         try:
             yield
         except Exception as error:
@@ -94,7 +97,7 @@ class Journal:
         self.warn_once("internal-error", summary, part)
 
     def close(self) -> None:
-        """Sinks close last to first, so that the first hears what the others have to say as they go."""
+        """Close the sinks from last to first, so that the first still gets the others' closing warnings."""
         while self.sinks or self.viewers:
             sink = (self.viewers or self.sinks).pop()
             with self.guard(type(sink).__name__):

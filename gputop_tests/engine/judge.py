@@ -44,7 +44,7 @@ class Judge:
         self._ours = frozenset(filter(None, [os.getpid(), run.target.keeper]))
         self._rotation_at = 0.0
         self.focus = ""
-        # It gets each finding that the one before it agrees with.
+        # Called with each finding. A hang or a suspect is passed on only once two looks in a row agree.
         self.on_finding: Callable[[Watch, Case, Finding], None] = lambda watch, case, finding: None
 
     @property
@@ -84,7 +84,7 @@ class Judge:
         def done(look: _Look | None) -> None:
             inspection.under_way, inspection.ended_at = False, time.monotonic()
             if look is None:
-                # Reading its memory has blocked, as it does while a wedged driver holds the process's map.
+                # The look failed, or blocked on the worker's memory, as it does while a wedged driver holds the map.
                 inspection.observer = self.new_observer(watch, shallow=True)
             elif steps == watch.job.steps == watch.readings.steps and not (
                 watch.ending or watch.proceedings.collecting
@@ -139,7 +139,7 @@ class Judge:
         ]
         if running:
             return Past(running.time, tuple(watch.job.clues), exits, watch.tests.last_output)
-        # Between tests, and at the exit, what the tests left behind is no news.
+        # Between tests and at exit, anything that died during the earlier tests is not a clue.
         return Past(time.time() if watch.tests.finished else 0.0, tuple(watch.job.clues), exits)
 
     def new_observer(self, watch: Watch, shallow: bool = False) -> Observer:
@@ -175,7 +175,7 @@ class Judge:
             self.on_finding(watch, case, finding)
 
     def _rotate(self, now: float) -> None:
-        """Every worker's stack in turn, for the TUI, the recording and a job that is cancelled without warning."""
+        """Read each worker's stack in turn, for the TUI, the recording and a job that is cancelled without warning."""
         run = self._run
         pace_s = _VIEWED_ROTATION_S if run.journal.viewers else _ROTATION_S
         while self._rotation_at <= now:
@@ -223,7 +223,7 @@ class Judge:
 
 
 def _drop_what_is_outdated(watch: Watch) -> None:
-    """Once it is on to something new, nothing that was learnt about its waits still holds."""
+    """Forget what looks have learnt about a worker's waits once it has made progress, since that no longer holds."""
     inspection, readings = watch.inspection, watch.readings
     if inspection.memory.scenes and readings.moved_at > inspection.began_at:
         inspection.memory, inspection.cpu_is_idle, inspection.was_unsure = Memory(), False, False
@@ -252,10 +252,10 @@ def _is_due(watch: Watch, now: float) -> bool:
     inspection, readings, hang_after_s = watch.inspection, watch.readings, watch.hang_after_s
     quiet_s, since_s = watch.quiet_s(now), now - inspection.ended_at
     if not inspection.cpu_is_idle and readings.meter.computed_at > max(readings.moved_at, inspection.began_at):
-        # It uses CPU, and that may be a spin.
+        # The worker uses CPU, and only a look can tell work from a spin.
         return min(since_s, now - readings.moved_at) >= min(hang_after_s / 5, 5)
     if quiet_s < min(hang_after_s / 4, 5) and not inspection.cpu_is_idle:
-        # What it waited for may work on long after it has gone to another wait.
+        # A process that the worker waited for may keep working long after the worker has gone on to another wait.
         return bool(inspection.dependencies) and min(since_s, now - readings.moved_at) >= hang_after_s / 4
     if watch.proceedings.verdict:
         patience_ran_out = quiet_s - since_s < watch.patience_s <= quiet_s
@@ -263,7 +263,7 @@ def _is_due(watch: Watch, now: float) -> bool:
     if quiet_s >= hang_after_s:
         return since_s >= min(hang_after_s / 8, 2) or quiet_s - since_s < hang_after_s
     if not (readings.ran_at > inspection.began_at or inspection.dependencies or inspection.bystanders):
-        # It is where it was. Hundreds of workers can be in this state at once.
+        # The worker has not run since the last look. Hundreds can be in this state at once, so looks are rare.
         return since_s >= hang_after_s / 4
     # A move counts from when it is seen, so the gap between looks adds to the time that a verdict takes.
     return since_s >= min(hang_after_s / 6, 5 if inspection.cpu_is_idle else 1.5)

@@ -29,7 +29,10 @@ class JunitFiles:
         self._ours: dict[str, float] = {}
 
     def write(self, reason: str, replacing: Collection[str] = ()) -> None:
-        """To the recording, to each path where pytest has not written in this run, and over those named."""
+        """Write our JUnit file.
+
+        It goes to the recording, to each path that pytest has not written in this run, and over those in ``replacing``.
+        """
         self._write(reason, {path for path in self._paths() if path in replacing or not self._is_pytests_own(path)})
 
     def after_cancel(self) -> None:
@@ -45,7 +48,7 @@ class JunitFiles:
             reason = "The job ended before its tests did." if (code or ended_a_job) and not state.failed_tests else ""
             ranks = (each.job for job in self._roster.rank_jobs.values() for each in job.members)
             if had_trouble or is_stale:
-                # A fresh group's file knows nothing of the earlier tests.
+                # The file that a restarted group of ranks writes leaves out the earlier tests.
                 self.write(reason, [job.junit_path or "" for job in ranks] if ended_a_job else ())
             else:
                 self._write(reason, ())
@@ -59,7 +62,10 @@ class JunitFiles:
         return known or ({named} if named and os.path.isfile(named) else set())
 
     def _is_pytests_own(self, path: str) -> bool:
-        """pytest writes its file only when it finishes, and then that one is the better."""
+        """Whether pytest wrote this file during the run.
+
+        It does so only when it finishes, and its file is then better than ours.
+        """
         try:
             changed = os.stat(path).st_mtime
         except OSError:
@@ -67,7 +73,10 @@ class JunitFiles:
         return changed >= self._run.target.began and changed != self._ours.get(path)
 
     def _was_interrupted(self) -> bool:
-        """On Ctrl-C pytest leaves out a test that it has not heard the end of, or writes it as a nameless pass."""
+        """Whether a cancel has left pytest's file incomplete.
+
+        On Ctrl-C pytest leaves out a test whose end it has not heard of, or writes it as a nameless pass.
+        """
         if self._roster.left_unfinished:
             return True
         for path in filter(self._is_pytests_own, self._paths()):

@@ -9,7 +9,7 @@ from gputop_tests.model.events import Event, Output, Sample, Stack
 from gputop_tests.model.ports import Command
 from gputop_tests.model.state import RunState
 
-# If the TUI falls this far behind, it misses samples and output, but nothing that counts.
+# If the TUI falls this many events behind, it misses samples, stacks and output, but no other event.
 _BACKLOG = 2000
 
 

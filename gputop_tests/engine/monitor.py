@@ -184,7 +184,7 @@ class Monitor:
         self._tick_due_at = now + self._next_interval_s(now)
 
     def _next_interval_s(self, now: float) -> float:
-        """With nobody looking, ticks are further apart, until a verdict or a budget is near."""
+        """The time until the next tick. It is longer when nobody is watching, unless a verdict or a budget is near."""
         run, interval_s = self._run, self._unviewed_interval_s
         if run.journal.viewers or not run.watches or run.journal.state.cancel:
             return self._viewed_interval_s
@@ -208,7 +208,7 @@ class Monitor:
         self._roster.poll(printout.text)
         self._incidents.withdraw(now)
         if any(watch.death for watch in run.watches.values()):
-            # Its parent is waiting to hear the cause.
+            # The dead worker's parent is waiting to hear the cause, so tick at once.
             self._tick_due_at = min(self._tick_due_at, now)
 
     def _enforce_budgets(self, now: float) -> None:
@@ -222,7 +222,7 @@ class Monitor:
         return [each for each in self._run.watches.values() if for_all or each.job.timeout_s is not None]
 
     def _budget_s(self, watch: Watch) -> float:
-        """Infinite when none applies just now."""
+        """The time budget of the worker's current test, or infinity when none applies just now."""
         settings, job, running = self._run.settings, watch.job, watch.tests.running
         if running is None or job.test is None or watch.gone_at is not None or settings.readonly:
             return math.inf
@@ -273,7 +273,10 @@ class Monitor:
 
 
 def _allow_many_files() -> None:
-    """Two capture files a worker add up. The command has started by now, and keeps its own limit."""
+    """Raise our limit on open files, since each worker costs two capture files.
+
+    The command has started by now, and keeps its own limit.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 8192 if hard < 0 else min(hard, 8192)), hard))

@@ -29,7 +29,7 @@ from gputop_tests.sources.waits.holders import Holders
 from gputop_tests.sources.waits.inspector import Bounds, Inspector
 
 MAX_STACKED_PROCESSES = 80
-# Each step of a look starts on no further process after this long.
+# After the first of these times, a step of a look starts on no further process. The second limits one native unwind.
 _STEP_BUDGET_S, _UNWIND_TIMEOUT_S = 3.0, 8.0
 # A loop may be caught outside its wait. After this many tries, a process is paused once in --hang-after.
 _QUICK_PAUSES = 6
@@ -65,7 +65,7 @@ class Assignment:
 
 
 class Observer:
-    """With ``shallow``, the family's memory is left alone, since reading it has blocked."""
+    """Looks at one worker. With ``shallow`` it does not read the family's memory, because an earlier read blocked."""
 
     def __init__(
         self, job: Job, handle: psutil.Process | None, holders: Holders, journal: Journal, readonly: bool, shallow: bool
@@ -78,7 +78,7 @@ class Observer:
         self._inspector = Inspector(holders, shallow)
         self._inquiry = Inquiry(job, holders)
         self._scene_at = 0.0
-        # Each process's stacks, good for as long as it has not run.
+        # By pid, a process's activity mark and stacks. The stacks stay valid until the process runs again.
         self._stacks: dict[int, tuple[float | None, _Stacks]] = {}
         self._ranks: dict[int, int | None] = {}
         self._motion: dict[int, MotionReader] = {}
@@ -88,7 +88,7 @@ class Observer:
         self._asked: tuple[int, _Stacks] = (-1, ())
 
     def look(self, task: Assignment) -> tuple[Case, trails.Memory]:
-        """From the cheapest reading to the dearest, as far as it takes."""
+        """Take one look at the worker, going from the cheapest reading to the dearest and no further than needed."""
         inspect = partial(self._inspector.inspect, task.case.family, task.bounds, task.case.tid)
         first = scene = inspect()
         self._forget_all_but(first)
@@ -105,7 +105,8 @@ class Observer:
         wanted.sort(key=lambda pid: pid != task.case.pid)
         stacks, were_read = self._read_all(first, wanted)
         if were_read:
-            # Beside a wait that is older than its stack, a step to the next line would later look like a loop.
+            # Read the waits again. If they were older than the stacks, a step to the next line would later look like a
+            # loop.
             scene = inspect()
         if wanted:
             case, memory = task.seeing(self._complete(scene, motions, stacks, task))
@@ -124,7 +125,10 @@ class Observer:
         return replace(case, clues=self._inquiry.clues(case, task.past, handles, poller))
 
     def read_stacks(self, pid: int, name: str, with_state: bool = False) -> _Stacks:
-        """Without a pause. Those without their state are only for show, and are not kept."""
+        """Read a process's Python stacks without pausing it.
+
+        Stacks read without ``with_state`` are only for display, and are not cached.
+        """
         if (cached := self._cached(pid)) is not None:
             return cached
         clock = _activity_mark(pid)
@@ -141,7 +145,10 @@ class Observer:
         return stacks
 
     def with_rank(self, pid: int, stacks: _Stacks, in_a_group: bool = False) -> _Stacks:
-        """Once one process is a rank, the others may be ranks that have not got as far."""
+        """Label the stacks with the process's rank, if it may have one.
+
+        Once one process is known to be a rank, the others may be ranks that have not yet reached a collective.
+        """
         if not (stacks and (in_a_group or self._ranks or any(map(collectives.call_of, stacks)))):
             return stacks
         if pid not in self._ranks:
@@ -150,7 +157,7 @@ class Observer:
         return stacks if stacks[0].rank == rank else tuple(replace(stack, rank=rank) for stack in stacks)
 
     def ask_probe(self, again: bool) -> _Stacks:
-        """Unless ``again``, a worker is signalled once in a phase."""
+        """Signal the probe to write the worker's Python stacks. Unless ``again``, this is done only once in a phase."""
         job = self._job
         if self._readonly or self._handle is None or job.stack_signal is None or job.stack_file is None:
             return ()
@@ -175,7 +182,10 @@ class Observer:
         return motions
 
     def _read_all(self, scene: Scene, pids: list[int]) -> tuple[dict[int, _Stacks | None], bool]:
-        """Each one's stacks, or None if it is or may be Python and they were not read; and whether any are new."""
+        """Return each process's stacks, and whether any were newly read.
+
+        The stacks are None for a process that is or may be Python and was not read.
+        """
         found: dict[int, _Stacks | None] = {}
         were_read, give_up_at = False, time.monotonic() + _STEP_BUDGET_S
         for place, pid in enumerate(pids):
@@ -228,7 +238,10 @@ class Observer:
         return motions
 
     def _read_native_frames(self, case: Case, handles: Mapping[int, psutil.Process]) -> None:
-        """They serve from the next look on."""
+        """Pause the processes whose native frames are needed, and unwind them.
+
+        The frames are used from the next look on.
+        """
         give_up_at = time.monotonic() + _STEP_BUDGET_S
         for pid in sorted(self._motion.keys() & handles.keys() & case.scene.processes.keys(), key=self._last_pause):
             process, (count, last_at), now = case.scene.processes[pid], self._last_pause(pid), time.monotonic()

@@ -1,4 +1,7 @@
-"""Chooses what a tick leaves unread. A worker that has just passed a boundary is known to be making progress."""
+"""Chooses the workers that a tick leaves unread.
+
+A worker that has just passed a boundary, such as the start or end of a test or phase, is known to be making progress.
+"""
 
 from __future__ import annotations
 

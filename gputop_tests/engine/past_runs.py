@@ -25,7 +25,10 @@ _OPEN_PATIENCE_S, _LOOK_PATIENCE_S, _CLOSE_PATIENCE_S = 0.2, 0.3, 4.0
 
 
 class ProjectPastRuns(PastRuns):
-    """Also a sink. ``folder`` is the project's .gputop/; with ``named_by_user``, the recording is never pruned."""
+    """Answers from the project's history, and is also a sink that records the run's environment.
+
+    ``folder`` is the project's .gputop/. With ``named_by_user``, the recording is never pruned.
+    """
 
     def __init__(self, folder: Path, journal: Journal, named_by_user: bool) -> None:
         self._folder = folder
@@ -81,7 +84,7 @@ class ProjectPastRuns(PastRuns):
         from gputop_tests.recording import history
 
         self._history = history.History(self._folder)
-        # For a run whose monitor was killed, and for recordings that were copied here.
+        # Add recordings that the history lacks: those whose monitor was killed, and those that were copied here.
         if history.catch_up(self._folder):
             self._history = history.History(self._folder)
 

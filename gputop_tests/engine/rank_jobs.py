@@ -33,12 +33,12 @@ def share_progress(watches: Iterable[Watch]) -> None:
 
 
 def living(watch: Watch) -> list[Watch]:
-    """The ranks of its job, or else only itself."""
+    """The ranks of the worker's job that are still alive, always including the worker itself."""
     return [each for each in watch.ranks.members if each.gone_at is None or each is watch] if watch.ranks else [watch]
 
 
 def judge(watch: Watch) -> Judgement | None:
-    """None until every living rank has been found stuck."""
+    """Combine the ranks' findings into one for the job. Returns None until every living rank has been found stuck."""
     assert watch.ranks
     now, findings = time.monotonic(), {}
     for each in living(watch):
@@ -46,7 +46,7 @@ def judge(watch: Watch) -> Judgement | None:
         if not (finding and is_quiet and finding is each.proceedings.finding) or finding.level is Level.WAITING:
             return None
         findings[each.rank] = finding
-    # The earliest test that any rank is still in is where they parted.
+    # The ranks diverged in the earliest test that any of them is still in.
     behind = min(living(watch), key=lambda each: (each.tests.finished, each.rank))
     ranks = describe(behind)
     stayers = [each for each in living(watch) if _end_of(each, behind) is None]
@@ -56,14 +56,14 @@ def judge(watch: Watch) -> Judgement | None:
 
 
 def describe(stuck: Watch) -> tuple[Rank, ...]:
-    """Every rank of its job, with what each has made of its test."""
+    """Describe every rank of the stuck worker's job, with how far each has got in that worker's test."""
     ranks = []
     for each in sorted(stuck.ranks.members if stuck.ranks else (), key=lambda each: each.rank):
         end, case, finding = _end_of(each, stuck), each.proceedings.case, each.proceedings.finding
         rank = Rank(each.rank, each.job.pid, each.job.test)
         if each.gone_at is not None:
             if each.job.finished and not end and not in_lockstep(stuck):
-                # It had tests of its own, and has done them.
+                # This rank had different tests from the stuck one, and has finished them.
                 rank = replace(rank, outcome="unknown")
             rank = replace(rank, fate="exited" if each.job.finished else "died")
         elif case and finding and finding is each.inspection.finding:
@@ -74,7 +74,7 @@ def describe(stuck: Watch) -> tuple[Rank, ...]:
 
 
 def with_other_ranks(watch: Watch, own: Evidence, of_rank: Callable[[Watch], Evidence]) -> Evidence:
-    """Adds the other ranks' stacks. Those that are the same become one, and the odd one comes first."""
+    """Add the other ranks' stacks to the evidence. Identical stacks are merged, and the culprit's come first."""
     if not watch.ranks:
         return own
     culprit = culprits.find(describe(watch))
@@ -101,7 +101,7 @@ def shares_the_test(other: Watch, stuck: Watch) -> bool:
 
 
 def split(stuck: Watch) -> tuple[dict[int, tuple[str, ...]], list[str]]:
-    """Once the job is ended in that rank's test: what each rank has behind it, and all that is left to run."""
+    """If the job is ended in the stuck rank's test, return the tests that each rank is done with, and those left."""
     assert stuck.ranks
     done, left, lockstep = {}, list[str](), in_lockstep(stuck)
     for each in stuck.ranks.members:

@@ -32,7 +32,7 @@ class Roster:
     def __init__(self, run: Run, runners: Sequence[Runner]) -> None:
         self._run = run
         self._runners = runners
-        # It hears of each worker whose process has ended, before that is removed.
+        # Called for each worker whose process has ended, before the worker is removed.
         self.on_death: Callable[[Watch], None] = lambda watch: None
         self._claimed: dict[int, Job] = {}
         self._families_as_of: object = None
@@ -55,16 +55,16 @@ class Roster:
                 watches[pid].family = frozenset(members)
 
     def bury(self, now: float, final: bool = False) -> None:
-        """Take leave of the workers whose processes are gone."""
+        """Report and remove the workers whose processes are gone, after a short wait to learn how they died."""
         gone = [watch for pid, watch in self._run.watches.items() if pid not in self._run.table.parents]
         if just_gone := [watch for watch in gone if watch.gone_at is None]:
             for watch in just_gone:
                 watch.gone_at = now
-                # The probe writes there as SIGTERM ends it, which its parent may not live to tell.
+                # The probe writes its stacks there when SIGTERM ends it. Its parent may not live to report that.
                 with contextlib.suppress(OSError):
                     if watch.job.stack_file and os.path.getsize(watch.job.stack_file):
                         watch.death = watch.death or (SIGTERM,)
-            # Their last words may have come after the last poll.
+            # Their last messages may have come after the last poll.
             self.poll()
         for watch in gone:
             job = watch.job
@@ -77,14 +77,14 @@ class Roster:
             self.on_death(watch)
             self.remove(watch)
         if final and gone:
-            # That poll may have brought more.
+            # The poll above may have added workers that are already gone.
             self.bury(now, final)
 
     def expects_a_cancel(self, now: float) -> bool:
         return any(self._may_be_cancelled(watch, now) for watch in self._run.watches.values())
 
     def _may_be_cancelled(self, watch: Watch, now: float) -> bool:
-        """It died of SIGTERM a moment ago, and not ours."""
+        """Whether the worker has just died of a SIGTERM that we did not send, so that a cancel may follow."""
         run = self._run
         if watch.ending or watch.job.finished or run.journal.state.cancel or run.target.mode != "run":
             return False
@@ -93,7 +93,7 @@ class Roster:
         return terminated and not watch.job.stand_in and now - (watch.gone_at or now) < WAIT_FOR_CANCEL_S
 
     def read_output(self, watch: Watch, now: float) -> int:
-        """Returns how many bytes its test has printed since the last call."""
+        """Read the worker's capture files, and return how many bytes its test has printed since the last call."""
         files, watch.job.output_files = watch.job.output_files, ()
         for fd in files:
             watch.tests.capture.adopt(fd)
@@ -106,13 +106,13 @@ class Roster:
         return count
 
     def run_printed(self, text: str, now: float) -> None:
-        """A lone worker's output is the run's, unless it has files of its own."""
+        """Count the run's output as the worker's, if there is only one worker and it has no capture files."""
         watches = list(self._run.watches.values())
         if len(watches) == 1 and not watches[0].tests.capture:
             watches[0].tests.printed(text, now)
 
     def finish_test(self, watch: Watch, outcome: str, detail: str | None = None) -> None:
-        """For a test whose end its runner will not report."""
+        """Record the end of the worker's running test, for cases in which its runner will not report it."""
         if watch.tests.running:
             spent_s = round(watch.in_test_s(time.monotonic()), 3)
             ended = ev.TestEnd(worker=watch.name, test=watch.tests.running.test, outcome=outcome, duration_s=spent_s)

@@ -20,7 +20,7 @@ LONGEST_POLL_S = 0.5
 
 
 class PastRuns:
-    """What earlier runs can tell. This one knows of none."""
+    """What earlier runs can tell about a test. This base class knows of no earlier run."""
 
     def usual_s(self, test: str) -> float | None:
         return None

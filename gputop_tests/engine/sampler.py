@@ -25,8 +25,8 @@ from gputop_tests.sources.kernel_log import KernelLog
 from gputop_tests.sources.waits.inspector import kernel_wait
 
 _LIMITS_EVERY_S, _LIMITS_AT_ONCE = 1.9, 48
-# What a worker did while ticks skipped it cannot be dated, and counts as done this long after its last boundary. More
-# would make its verdict late whenever the work was the previous test's.
+# Work that a worker did while ticks skipped it cannot be dated, so it counts as done this long after the last boundary.
+# A longer time would delay the verdict whenever the work was really the previous test's.
 _UNDATED_WORK_S = 2.0
 _FILES_NEAR = 0.8
 _SHOW_QUIET_FROM_S = 2.0
@@ -63,7 +63,7 @@ class Sampler:
         if now - self._gpus_at >= run.settings.hang_after / 20:
             self._gpus_at = now
             run.gpu_history.append((now, self.gpus.gpus))
-        # A coordinator is only judged once it is the one that everybody waits for.
+        # A coordinator is judged only when every other worker is idle or waits for another.
         others_busy = any(
             not (each.job.coordinator or each.job.idle or each.excuse is Kind.WAITS_FOR_WORKER)
             for each in run.watches.values()
@@ -87,7 +87,7 @@ class Sampler:
         self._after_kills.expect(time.monotonic(), watch.name, watch.job.pid, gpus, self.gpus.unclaimed_bytes)
 
     def skip(self, seconds: float, now: float) -> None:
-        """Time that must not count against any worker: the machine slept, or the run was suspended."""
+        """Discount time that must not count against any worker, because the machine slept or the run was suspended."""
         for watch in self._run.watches.values():
             watch.readings.moved_at, watch.readings.restarted_at = min(now, watch.progress_at + seconds), now
             _excuse(watch, seconds)
@@ -103,7 +103,7 @@ class Sampler:
         )
 
     def keep_reading_gpus(self, are_needed: bool) -> None:
-        """Pause or resume the GPU helpers. A kill's aftermath is always watched."""
+        """Pause or resume the GPU helpers. They keep running while we check whether a kill has freed its GPUs."""
         self.gpus.pause(not (are_needed or self._after_kills.is_pending))
 
     def close(self) -> None:
@@ -128,14 +128,16 @@ class Sampler:
             readings.restarted_at = readings.moved_at = now
             return
         if watch.pace.is_skipped or was_skipped:
-            # Its children are read on every tick, so their work has a date. Its GPU readings may be an earlier test's.
+            # The worker's children are read on every tick, so their work can be dated. Its GPU readings are not used,
+            # because they may be from an earlier test.
             undated_at = max(min(now, readings.phase_began_at + _UNDATED_WORK_S), readings.meter.worked_at)
             readings.meter.add(now if watch.pace.is_skipped else undated_at, usage, printed_bytes, watch.hang_after_s)
             readings.moved_at = max(readings.moved_at, readings.meter.moved_data_at)
             return
         if restless := next((use for use in readings.gpus if activity(use) is not GpuActivity.IDLE), None):
             readings.restless_gpu = now, restless
-        # Our own reading of its stacks pauses it, which cuts a blocked write short and pages its libraries in.
+        # Reading the worker's stacks pauses it, which cuts a blocked write short and pages its libraries in. Neither is
+        # progress.
         if any(disturbed_at.get(pid, -math.inf) > now - elapsed_s for pid in watch.family):
             usage, rss_before = Usage(usage.cpu_s), readings.rss_bytes
         printed_bytes = printed_bytes if watch.tests.capture else self.printed_bytes
@@ -145,7 +147,7 @@ class Sampler:
         readings.moved_at = max(readings.moved_at, readings.meter.moved_data_at)
 
     def _read_worker(self, watch: Watch, usage: Usage, now: float, elapsed_s: float) -> int:
-        """Read its CPU share, memory, output and GPUs. Returns how many bytes its test has printed."""
+        """Read the worker's CPU share, memory, output and GPUs. Returns how many bytes its test has printed."""
         run, table, readings, printed_bytes = self._run, self._run.table, watch.readings, 0
         unread_s = now - readings.read_at if readings.read_at < readings.skipped_at else elapsed_s
         readings.cpu_pct, readings.read_at = (readings.cpu_pct + 100 * usage.cpu_s / unread_s) / 2, now
@@ -156,7 +158,7 @@ class Sampler:
             )
             printed_bytes = self._roster.read_output(watch, now)
         elif watch.inspection.began_at >= now - 2 * elapsed_s:
-            # A child that came and went between two ticks may have left its last words.
+            # A child that came and went between two ticks may have printed something.
             printed_bytes = self._roster.read_output(watch, now)
         # A worker that has just moved on needs no GPU to show its progress.
         if not watch.has_moved_on or run.journal.viewers or now - readings.gpus_at >= watch.hang_after_s / 12:

@@ -43,7 +43,10 @@ class Shutdown:
         self.deadline_passed = False
 
     def on_signal(self, number: int) -> None:
-        """With no test running, it may come from a script that ends its background jobs with ``kill 0``."""
+        """Handle a cancelling signal.
+
+        With no test running it may not be a cancel, but a script that ends its background jobs with ``kill 0``.
+        """
         run = self._run
         self._roster.poll()
         if not all(each.job.finished or each.job.stand_in for each in run.watches.values()):
@@ -75,7 +78,10 @@ class Shutdown:
             run.journal.call_later(_CANCEL_DUMP_S + _SIGNAL_GRACE_S, partial(self._mark_unmoved, marked))
 
     def _mark_unmoved(self, marked: list[tuple[Watch, int]]) -> None:
-        """Native code ignores Ctrl-C. If such a worker turns out to be hung, it is ended, as the user wanted."""
+        """Mark the workers that have not moved since the cancel.
+
+        Native code ignores Ctrl-C, so a marked worker that turns out to be hung is ended, as the user wanted.
+        """
         for watch, steps in marked:
             if watch.job.steps == steps and self._cancelled_at is not None:
                 watch.cancelled_at = self._cancelled_at
@@ -134,7 +140,7 @@ class Shutdown:
         return self._run.target.has_ended(self._run.target.pid in self._run.table.parents)
 
     def _has_orphaned_workers(self) -> bool:
-        """A cancelled run's stuck workers would outlive it, and keep their GPUs."""
+        """Whether a cancelled run's root has ended and left workers behind, which would keep their GPUs."""
         run = self._run
         if self._cancelled_at is None or run.settings.readonly or not self._root_has_ended():
             return False

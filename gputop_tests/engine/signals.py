@@ -10,7 +10,10 @@ PASSED_ON = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def on_signals(action: Callable[[int], object], numbers: Iterable[int] = CANCELLING) -> None:
-    """One that is ignored, as under nohup, stays ignored, and so it does for any command that we start."""
+    """Call ``action`` on each of these signals.
+
+    A signal that is ignored, as under nohup, stays ignored, both here and in any command that we start.
+    """
     for number in numbers:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _frame: action(number))

@@ -15,12 +15,15 @@ class Printout(NamedTuple):
 
 
 class Target:
-    """As it stands, a run that someone else started: it has ended when its root process has."""
+    """The watched run.
+
+    This base class is a run that someone else started, which has ended when its root process has.
+    """
 
     mode = "attach"
     # The subreaper that adopts the run's orphans.
     keeper: int | None = None
-    # Negative for a signal. Only a parent learns it.
+    # The root's exit code, negative for a signal. It is known only if we started the run.
     exit_code: int | None = None
     # The command is a launcher of ranks, and can be started again.
     regroups = False
@@ -36,7 +39,7 @@ class Target:
         return not root_is_alive
 
     def take_output(self, limit_bytes: int) -> Printout:
-        """It must not block."""
+        """Return what the run has printed since the last call, without blocking."""
         return Printout()
 
     def catch_up(self) -> None:

@@ -31,7 +31,7 @@ CANCELLED_HANG_AFTER_S = 2.0
 
 @dataclass
 class TestLog:
-    """Its tests and their output. The roster writes it."""
+    """A worker's tests and their output. The roster writes it."""
 
     __test__ = False
     capture: Capture
@@ -40,7 +40,7 @@ class TestLog:
     began_at: float = 0.0
     earlier: deque[ev.TestEnd] = field(default_factory=lambda: deque(maxlen=10))
     finished: int = 0
-    # Only a rank keeps them all.
+    # The end of every test so far. Only a rank keeps these.
     all_ends: list[ev.TestEnd] = field(default_factory=list)
     last_output: str = ""
     # The wall-clock time of the last read of its capture files that gave any text, and that text.
@@ -48,7 +48,7 @@ class TestLog:
     repeats: RepeatingOutput = field(default_factory=RepeatingOutput)
 
     def begin(self, test: ev.TestStart, now: float) -> None:
-        """The test's first words can be read before its start is heard of."""
+        """Start a test's log. Its first output can be read before we hear of its start, so that output is kept."""
         read_at, text = self.last_read
         self.running, self.began_at = test, now
         self.last_output = text[-LAST_OUTPUT_CHARACTERS:] if read_at >= test.time else ""
@@ -64,13 +64,13 @@ class Pace:
 
     # The worker passed a boundary a moment ago.
     is_moving: bool = False
-    # Nobody wants a sample of it either.
+    # The worker is moving and no sample is wanted, so this tick does not read it.
     is_skipped: bool = False
 
 
 @dataclass
 class Readings:
-    """What every tick reads. The sampler writes it."""
+    """The cheap readings that ticks take of a worker. The sampler writes it."""
 
     # The job's count of boundaries, and when that last changed or the worker was last not judged.
     steps: int
@@ -83,7 +83,7 @@ class Readings:
     phase_began_at: float = 0.0
     # A test's start, and how much of the time since then does not count against its budget.
     excused: tuple[float, float] = (0.0, 0.0)
-    # It has something to do and is not exempt.
+    # The worker has something to do and is not exempt, so it can get a verdict.
     judged: bool = False
     # The last tick that skipped the worker, and the last that read it.
     skipped_at: float = -math.inf
@@ -95,7 +95,8 @@ class Readings:
     restless_gpu: tuple[float, GpuUse | None] = (-math.inf, None)
     file_limit: int | None = None
     warnings: set[str] = field(default_factory=set)
-    # The last tick at which it had used CPU, and at which its limits and its GPUs were looked up.
+    # The last tick at which the worker used CPU or was skipped, and the last at which its limits and its GPUs were
+    # read.
     ran_at: float = 0.0
     limits_at: float = -math.inf
     gpus_at: float = -math.inf
@@ -108,18 +109,19 @@ class Inspection:
     observer: Observer | None = None
     memory: Memory = field(default_factory=Memory)
     finding: Finding | None = None
-    # The last progress that a look has found, and whether the last look found that its CPU time is none.
+    # When a look last found progress, whether the worker's CPU time was found not to be work, and whether the last look
+    # could not tell.
     worked_at: float = -math.inf
     cpu_is_idle: bool = False
     was_unsure: bool = False
-    # What it waits for beyond its family, with their descendants.
+    # The processes outside its family that the worker waits for, with their descendants.
     dependencies: frozenset[int] = frozenset()
     bystanders: frozenset[int] = frozenset()
     # The start and the end of the last look.
     began_at: float = -math.inf
     ended_at: float = 0.0
     under_way: bool = False
-    # Its latest stacks, which are for show, and whether newer ones are being read.
+    # The worker's latest stacks, which are shown but never judged, and whether newer ones are being read.
     stacks: tuple[ThreadStack, ...] = ()
     stacks_at: float = 0.0
     stacks_test: ev.TestStart | None = None
@@ -128,10 +130,10 @@ class Inspection:
 
 @dataclass
 class Proceedings:
-    """Its verdict and evidence. The incidents write it."""
+    """A worker's verdict and evidence. ``Incidents`` writes it."""
 
     verdict: ev.Verdict | None = None
-    # The last look that found it stuck.
+    # The last look that found the worker stuck.
     case: Case | None = None
     finding: Finding | None = None
     # For a rank, the finding on its whole job, and where each rank stands.
@@ -146,7 +148,7 @@ class Proceedings:
 
 @dataclass(eq=False)
 class RankJob:
-    """The ranks that one launch has here, the departed included. The roster writes its members."""
+    """The ranks of one launch on this machine, including those that have ended. The roster writes ``members``."""
 
     size: int
     members: list[Watch] = field(default_factory=list)
@@ -156,12 +158,12 @@ class RankJob:
 
 @dataclass(eq=False)
 class Watch:
-    """The roster writes its plain fields, apart from the last two. All times are on the monotonic clock."""
+    """One worker. The roster writes its plain fields, apart from the last two. All times are on the monotonic clock."""
 
     name: str
     job: Job
     runner: Runner
-    # None if it was gone before it was first seen.
+    # None if the process was gone before it was first seen.
     handle: psutil.Process | None
     settings: Settings
     tests: TestLog
@@ -186,7 +188,7 @@ class Watch:
 
     @property
     def has_moved_on(self) -> bool:
-        """Its runner has told of a boundary since the last tick."""
+        """Whether the runner has reported a boundary, such as a new test or phase, since the last tick."""
         return self.readings.steps != self.job.steps
 
     @property
@@ -199,7 +201,7 @@ class Watch:
 
     @property
     def own_progress_at(self) -> float:
-        """CPU time counts until a look shows that it is not work."""
+        """When this worker itself last made progress. CPU time counts until a look shows that it is not work."""
         readings, inspection = self.readings, self.inspection
         computed_at = -math.inf if inspection.cpu_is_idle else readings.meter.computed_at
         return max(readings.moved_at, readings.dependency_meter.worked_at, inspection.worked_at, computed_at)
@@ -219,7 +221,7 @@ class Watch:
 
     @property
     def excuse(self) -> Kind | None:
-        """Why it is rightly doing nothing."""
+        """The reason why the worker is healthy even if it does nothing, such as a debugger."""
         finding = self.inspection.finding
         if self.job.debugging:
             return Kind.DEBUGGER
@@ -233,7 +235,7 @@ class Watch:
         return max(0.0, now - self.tests.began_at - (excused_s if began_at == self.tests.began_at else 0.0))
 
     def awaits_kill(self, now: float) -> bool:
-        """Its evidence is complete, and one more look that agrees with its verdict will end it."""
+        """Whether the evidence is complete, and one more look that agrees with the verdict will end the worker."""
         level = Level.HANG if isinstance(self.proceedings.verdict, ev.Hang) else Level.SUSPECT
         ends = policy.ends(self.settings, level, self.quiet_s(now) >= self.patience_s)
         return self.proceedings.report is not None and (ends or (self.cancelled and level is Level.HANG))

@@ -28,7 +28,7 @@ def new_journal(settings: Settings) -> Journal:
 def new_monitor(
     target: Target, settings: Settings, journal: Journal, first_runners: Iterable[Runner] = (), hook: Hook | None = None
 ) -> Monitor:
-    """Add the console to the journal before this, so that it closes last."""
+    """Build the monitor and its reporters. Add the console to the journal before this, so that it closes last."""
     journal.sinks += reporters.build(settings, journal.warn)
     if settings.hang_hook and not hook:
         from gputop_tests.reporters.hook import run_hook

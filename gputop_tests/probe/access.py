@@ -27,7 +27,7 @@ def prctl(option: int, value: int) -> None:
 
 
 def allow_tracing(monitor: int) -> None:
-    """Yama lets only ancestors trace, and py-spy is the monitor's child, not our ancestor."""
+    """Let the monitor and its children trace us. Yama allows only ancestors by default, and py-spy is not one."""
     with contextlib.suppress(OSError), open("/proc/sys/kernel/yama/ptrace_scope") as scope:
         if scope.read().strip() == "1":
             prctl(_PR_SET_PTRACER, monitor)
@@ -35,7 +35,10 @@ def allow_tracing(monitor: int) -> None:
 
 
 def offer_stacks(channel: Channel) -> int | None:
-    """Returns the signal that makes this process write its Python stacks, which needs neither ptrace nor the GIL."""
+    """Register and return a signal that makes this process write its Python stacks.
+
+    That needs neither ptrace nor the GIL.
+    """
     # Tests use SIGUSR1 and SIGUSR2 themselves.
     number = int(signal.SIGRTMIN + 7 if sys.platform == "linux" else getattr(signal, "SIGINFO", signal.SIGURG))
     try:

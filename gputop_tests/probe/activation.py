@@ -65,7 +65,7 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
         plugins.register(Uncollectable(files))
 
     def coordinate() -> None:
-        """xdist replaces its own workers, so a controller keeps no ledger."""
+        """Pass the probe on to xdist's workers. xdist replaces them itself, so a controller keeps no ledger."""
         tracker.listeners.clear()
         _expose(folder, channel.pid)
 
@@ -79,7 +79,7 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
         protocol.inject(os.environ, folder, with_path=False)
 
     def rest() -> None:
-        """An xdist worker that has finished waits for the others. Its exit begins later."""
+        """Tell the monitor that this xdist worker has finished and waits for the others. Its exit begins later."""
         channel.send("resting")
         # Unlike atexit's functions, this runs before threads are joined. Python 3.8 lacks it.
         getattr(threading, "_register_atexit", atexit.register)(channel.send, "exit")
@@ -88,7 +88,7 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
 
 
 class _EarlyFacts:
-    """What the monitor needs even of a pytest that never gets past its conftest.py."""
+    """Sends the JUnit path early, since the monitor needs it even if pytest never gets past its conftest.py."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -100,7 +100,7 @@ class _EarlyFacts:
 
 
 def _resume(channel: Channel, plugins: pytest.PytestPluginManager) -> Resume | None:
-    """Fork a supervisor. This returns in each child that it starts."""
+    """Turn this process into a supervisor. The call returns in each child that the supervisor forks."""
     path, began = channel.path(f"ledger-{os.getpid()}"), time.time()
     try:
         with contextlib.suppress(FileNotFoundError):
@@ -128,6 +128,9 @@ def _hide(folder: str) -> None:
 
 
 def _expose(folder: str, session: int) -> None:
-    """For xdist's workers. They get the controller's sys.path, so PYTHONPATH can stay as the user had it."""
+    """Set the variables that activate the probe in xdist's workers.
+
+    They get the controller's sys.path, so PYTHONPATH can stay as the user had it.
+    """
     protocol.inject(os.environ, folder, with_path=False)
     os.environ[protocol.SESSION_VARIABLE] = str(session)

@@ -18,7 +18,7 @@ class Channel:
         self.folder = folder
         with open(self.path(protocol.SETTINGS)) as file:
             self.settings: dict[str, Any] = json.load(file)
-        # Tests patch modules and freeze clocks; they do not reach into instances.
+        # Keep our own references, since tests patch modules and freeze clocks.
         self._write, self._chmod, self._now_ns = os.write, os.chmod, time.time_ns
         self._open, self._list, self._load = open, os.listdir, json.load
         self._encode = json.JSONEncoder(default=str, check_circular=False).encode
@@ -38,7 +38,7 @@ class Channel:
         self._append(f'\n[{self.pid},"{kind}",{self._now_ns()}e-9{values}]\n'.encode())
 
     def sender(self, kind: str) -> Callable[[], None]:
-        """For a message that comes with every test and needs no time."""
+        """Return a function that sends a ready-made message with no time, which is cheap enough for every test."""
         return partial(self._append, f'\n[{self.pid},"{kind}",0]\n'.encode())
 
     def _append(self, line: bytes) -> None:

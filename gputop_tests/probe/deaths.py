@@ -20,9 +20,9 @@ from typing import Any, Callable
 from .channel import Channel
 
 MAX_FRAMES, MAX_MESSAGE_CHARACTERS = 40, 300
-# Of each kind, in one test.
+# At most this many deaths of each kind are reported in one test.
 _MAX_REPORTS = 12
-# These hand the exit code to their caller, or have ended the child themselves.
+# These functions hand the exit code to their caller or have ended the child themselves, so its death is no clue.
 _EXPECT_THE_END = {("subprocess", "run"), ("subprocess", "call"), ("multiprocessing.pool", "_terminate_pool")}
 _REAPERS = ("multiprocessing.popen_fork", "asyncio.unix_events")
 _TRACEBACK_LINE = re.compile(r'File "(.+)", line (\d+), in (.+)')
@@ -52,7 +52,7 @@ class Deaths:
     def _replace(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
         if original := getattr(owner, name, None):
             ours = wrap(original)
-            # pickle looks a function up by this, and os's own are posix's.
+            # pickle finds a function by its module, and the originals in os name posix as theirs.
             ours.__module__ = getattr(owner, "__module__", None) or owner.__name__
             self._undo.append((owner, name, original, ours))
             setattr(owner, name, ours)
@@ -71,7 +71,11 @@ class Deaths:
         return make
 
     def _notice_pools(self) -> None:
-        """Importing multiprocessing would slow every run, and a pool makes threads before it takes a task."""
+        """Start observing multiprocessing's pools once the tests have imported them.
+
+        Importing them here would slow every run. A pool makes threads before it takes a task, so checking at each new
+        thread is soon enough.
+        """
         if not self._knows_pools and hasattr(pools := sys.modules.get("multiprocessing.pool"), "MapResult"):
             self._knows_pools = True
             for name in ("ApplyResult", "MapResult"):
@@ -102,10 +106,10 @@ class Deaths:
 
 
 def describe_error(error: BaseException) -> dict[str, Any]:
-    """Its frames are innermost first."""
+    """Describe an exception by its message and its frames, innermost first."""
     frames: list[Any] = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in walk_tb(error.__traceback__)]
     if not frames:
-        # One from another process brings its traceback as text.
+        # An exception from another process brings its traceback as text.
         remote = _TRACEBACK_LINE.findall(getattr(error.__cause__, "tb", ""))
         frames = [(file, int(line), function) for file, line, function in remote]
     text = ": ".join(filter(None, [type(error).__name__, str(error)]))

@@ -15,6 +15,9 @@ first_if_xdist = pytest.hookimpl(tryfirst=True, optionalhook=True)
 
 
 def outermost(hook: _Hook) -> _Hook:
-    """The generator must end with ``return (yield)`` or the like, which both of pluggy's styles accept."""
+    """Mark a generator as a hook's outermost wrapper.
+
+    It must end with ``return (yield)`` or the like, which both of pluggy's styles accept.
+    """
     options: dict[str, Any] = {_STYLE: True, "tryfirst": True}
     return cast(_Hook, pytest.hookimpl(**options)(hook))

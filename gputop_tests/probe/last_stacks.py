@@ -1,4 +1,7 @@
-"""Some CI services cancel a job from its youngest process up, so a worker is dead before the monitor hears of it."""
+"""Leaves a worker's stacks behind when SIGTERM ends it.
+
+Some CI services cancel a job from its youngest process up, so a worker is dead before the monitor hears of the cancel.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from .channel import Channel
 
 
 def leave_stacks_on_sigterm(channel: Channel) -> None:
-    """The process still dies of the signal, and a handler that a test sets still replaces this one."""
+    """Write the stacks on SIGTERM. The process still dies of it, and a test's own handler still replaces this one."""
     if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         return
     with contextlib.suppress(OSError, RuntimeError, ValueError):

@@ -23,7 +23,7 @@ class Membership(NamedTuple):
 
 
 def membership(environment: Mapping[str, str]) -> Membership | None:
-    """None outside a job, and in a job of one rank."""
+    """Read this process's job and rank from its variables. Returns None outside a job, and in a job of one rank."""
     for names in _VARIABLES:
         rank, size, *job = (environment.get(name, "") for name in names)
         if rank.isdecimal() and size.isdecimal() and all(job):
@@ -32,7 +32,7 @@ def membership(environment: Mapping[str, str]) -> Membership | None:
 
 
 def is_launcher(command: Sequence[str]) -> bool:
-    """Its own script may come after an interpreter, and torchrun's module after ``python -m``."""
+    """Whether the command is a launcher of ranks. Its name may follow an interpreter, or ``python -m``."""
     words = [os.path.basename(word) for word in command if not word.startswith("-")][:2]
     is_interpreter = bool(words) and words[0].lower().startswith(("python", "sh", "bash"))
     return any(word.startswith(_PROGRAMS) for word in words[: 1 + is_interpreter])

@@ -12,7 +12,7 @@ from warnings import WarningMessage
 
 import pytest
 
-# The later formats look for repeated objects, which takes longer than the rest.
+# Later versions of marshal look for repeated objects, which takes longer than the rest of the encoding.
 _MARSHAL_VERSION = 2
 
 
@@ -50,7 +50,7 @@ class Ledger:
 
     def __init__(self, path: str) -> None:
         self._path = path
-        # Tests patch modules; they do not reach into instances.
+        # Keep our own references, since tests patch modules.
         self._write, self._unlink = os.write, os.unlink
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._plain_size = len(vars(pytest.TestReport("", ("", 0, ""), {}, "passed", None, "call")))
@@ -99,7 +99,7 @@ class Ledger:
         has_extras = len(fields) != self._plain_size or report.sections or report.user_properties
         if report.outcome == "passed" and not has_extras:
             return report.when, report.duration, fields.get("start"), fields.get("stop")
-        # The same as the hook gives, at a fraction of its cost.
+        # This gives the same fields as pytest_report_to_serializable, at a fraction of its cost.
         fields = {**fields, "nodeid": report.nodeid, "$report_type": "TestReport"}
         fields.pop("_id", None)
         return fields
@@ -116,7 +116,7 @@ def _warning_fields(warning: WarningMessage) -> tuple[str, str, str, str, int]:
 
 
 def _plain(value: Any) -> Any:
-    """Plugins and ``record_property`` put any object on a report."""
+    """Turn what marshal cannot write into strings. Plugins and ``record_property`` can put any object on a report."""
     if isinstance(value, dict):
         return {_plain(key): _plain(each) for key, each in value.items()}
     if isinstance(value, (list, tuple)):

@@ -11,7 +11,8 @@ SESSION_VARIABLE = "GPUTOP_PROBE_SESSION"
 # Tests pass this on to what they start, which is how an orphan is traced to its worker.
 WORKER_VARIABLE = "GPUTOP_WORKER_PID"
 MONITOR_VARIABLE = "GPUTOP_MONITOR_PID"
-# A session is known by its first process. A fresh group of ranks has none in common with the last, so all share this.
+# A session is known by the pid of its first process. A restarted group of ranks has no process in common with the group
+# before, so all ranks use this number.
 RANKS_SESSION = 0
 MODULE = "gputop_probe"
 # With plugin autoloading off, the probe must be named in PYTEST_PLUGINS, and pytest dies of a name that it cannot
@@ -40,7 +41,8 @@ STOP = "stop"
 TESTS = "tests-"
 # {rank: [id, ...]}: what a fresh group of ranks leaves out.
 DONE = "done"
-# These two are empty. The launcher is to be started again; the monitor has yet to take leave of some rank.
+# Two empty files. The first says that the launcher is to be started again, and the second that the monitor still lists
+# some rank as a worker.
 AGAIN, RANKS_ALIVE = "again", "ranks-alive"
 
 

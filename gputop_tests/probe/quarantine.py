@@ -38,7 +38,7 @@ class Quarantine:
 
 
 def _names(test: str) -> Iterator[str]:
-    """Its id, and those of its function, its class and its file."""
+    """The names by which a quarantine can list a test: its id, and those of its function, its class and its file."""
     yield test
     for boundary in re.finditer(r"::|\[|@", test):
         yield test[: boundary.start()]

@@ -28,7 +28,7 @@ class RankPlugin:
         done = set(self._done)
         dropped = [item for item in items if item.nodeid in done]
         if len(dropped) != len(self._done):
-            # Their ids have changed, but ranks only work together if their order has not.
+            # The tests' ids have changed. Their order must be the same for ranks to work together, so go by position.
             dropped = items[: len(self._done)]
         if dropped:
             gone = set(dropped)
@@ -44,6 +44,6 @@ class RankPlugin:
             json.dump([item.nodeid for item in session.items], file)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        # The launcher would take it for a failure, and end the ranks that still have tests.
+        # The launcher would take "no tests collected" for a failure, and end the ranks that still have tests.
         if self._done and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = pytest.ExitCode.OK

@@ -35,7 +35,10 @@ def is_wanted(config: pytest.Config) -> bool:
 
 
 def replace_this_process(config: pytest.Config) -> None:
-    """Returns if pytest was called from a script, whose earlier steps must not run again."""
+    """Replace this process with the monitor.
+
+    This does nothing if a script called pytest, since the script's earlier steps must not run again.
+    """
     program = os.path.basename(sys.argv[0].replace(f"{os.sep}__main__.py", ""))
     if program in ("pytest", "py.test") and tuple(sys.argv[1:]) == config.invocation_params.args:
         sys.stdout.flush()

@@ -62,7 +62,10 @@ class Resume:
             session.items[:0] = self._set_aside
 
     def _match(self, entries: list[Entry], items: list[pytest.Item]) -> list[pytest.Item | None]:
-        """By id, or else by its parameters' places in their lists: they can be made anew at each collection."""
+        """Find the collected item for each entry, by its id or else by its parameters' positions.
+
+        Ids can differ between collections, because parameters can be made anew each time.
+        """
         by_id: dict[str, list[pytest.Item]] = defaultdict(list)
         for item in reversed(items):
             by_id[item.nodeid].append(item)
@@ -93,7 +96,10 @@ def _replay(config: pytest.Config, entry: Entry, item: pytest.Item | None) -> No
 
 
 def _tell_dependency_plugin(item: pytest.Item, report: pytest.TestReport) -> None:
-    """pytest-dependency learns results as reports are made. Other plugins expect live fixtures in that hook."""
+    """Replay a report to pytest-dependency, which learns results in pytest_runtest_makereport.
+
+    Other plugins are left out, because they expect live fixtures in that hook.
+    """
 
     class MadeReport:
         def pytest_runtest_makereport(self) -> pytest.TestReport:
@@ -111,7 +117,7 @@ def _tell_dependency_plugin(item: pytest.Item, report: pytest.TestReport) -> Non
 
 @contextlib.contextmanager
 def _muted(config: pytest.Config) -> Iterator[None]:
-    """The terminal must count the earlier results, and has printed them already."""
+    """Silence the terminal reporter, which must count the earlier results but not print them again."""
     terminal: Any = config.pluginmanager.get_plugin("terminalreporter")
     if terminal is None:
         yield

@@ -22,7 +22,10 @@ class SameRun:
         self._log_file = ""
 
     def pytest_configure(self, config: pytest.Config) -> None:
-        """This comes after the conftests' hooks, and before the logging plugin empties the file."""
+        """Point the log file at /dev/null for now, so that the logging plugin does not empty it.
+
+        This hook runs after the conftests' and before that plugin's.
+        """
         with contextlib.suppress(AttributeError, ValueError):
             self._log_file = config.option.log_file or config.getini("log_file")
             # The mode is for set_log_path. Before pytest 8.1 there is none, so the file is opened below.
@@ -37,7 +40,7 @@ class SameRun:
                 handler = config.pluginmanager.get_plugin("logging-plugin").log_file_handler
                 handler.setStream(open(self._log_file, "a", encoding="utf-8")).close()  # noqa: SIM115
         with contextlib.suppress(AttributeError, OSError):
-            # pytest empties it at its first use. An older one is still to be emptied.
+            # pytest empties --basetemp when it first uses it. Prevent that, unless the folder is from before this run.
             basetemp = config._tmp_path_factory._given_basetemp
             if basetemp.stat().st_mtime >= self._began:
                 config._tmp_path_factory._basetemp = basetemp.resolve()

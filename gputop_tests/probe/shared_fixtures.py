@@ -35,7 +35,7 @@ class SharedFixtures:
             pytest.fail(f"{message} did not try it again. See the failure of {earliest}.", pytrace=False)
 
         if len(notes) >= _TRIES:
-            # Raised from there, the error is cached for the fixture's other tests like any other.
+            # Raised from the fixture's function, the error is cached for the fixture's other tests like any other.
             fixturedef.func = give_up
         self._channel.send("fixture", name)
         try:

@@ -34,7 +34,7 @@ def obstacle() -> str | None:
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
     is_pytest = os.path.basename(sys.argv[0].replace(f"{os.sep}__main__.py", "")).startswith(("pytest", "py.test"))
     if not is_pytest or not any(name.endswith("console_main") for name in callers):
-        # Its locks, children and whatever else it has set up would stay behind in the parent.
+        # The script's locks, children and whatever else it has set up would stay behind in the parent.
         return "a script called pytest.main"
     if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
         return "SIGCHLD is ignored"
@@ -49,7 +49,10 @@ def obstacle() -> str | None:
 
 
 def supervise(channel: Channel, ledger: str) -> list[dict[str, Any]]:
-    """Returns only in a child, with the monitor's note on each child that came before it."""
+    """Fork a child to run the tests, and another after each kill or crash.
+
+    This returns only in a child, with the monitor's note on each child that came before it.
+    """
     parent = os.getpid()
     notes: list[dict[str, Any]] = []
     # A fork seeds the random module anew, and an earlier plugin may have seeded it.
@@ -99,7 +102,7 @@ def _crash_note(channel: Channel, child: int) -> dict[str, Any] | None:
 
 
 def _read(path: str) -> str:
-    """Empty where there is no /proc."""
+    """Read a file, or return an empty string if that fails, as it does where there is no /proc."""
     try:
         with open(path) as file:
             return file.read()
@@ -108,7 +111,10 @@ def _read(path: str) -> str:
 
 
 def _wait(channel: Channel, child: int, mask: set[int]) -> tuple[int, bool]:
-    """The child's exit code, negative for a signal, and whether somebody asked pytest to end."""
+    """Wait for the child, passing signals on to it.
+
+    Returns its exit code, negative for a signal, and whether somebody asked pytest to end.
+    """
     received: set[int] = set()
 
     def forward(number: int, _frame: object) -> None:
@@ -131,7 +137,7 @@ def _wait(channel: Channel, child: int, mask: set[int]) -> tuple[int, bool]:
     try:
         for number in _FORWARDED:
             signal.signal(number, forward)
-        # The monitor's word that the child survived SIGKILL.
+        # The monitor sends SIGURG to say that the child survived SIGKILL.
         signal.signal(signal.SIGURG, give_up)
         for number in early:
             forward(number, None)

@@ -35,7 +35,7 @@ def offer_tasks(channel: Channel, config: pytest.Config) -> None:
 
     # Only the main thread may set a handler, and only Linux has signals to spare.
     with contextlib.suppress(ValueError, OSError, AttributeError):
-        # The one after the signal for stacks.
+        # The monitor expects this to be the signal for stacks plus one.
         number = signal.SIGRTMIN + 8
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, answer)
@@ -44,7 +44,7 @@ def offer_tasks(channel: Channel, config: pytest.Config) -> None:
 def _survey(asyncio: Any, config: pytest.Config) -> dict[str, Any]:
     tasks = _all_tasks(asyncio)
     pending = [task for task in tasks if not task.done() and not task.get_loop().is_closed()]
-    # If some must be left out, let it be from a crowd that all run the same code.
+    # If some tasks must be left out, drop them from the largest group that runs the same code.
     crowds = Counter(map(_code_of, pending))
     pending.sort(key=lambda task: (crowds[_code_of(task)], task.get_name()))
     # Calling exception() would count as retrieving it, and silence asyncio's own report.
@@ -63,7 +63,10 @@ def _code_of(task: Any) -> object:
 
 
 def _all_tasks(asyncio: Any) -> set[Any]:
-    """all_tasks() leaves out those of other loops, and those that are done. Python 3.14 keeps no set of them."""
+    """Find as many tasks as possible.
+
+    all_tasks() leaves out finished tasks and those of other loops, and Python 3.14 keeps no set of them.
+    """
     registry = getattr(asyncio.tasks, "_scheduled_tasks", getattr(asyncio.tasks, "_all_tasks", None))
     tasks = {reference() for reference in list(getattr(registry, "data", ()))} - {None}
     with contextlib.suppress(RuntimeError):
@@ -73,7 +76,7 @@ def _all_tasks(asyncio: Any) -> set[Any]:
 
 
 def _logged_errors(config: pytest.Config) -> list[BaseException]:
-    """asyncio logs the failure of a callback, and of a task that nobody has kept."""
+    """The exceptions that asyncio has logged in this test: those of callbacks, and of tasks that nobody has kept."""
     handler = getattr(config.pluginmanager.getplugin("logging-plugin"), "caplog_handler", None)
     records = (each for each in getattr(handler, "records", ()) if each.name == "asyncio" and each.exc_info)
     return [each.exc_info[1] for each in records if each.exc_info[1]]

@@ -28,7 +28,7 @@ class Tracker:
         self._outcome = ""
         self._failure: pytest.TestReport | None = None
         self._has_alarm = False
-        # They get each report before other plugins do. A hook apiece would cost more than their work.
+        # Listeners get each report before other plugins do. A pytest hook for each would cost more than their work.
         self.listeners: list[Callable[[pytest.TestReport], None]] = []
         self.on_start: Callable[[pytest.Item], None] | None = None
         self._call, self._teardown = channel.sender("call"), channel.sender("teardown")
@@ -90,7 +90,7 @@ class Tracker:
             if self._failure is not None:
                 self._channel.send("end", self._outcome, _detail(self._failure))
             elif self._outcome != "unknown":
-                # Otherwise it was interrupted, and a cancelled job should still name it.
+                # A test with no outcome was interrupted. It gets no end, so that a cancelled job still names it.
                 self._send("end", "," + quoted(self._outcome))
 
     # These hooks mark the phases, not the reports: pytest-rerunfailures holds reports back until the test is over.

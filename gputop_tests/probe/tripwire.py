@@ -10,7 +10,10 @@ from .channel import Channel
 
 
 class Tripwire:
-    """A SIGTERM handler can end the stuck wait. The test would then be reported twice, or pass."""
+    """Kills this process at its next report if the monitor is ending it.
+
+    A SIGTERM handler can end the stuck wait, and the test would then pass or be reported twice.
+    """
 
     def __init__(self, channel: Channel) -> None:
         self._note = os.fsencode(channel.path(f"{protocol.ENDED}{channel.pid}"))

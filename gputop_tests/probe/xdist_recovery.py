@@ -84,7 +84,7 @@ class XdistRecovery:
         return True
 
     def _add_cause(self, report: Any) -> None:
-        """xdist says only that the worker crashed. The monitor knows more, a tick later."""
+        """Add the monitor's account of a crash, which comes a tick later. xdist says only that the worker crashed."""
         process = _process_of(report.node)
         for _ in range(_CAUSE_POLLS if process and (process.returncode or 0) < 0 else 0):
             if note := self._channel.ended(process.pid, protocol.CRASHED):
@@ -93,7 +93,10 @@ class XdistRecovery:
             time.sleep(0.05)
 
     def _give_up_on_survivors(self) -> None:
-        """A worker that survives SIGKILL keeps its pipe open, so xdist would never notice its end."""
+        """Tell xdist that the killed workers are down.
+
+        One that survives SIGKILL keeps its pipe open, so xdist would never notice.
+        """
         for node in list(self._nodes):
             process = _process_of(node)
             if process and not node._down and self._channel.ended(process.pid):
@@ -124,7 +127,10 @@ class XdistRecovery:
                 scheduler.schedule = lambda: self._schedule_each(scheduler)
 
     def _schedule_each(self, scheduler: Any) -> None:
-        """Under --dist each, xdist fails on a replacement that has nothing left to run or is still collecting."""
+        """Schedule replacement workers under --dist each.
+
+        xdist itself fails on one that has nothing left to run or is still collecting.
+        """
         for node in [node for node in scheduler.node2pending if node in self._collections]:
             scheduler.node2collection[node] = self._collections.pop(node)
             if scheduler.node2pending[node]:
@@ -137,7 +143,7 @@ def _process_of(node: Any) -> Any:
 
 
 def _drop_running_test(scheduler: Any, dead: object) -> None:
-    """The loadscope family would hand the killed test out again, with the rest of its group."""
+    """Mark the killed test as done. The loadscope schedulers would otherwise hand it out again with its group."""
     workload, remove_node = scheduler.assigned_work[dead], scheduler.remove_node
     running = next(((unit, test) for unit in workload.values() for test, done in unit.items() if not done), None)
     if running is None:
@@ -156,7 +162,10 @@ def _drop_running_test(scheduler: Any, dead: object) -> None:
 
 
 def _feed_replacements(scheduler: Any) -> None:
-    """A worker starts a test only once it knows the next, and takes no work until it has collected."""
+    """Make the scheduler give a replacement worker enough tests, and only after it has collected.
+
+    A worker starts a test only once it knows the next one.
+    """
     reschedule = scheduler._reschedule
 
     def reschedule_enough(node: Any) -> None:
@@ -169,7 +178,7 @@ def _feed_replacements(scheduler: Any) -> None:
 
 
 def _withdraw_pass(plugins: pytest.PytestPluginManager, failure: Any) -> None:
-    """A test that hangs in teardown has been counted already."""
+    """Take back the pass that pytest has already counted for a test that then hung in teardown."""
     terminal: Any = plugins.getplugin("terminalreporter")
 
     def counted(category: str) -> Any:

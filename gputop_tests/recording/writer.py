@@ -32,7 +32,10 @@ def open_private(path: Path, flags: int = os.O_APPEND) -> int:
 
 
 class Recorder:
-    """A sink. ``folder`` is None when nothing can be written. Events come masked, and files are masked here."""
+    """The sink that writes the recording.
+
+    ``folder`` is None when nothing can be written. Events arrive masked, and whole files are masked here.
+    """
 
     def __init__(self, folder: Path | None, warn: Callable[[str], None], secrets: Secrets | None = None) -> None:
         self.secrets = secrets or Secrets()

@@ -1,4 +1,7 @@
-"""Follows the files into which a worker's output is captured. Pipes and terminals are never read: that would steal."""
+"""Follows the files into which a worker's output is captured.
+
+Pipes and terminals are never read, since that would take the output from its real reader.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +57,7 @@ class Capture:
             self._files[status.st_dev, status.st_ino] = _File(fd)
 
     def look(self) -> None:
-        """A capture file has no name. One that has is the run's own log."""
+        """Adopt the worker's stdout and stderr if they are nameless files. A file with a name is the run's own log."""
         for stream in (1, 2) if len(self._files) < 2 else ():
             with contextlib.suppress(OSError):
                 # The descriptor can change between the check and the open; a path-only handle pins it.

@@ -27,7 +27,7 @@ class Counters(NamedTuple):
     io_calls: int = 0
     disk_read_bytes: int = 0
     started: str = ""
-    # It changes whenever a child is reaped.
+    # The page faults of reaped children, kept only because the figure changes whenever a child is reaped.
     reaped_faults: str = ""
 
     @property
@@ -35,7 +35,10 @@ class Counters(NamedTuple):
         return self.cpu_s + self.reaped_cpu_s
 
     def since(self, before: Counters, counted_cpu_s: float) -> Usage:
-        """``counted_cpu_s`` is what children that have died were seen to use while they lived."""
+        """The usage since ``before``.
+
+        ``counted_cpu_s`` is what dead children were already seen to use while they lived.
+        """
         cpu_s = self.cpu_s - before.cpu_s + max(0.0, self.reaped_cpu_s - before.reaped_cpu_s - counted_cpu_s)
         if self.reaped_faults != before.reaped_faults:
             # A reaped child's reads are added to its parent's, and merely loading a program reads plenty.
@@ -60,7 +63,7 @@ def cpu_clock_s(pid: int) -> float | None:
 
 
 def read_counters(process: psutil.Process, before: Counters | None) -> Counters | None:
-    """``before`` itself if the process has not run since; None if it is gone."""
+    """Read the process's counters. Returns ``before`` itself if it has not run since, and None if it is gone."""
     cpu_s = cpu_clock_s(process.pid)
     if cpu_s is None:
         return _read_with_psutil(process)

@@ -49,7 +49,7 @@ class RunLimits:
                 self._add("process-limit", f"{folder}/pids.max", f"{folder}/pids.current", "")
 
     def read(self) -> Iterator[Pressure]:
-        """Those that are near."""
+        """Yield the limits on memory, processes and /dev/shm that the run has nearly reached."""
         for kind, limit, path, prefix in self._limits:
             used = int(procfs.read(path) or 0)
             if kind == "memory-limit" and used >= NEAR * limit:
@@ -70,7 +70,10 @@ class RunLimits:
 
 
 def _up_to_root(mount: str, path: str) -> Iterator[str]:
-    """A container sees its own group as the root, and an ancestor's limit binds too."""
+    """Yield the cgroup's folder and each one above it.
+
+    An ancestor's limit binds too, and a container sees its own group as the root.
+    """
     while path.strip("/"):
         yield mount + path
         path = os.path.dirname(path)

@@ -55,7 +55,7 @@ class ProcessTable:
         self._just_dead: deque[Tracked] = deque(maxlen=256)
         self._parents: dict[int, int] = {}
         self._exit_codes = ExitCodes()
-        # The run's processes that have lately ended, as far as it is known how.
+        # The run's processes that have lately ended, if their exit codes are known.
         self.exits: deque[Exit] = deque(maxlen=256)
         # Changes whenever a process joins or leaves the run.
         self.version = 0
@@ -120,7 +120,7 @@ class ProcessTable:
                     self._note_exit(pid, fields[procfs.NAME], procfs.age_s(fields[procfs.STARTED]), origin)
 
     def adopt(self, pid: int) -> bool:
-        """Count a process as part of the run, on its own word. False if it is gone."""
+        """Count a process as part of the run because a runner says that it is. Returns False if it is gone."""
         if pid not in self._parents and psutil.pid_exists(min(pid, _HIGHEST_PID)):
             self._last_pid = ""
             self.discover()
@@ -129,7 +129,7 @@ class ProcessTable:
         return pid in self._parents
 
     def trace_to(self, worker: int, pids: Iterable[int], within_s: float) -> None:
-        """Give the worker those of these orphans whose origin is unknown and who are young enough to be its own."""
+        """Assign these orphans to the worker, if their origin is unknown and they are young enough to be its own."""
         for pid in pids:
             process = self.tracked.get(pid)
             is_stray = process and process.in_run and process.origin is None and pid != self._root
@@ -170,7 +170,7 @@ class ProcessTable:
             self._track(pid)
 
     def prune(self) -> None:
-        """Between ticks: who has come and gone, with the counters left for the next tick."""
+        """Note which processes have come and gone between ticks, and leave the counters for the next tick."""
         for pid in [pid for pid, each in self.tracked.items() if read_counters(each.handle, each.counters) is None]:
             self._drop(pid)
         self.discover()
@@ -199,7 +199,7 @@ class ProcessTable:
         return families
 
     def with_descendants(self, pids: Iterable[int], stop_at: Collection[int]) -> set[int]:
-        """Across the whole machine, without passing through ``stop_at``."""
+        """These processes and their descendants anywhere on the machine, without passing through ``stop_at``."""
         found = fresh = set(pids)
         while fresh := {c for c, parent in self._machine.items() if parent in fresh and c not in stop_at} - found:
             found = found | fresh
@@ -209,7 +209,10 @@ class ProcessTable:
         return self._machine[pid] == self._keeper
 
     def _worker_of_orphan(self, orphan: Tracked) -> Ancestor | None:
-        """Its parent died before it was seen. After an exec its environment tells, and before, an inherited file."""
+        """Find the worker behind a process whose parent died before we saw it.
+
+        Before an exec, an inherited stack file names the worker, and after one, the environment does.
+        """
         for target in procfs.open_files(orphan.pid).values():
             name = os.path.basename(target)
             if name.startswith(protocol.STACKS) and name[len(protocol.STACKS) :].isdecimal():
@@ -219,7 +222,7 @@ class ProcessTable:
         return None
 
     def _living_or_dead(self, pid: int) -> Ancestor:
-        """A worker can come and go between two looks."""
+        """The record of this process, even if it has died, since a worker can come and go between two ticks."""
         return self.tracked.get(pid) or next((each for each in self._just_dead if each.pid == pid), Ancestor(pid=pid))
 
     def _track(self, pid: int, counts_from_birth: bool = False) -> Tracked | None:
@@ -261,7 +264,7 @@ class ProcessTable:
 
 
 def _exists(pid: int) -> bool:
-    """Unlike any reading in /proc, this does not walk the process's threads."""
+    """Whether the pid exists, even as a zombie. Unlike a reading in /proc, this does not walk the process's threads."""
     try:
         os.getpgid(pid)
     except OSError:

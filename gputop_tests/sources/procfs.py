@@ -15,7 +15,7 @@ _FLAGS, _FORKED_WITHOUT_EXEC, _KERNEL_THREAD = 7, 0x40, 0x200000
 
 
 def read(path: str) -> str:
-    """A file that fits in one read."""
+    """Read a file that is small enough for one read."""
     try:
         fd = os.open(path, os.O_RDONLY)
     except OSError:
@@ -51,13 +51,13 @@ def link(path: str) -> str:
 
 
 def stat(folder: str) -> list[str]:
-    """The name, which may hold spaces and brackets, then the other fields."""
+    """The fields of a stat file: the name, which may hold spaces and brackets, and then those that follow it."""
     head, _, rest = read(f"{folder}/stat").rpartition(") ")
     return [head.partition("(")[2], *rest.split()] if rest else []
 
 
 def is_fork(fields: list[str]) -> bool:
-    """From its ``stat``: it has not called exec since it was forked."""
+    """Whether the process with these ``stat`` fields has not called exec since it was forked."""
     return bool(int(fields[_FLAGS]) & _FORKED_WITHOUT_EXEC)
 
 
@@ -66,7 +66,7 @@ def is_kernel_thread(fields: list[str]) -> bool:
 
 
 def age_s(started: str) -> float:
-    """``started`` is that field of a process's ``stat``."""
+    """A process's age, from the ``STARTED`` field of its ``stat``."""
     return time.clock_gettime(time.CLOCK_BOOTTIME) - int(started) / TICKS_PER_S
 
 
@@ -99,13 +99,16 @@ def inner_id(task: int) -> int:
 
 
 def thread_ids(pid: int) -> dict[int, int]:
-    """From each thread's id as the process knows it to its id here."""
+    """Map each thread's id in the process's own PID namespace to its id in ours."""
     contained = inner_id(pid) != pid
     return {inner_id(tid) if contained else tid: tid for tid in listing(f"/proc/{pid}/task")}
 
 
 def memory(pid: int, address: int, size: int) -> bytes:
-    """Empty unless all of it can be read. This needs ptrace permission, but does not pause the process."""
+    """Read a process's memory, or return nothing unless all of it can be read.
+
+    This needs ptrace permission, but does not pause the process.
+    """
     with contextlib.suppress(OSError, OverflowError):
         fd = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
         try:

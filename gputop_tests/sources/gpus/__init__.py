@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 __all__ = ["GPU_VARIABLES", "GpuWatcher"]
 
-# They change how a GPU runtime behaves and hold no secret, so evidence may show their values.
+# These variables change how a GPU runtime behaves and hold no secret, so evidence may show their values.
 GPU_VARIABLES = (
     "ROCR_VISIBLE_DEVICES",
     "HIP_VISIBLE_DEVICES",

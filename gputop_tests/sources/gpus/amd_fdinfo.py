@@ -12,7 +12,7 @@ from gputop_tests.sources.gpus.readings import Client, Device, Interest, Report,
 
 # Each read makes the driver walk the process's buffers, so processes take turns.
 _FILES_PER_ROUND = 64.0
-# A new process should not wait minutes for its first.
+# A process's first read counts for little against that budget, so that a new process does not wait minutes for it.
 _FIRST_LOOK_COST = 1 / 16
 # Merely listing the GPUs leaves a few MiB on each.
 _IN_USE_BYTES = 16 * 2**20

@@ -11,7 +11,7 @@ from gputop_tests.sources.gpus.readings import Client
 
 # Every process has a vram file for every GPU. Those of GPUs that it was not using are read in turns.
 _SEARCH_FILES_PER_ROUND = 64
-# Between searches of a process that already has a GPU. A new queue is seen sooner.
+# The rounds between searches of a process that already has a GPU. A new queue is seen sooner.
 _SEARCH_EVERY_ROUNDS = 8
 # With more processes than this, those that already have a GPU take turns, but wait no more than a few rounds.
 _PROCESSES_PER_ROUND, _MAX_TURNS = 48, 4
@@ -27,7 +27,7 @@ class _Process:
         self.has_occupancy = True
         # By gpu_id, the VRAM held on each GPU where it has a queue or memory.
         self.held: dict[int, int | None] = {}
-        # By gpu_id, its running total of time on the copy engines; and where that rose at the last reading.
+        # By gpu_id, the process's total time on the copy engines; then the GPUs on which that rose at the last reading.
         self.copy_times: dict[int, int | None] = {}
         self.copying: set[int] = set()
 
@@ -38,7 +38,7 @@ class _Process:
         listed = numbers_in(self.folder, "vram_")
         self.gpu_ids = {gpu_id for gpu_id in listed if read_count(f"{self.folder}/vram_{gpu_id}")}
         self.has_occupancy = True
-        # Queue numbers are used again.
+        # Queue numbers are reused, so each queue's GPU is read again.
         reread, self.queues = len(self.queues), {}
         return len(listed) + reread + 2
 
@@ -80,7 +80,7 @@ class KfdProcesses:
                 if process.has_occupancy and is_busy(unit.device.key):
                     waves = read_count(f"{process.folder}/stats_{gpu_id}/cu_occupancy")
                     process.has_occupancy = waves is not None
-                    # It counts the waves at one instant, and on MI300 only one die's, so a 0 shows nothing.
+                    # cu_occupancy counts waves at one instant, and on MI300 only one die's, so 0 does not mean idle.
                     share = min(100, math.ceil(100 * waves / (unit.compute_units or waves))) if waves else None
                 clients.append(
                     Client(listed.pid, unit.device.key, count, share, listed.origin, gpu_id in process.copying)

@@ -50,5 +50,5 @@ def marketing_name(device_id: int | None, revision: int | None) -> str | None:
 
 
 def gfx_name(target_version: int) -> str:
-    """90010 is gfx90a."""
+    """Turn KFD's target version into an architecture's name: 90010 is gfx90a."""
     return f"gfx{target_version // 10000}{target_version // 100 % 100:x}{target_version % 100:x}"

@@ -159,7 +159,7 @@ def _name(folder: str, device_id: int | None) -> str | None:
 
 
 def _has_northbridge(folder: str) -> bool:
-    """Only APUs have that voltage sensor."""
+    """Whether the card has a northbridge voltage sensor, which only APUs have."""
     monitors = numbers_in(f"{folder}/hwmon", "hwmon") if folder else ()
     return any(read_text(f"{folder}/hwmon/hwmon{number}/in1_label") == "vddnb" for number in monitors)
 

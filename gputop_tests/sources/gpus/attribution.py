@@ -1,4 +1,7 @@
-"""Whose GPU is it? The driver's process lists say so first, then open device files and *_VISIBLE_DEVICES."""
+"""Works out which GPUs a family of processes uses.
+
+The driver's process lists come first, then open device files and *_VISIBLE_DEVICES.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ class _Reach:
     keys: frozenset[str]
     # Open nodes that belong to no GPU that we can read.
     unreadable: tuple[str, ...]
-    # It only has them because it was forked from a process that opened them.
+    # The process has these files only because it was forked from one that opened them.
     inherited: bool
     rocm: bool = False
 
@@ -208,7 +211,7 @@ class Attribution:
         return doubtful
 
     def _seen_open(self, pids: Collection[int]) -> list[int]:
-        """Without those whose files we may not look at."""
+        """The processes that were seen to have a GPU open, which leaves out any whose files we may not read."""
         return [pid for pid in pids if self._reaches[pid].files]
 
     def _may_be_their_load(self, key: str, pids: Collection[int]) -> bool:
@@ -216,8 +219,11 @@ class Attribution:
         return (busy_pct is None or busy_pct >= IDLE_BELOW_PCT) and self._unlisted(key, pids)
 
     def _unlisted(self, key: str, pids: Collection[int]) -> bool:
-        """Whether the driver's list could be missing them: it names nobody, is KFD's and they do not use ROCm, or is
-        NVML's, which may list an MPS server in place of its clients."""
+        """Whether the driver's list could be missing these processes.
+
+        It could if it is empty, if it is KFD's and they do not use ROCm, or if it is NVML's, which may list an MPS
+        server in place of its clients.
+        """
         device = self._devices[key]
         if not self.roster.by_card.get(card_of(device)):
             return True
@@ -226,7 +232,10 @@ class Attribution:
         return device.vendor == AMD and not all(self._reaches[pid].rocm for pid in self._seen_open(pids))
 
     def _bystander_use(self, key: str) -> GpuUse:
-        """It is the same for every family that has no known client, and a container can hold hundreds of those."""
+        """The device's use by a family that has no known client on it.
+
+        This is the same for all such families, and a container can hold hundreds, so it is cached.
+        """
         if key not in self._bystander_uses:
             self._bystander_uses[key] = self._use(key, [], True, ())
         return self._bystander_uses[key]

@@ -21,7 +21,7 @@ _BOOTSTRAP = (
 
 
 class Channel:
-    """Times are on the caller's clock."""
+    """The connection to one helper. All times are on the caller's clock."""
 
     def __init__(self, backend: str, sysfs: str, interval_s: float, now: float) -> None:
         self.backend = backend
@@ -89,7 +89,7 @@ class Channel:
         self._restart_at = None
         self._stop()
         for process in self._ended:
-            # One that is stuck in the driver outlives SIGKILL.
+            # A helper that is stuck in the driver outlives SIGKILL.
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_EXIT_WAIT_S)
         self._ended = [process for process in self._ended if process.returncode is None]

@@ -48,7 +48,7 @@ class ClientList:
         return [each for each in self._strangers.get(key, ()) if not self.user(each).candidates.isdisjoint(pids)]
 
     def stranger_keys(self, pid: int) -> frozenset[str]:
-        """The devices that have such a client for this process."""
+        """The devices that have a client which may be this process under a host's pid."""
         return frozenset().union(*(keys for candidates, keys in self._cohorts.items() if pid in candidates))
 
     def update(self, clients: Iterable[Client], devices: Mapping[str, Device]) -> None:
@@ -87,7 +87,7 @@ def in_pid_namespace() -> bool:
 
 
 def card_of(device: Device) -> str:
-    """What shares one load figure."""
+    """A key for the devices that share one load figure: the card for a partition, or else the device itself."""
     return device.card if device.partition else device.key
 
 

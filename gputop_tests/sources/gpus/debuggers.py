@@ -1,4 +1,4 @@
-"""The names of a process's running kernels, from its vendor's debugger. That stops the process meanwhile."""
+"""The names of a process's running kernels, from its vendor's debugger, which stops the process while it looks."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MAX_KERNELS = 4
 _HOMES = {CUDA_GDB: ("CUDA_HOME", "/usr/local/cuda"), ROCGDB: ("ROCM_PATH", "/opt/rocm")}
 _QUESTIONS = {CUDA_GDB: "info cuda kernels", ROCGDB: "info threads"}
 _KERNEL = {
-    # After the grid's and the block's dimensions. A kernel's arguments are left out.
+    # The name follows the grid's and the block's dimensions. A kernel's arguments are left out.
     CUDA_GDB: re.compile(r"\(\d+,\d+,\d+\) +\(\d+,\d+,\d+\) +(\S.*?)(?:\((?:\w+=|\)|\.\.\.)| *$)", re.M),
     ROCGDB: re.compile(r'AMDGPU Wave \S+ \S+ +(?:"[^"]*" +)?(?:0x[0-9a-f]+ in )?(\S.*?) ?\((?!anonymous)'),
 }

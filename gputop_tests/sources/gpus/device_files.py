@@ -61,7 +61,10 @@ class DeviceFiles:
         self._period_s = min(max(4 * self._interval_s, affordable_s), self._longest_period_s)
 
     def of(self, pid: int, is_listed: bool = False) -> Files:
-        """Once a driver lists a process, its files add little."""
+        """The process's GPU device files.
+
+        Once a driver lists the process they add little, so they are scanned rarely.
+        """
         found = self.known.get(pid)
         period_s = self._longest_period_s if found and found.was_listed and is_listed else self._period_s
         # The pid spreads the scans of processes that started together over several ticks.

@@ -34,7 +34,7 @@ def to_count(text: str) -> int | None:
 
 
 def read_count(path: str) -> int | None:
-    """Most readings are one, so it is parsed as bytes."""
+    """Read a file that holds one whole number. Most readings are such files, so this saves decoding them."""
     try:
         data = read_bytes(path).replace(b"\0", b"").strip()
     except OSError:

@@ -52,7 +52,7 @@ class _Helper:
                 # The monitor takes the silence as "not responding".
                 pass
             else:
-                # Only readings go stale, and so need repeating.
+                # Sensor and client readings go stale, so they are always sent. Other reports are sent only on a change.
                 if report.sensors or report.clients or report != previous:
                     self._send((topic, report))
                 previous = report
@@ -63,7 +63,10 @@ class _Helper:
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
-        """Tasks that run at once pass the GIL about at every read, which doubles their cost. One may block, though."""
+        """Let one task run at a time, but wait only briefly for a task that may have blocked.
+
+        Tasks that run at once pass the GIL about at every read, which doubles their cost.
+        """
         has_turn = self._working.acquire(timeout=_TURN_PATIENCE_S)
         try:
             yield

@@ -23,7 +23,7 @@ def port_of(pid: int) -> str:
 
 
 def ask(address: str, timeout_s: float) -> list[str]:
-    """The lines of its status that say who is behind. ``address`` is a listener's, like "127.0.0.1:28028"."""
+    """Ask the service for the status lines that say who is behind. ``address`` is like "127.0.0.1:28028"."""
     host, _, port = address.rpartition(":")
     host = {"0.0.0.0": "127.0.0.1", "[::]": "::1"}.get(host, host.strip("[]"))
     give_up_at, answer = time.monotonic() + timeout_s, b""
@@ -33,7 +33,7 @@ def ask(address: str, timeout_s: float) -> list[str]:
         return server.recv(65536)
 
     with contextlib.suppress(OSError), socket.create_connection((host, int(port)), timeout_s) as server:
-        # It takes one command at a time. Its own wait for silent ranks has to end before ours does.
+        # The service takes one command at a time. Its own wait for silent ranks has to end before ours does.
         for command in ("CLIENT PROTOCOL 2", f"TIMEOUT {max(1, int(timeout_s / 2))}"):
             server.sendall(f"{command}\n".encode())
             receive(server)
@@ -44,7 +44,10 @@ def ask(address: str, timeout_s: float) -> list[str]:
 
 
 def telling_lines(status: str) -> list[str]:
-    """What follows " -- " names a host, which is left out of public logs."""
+    """Pick out the lines that say which ranks are behind or dead.
+
+    What follows " -- " names a host, and is left out because logs may be public.
+    """
     groups: list[tuple[str, list[str]]] = []
     ranks: list[str] = []
     for line in (each.partition(" -- ")[0].strip() for each in status.splitlines()):

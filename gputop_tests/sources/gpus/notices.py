@@ -45,7 +45,7 @@ def no_gpu(sysfs: str) -> Problem:
 
 
 def faults(gpus: Sequence[Gpu]) -> Iterator[Problem]:
-    """One for each card, however many partitions it has."""
+    """Yield one problem for each faulty card, however many partitions it has."""
     cards: dict[tuple[object, str], list[Gpu]] = {}
     for gpu in gpus:
         if gpu.fault:
@@ -60,7 +60,10 @@ def faults(gpus: Sequence[Gpu]) -> Iterator[Problem]:
 
 
 def full_memory(device: Device, gpu: Gpu, sensors: Sensors) -> Iterator[tuple[str, Problem]]:
-    """Each with what it is about. An APU's small VRAM is always full, and spills into system memory."""
+    """Yield a problem for each pool of VRAM that is nearly full, with a key that names the pool.
+
+    An APU is left out, because its small VRAM is always full and spills into system memory.
+    """
     pools = [(f"GPU {gpu.index}", gpu.vram_used, gpu.vram_total)]
     pools += [
         (f"MIG instance {each.id} of GPU {gpu.index}", each.vram_used, each.vram_total) for each in sensors.instances

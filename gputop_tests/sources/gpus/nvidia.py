@@ -73,12 +73,12 @@ def discover(sysfs: str) -> tuple[Inventory, Tasks]:
 
 
 def _identify_all(cards: list[_Card]) -> None:
-    """Wait for as long as cards keep answering. One that never does must not hide the rest."""
+    """Identify the cards in parallel, for as long as they keep answering. A silent card must not hide the rest."""
     answers = threading.Semaphore(0)
 
     def identify(card: _Card) -> None:
         try:
-            # Its task meets the same fault, and reports it.
+            # The card's own task will meet the same fault, and report it.
             with contextlib.suppress(_Fault):
                 card.identify()
         finally:
@@ -158,7 +158,7 @@ class _Card:
             sensors = self._sensors(handle, slices)
             self._latest = Report(((key, sensors),), self._clients(handle, slices, sensors.busy_pct))
         except _Fault as fault:
-            # Its last known users are the ones that the fault concerns.
+            # The card's last known users are the processes that the fault concerns.
             users = tuple(Client(client.pid, key) for client in self._latest.clients)
             self._latest = Report(((key, Sensors(fault=str(fault))),), users)
         else:
@@ -167,7 +167,7 @@ class _Card:
         return self._latest
 
     def _ask(self, what: str, *arguments: object) -> Any:
-        """None for what this card, driver or version of pynvml does not offer."""
+        """Call nvmlDeviceGet<what>. Returns None if this card, driver or version of pynvml does not offer it."""
         function = getattr(self._nvml, f"nvmlDeviceGet{what}", None)
         try:
             return function(*arguments) if function else None
@@ -248,7 +248,10 @@ class _Card:
         return sum(moved) >= _COPYING_BYTES_PER_S * (self._traffic[0] - before[0]) if before and moved else None
 
     def _processes(self, kind: str, handle: Any) -> list[Any]:
-        """Drivers before 510, and 535.98, have only the second version of these calls. Its rows are the same."""
+        """List the card's processes of one kind.
+
+        Drivers before 510, and 535.98, have only the second version of these calls, whose rows are the same.
+        """
         found = self._ask(f"{kind}RunningProcesses", handle)
         if found is None and (older := getattr(_library(), f"nvmlDeviceGet{kind}RunningProcesses_v2", None)):
             rows, count = (_ProcessInfo * _MAX_PROCESSES)(), ctypes.c_uint(_MAX_PROCESSES)

@@ -16,7 +16,7 @@ class Device(NamedTuple):
     name: str
     vendor: str
     card: str = ""
-    # Its number in ROCm or NVML; None for a card that the runtime does not list.
+    # The device's number in ROCm or NVML; None for a card that the runtime does not list.
     ordinal: int | None = None
     # What a *_VISIBLE_DEVICES entry may call it: "GPU-..." and any "MIG-...".
     uuids: tuple[str, ...] = ()

@@ -19,7 +19,7 @@ class SleepGuard:
         return read_text(f"{self._power}/runtime_status") in ("suspended", "suspending")
 
     def can_sleep(self) -> bool:
-        """It is allowed to, and has done so before: a card that drives a screen never does."""
+        """Whether the card is allowed to sleep and has done so before. A card that drives a screen never does."""
         return read_text(f"{self._power}/control") == "auto" and (
             read_count(f"{self._power}/runtime_suspended_time") != 0
         )

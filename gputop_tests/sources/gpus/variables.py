@@ -17,7 +17,10 @@ def parse_environment(block: bytes) -> dict[str, str]:
 
 
 def read_variables(pid: int) -> dict[str, str]:
-    """As they are now, which includes what a conftest has set; without ptrace, as the process started."""
+    """Read the variables as they are now, including what a conftest has set.
+
+    Without ptrace, they are read as they were when the process started.
+    """
     with closing(LiveEnvironment(pid)) as live:
         environment = live.read()
     if environment is None:
@@ -30,7 +33,10 @@ def read_variables(pid: int) -> dict[str, str]:
 
 
 class VariableReader:
-    """Reads them when a process opens or starts to use a GPU. Later, tests change them for their children's sake."""
+    """Reads a process's variables only when it opens or starts to use a GPU.
+
+    Later, tests change them for their children's sake.
+    """
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[Watched, dict[str, str]]] = {}

@@ -35,12 +35,13 @@ class GpuWatcher:
     def __init__(self, sysfs: Path, interval_s: float, patience_s: float | None = None) -> None:
         """A GPU is not responding once it has been silent for ``patience_s``."""
         self.gpus: tuple[Gpu, ...] = ()
-        # What lies behind each of ``gpus``.
+        # The device and the raw readings for each of ``gpus``.
         self.details: tuple[tuple[Device, Sensors], ...] = ()
         self._sysfs = os.path.abspath(sysfs)
         self._interval_s = interval_s
         self._patience_s = patience_s or max(3.0, 3 * interval_s)
-        # Our own clock leaves out the time for which the monitor was stopped or the helpers paused: nobody was silent.
+        # This clock leaves out the time for which the monitor was stopped or the helpers were paused, so that such time
+        # does not count as a GPU's silence.
         self._now, self._ticked_at = 0.0, time.monotonic()
         self._is_paused = False
         self._attribution = Attribution(self._sysfs, interval_s)
@@ -146,7 +147,7 @@ class GpuWatcher:
         self._channels[backend] = Channel(backend, self._sysfs, self._interval_s, self._now)
 
     def _settled(self, channel: Channel) -> bool:
-        """It has given a whole reading, or had its time to."""
+        """Whether the helper has given a whole reading, or has had enough time to."""
         if channel.inventory is not None:
             return channel.complete or self._now - channel.listed_at > self._patience_s
         limit_s = self._patience_s if channel.backend == _LIBRARY else DRIVER_START_S
@@ -167,7 +168,7 @@ class GpuWatcher:
                     sensors.update(report.sensors)
                     clients += report.clients
                 else:
-                    # Who was there is still the best guess; what they were doing is not.
+                    # A stale report is still the best guess at who uses the GPU, but not at what they are doing.
                     clients += (Client(each.pid, each.device, origin=each.origin) for each in report.clients)
         details = _in_order(list(self._merge(sensors)))
         if details != self.details:

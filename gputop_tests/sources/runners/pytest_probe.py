@@ -151,7 +151,7 @@ class ProbedPytest(Runner):
             self._read_bytes += len(chunk)
             yield from filter(None, lines)
         while self._read_bytes - self._freed_bytes >= _FREED_AT_ONCE_BYTES:
-            # The channel is in memory, and grows with every test.
+            # Free the part that has been read, since the channel is in memory and grows with every test.
             with (
                 contextlib.suppress(OSError, AttributeError, ValueError),
                 mmap.mmap(self._channel, _FREED_AT_ONCE_BYTES, offset=self._freed_bytes) as done,
@@ -238,7 +238,7 @@ class ProbedPytest(Runner):
         return [job, ev.Notice(kind="no-resume", summary=summary)]
 
     def _coordinate(self, process: _Process) -> list[Update]:
-        """Only now does it turn out to be xdist's controller."""
+        """Replace the process's job with a coordinator's, now that it has turned out to be xdist's controller."""
         serial, process.session = process.job, process.job.pid
         self._ranks.leave(serial)
         process.job = Job("controller", serial.pid, "pytest", "The whole pytest run ends.", coordinator=True)
@@ -273,7 +273,7 @@ class ProbedPytest(Runner):
                 sender = connection.recv(32, socket.MSG_PEEK)
                 process = self._processes.get(int(sender or 0))
                 if sender and process is None:
-                    # Its greeting is still to be read.
+                    # The sender's "hello" has not been read from the channel yet.
                     continue
                 files = socket.recv_fds(connection, 32, 2)[1]
             except BlockingIOError:
@@ -310,7 +310,7 @@ def _apply_marker(job: Job, marker: dict[str, Any]) -> list[Update]:
         )
         job.exempt = bool(marker.get("exempt"))
     except ValueError as error:
-        # Its author meant to change the limits, and most likely to raise them.
+        # The marker's author meant to change the limits, and most likely to raise them.
         job.exempt = True
         summary = f"The gputop marker on {job.test} is wrong: {error} That test is not judged."
         return [ev.Notice(kind="marker", summary=summary)]
