@@ -11,6 +11,7 @@ from typing import TypeVar
 from gputop_tests.engine.journal import Journal
 
 _T = TypeVar("_T")
+_LONGEST_HOLD_S = 15.0
 
 
 class Pool:
@@ -25,10 +26,10 @@ class Pool:
         self._width = width
         self._patience_s = patience_s
         self._give_up_s = give_up_s
-        # While this returns True, only urgent jobs start.
+        # While this returns true, jobs that are not urgent wait, each for a limited time.
         self.is_held: Callable[[], bool] = lambda: False
-        # For each waiting job, the function that starts it and whether it is urgent.
-        self._waiting: deque[tuple[Callable[[], None], bool]] = deque()
+        # Each job's start, and until when it may be held.
+        self._waiting: deque[tuple[Callable[[], None], float]] = deque()
         self._running: dict[object, float] = {}
 
     @property
@@ -60,14 +61,17 @@ class Pool:
                 self.pump()
                 done(result)
 
-        (self._waiting.appendleft if urgent else self._waiting.append)((start, urgent))
+        if urgent:
+            self._waiting.appendleft((start, 0.0))
+        else:
+            self._waiting.append((start, time.monotonic() + _LONGEST_HOLD_S))
         self.pump()
 
     def pump(self) -> None:
         now = time.monotonic()
         while self._waiting and sum(now - at < self._patience_s for at in self._running.values()) < self._width:
-            start, urgent = self._waiting[0]
-            if not urgent and self.is_held():
+            start, held_until = self._waiting[0]
+            if now < held_until and self.is_held():
                 return
             try:
                 start()

@@ -233,7 +233,10 @@ class Incidents:
             else:
                 announced.append(None)
 
-        def work() -> Evidence:
+        def work() -> Evidence | None:
+            # The job may have waited its turn, and a test that has recovered must not be paused as a hung one is.
+            if steps != watch.job.steps or not _still_stuck(watch, time.monotonic()):
+                return None
             precedents.extend(filter(None, [test and run.past_runs.precedent(test, finding.place, run.journal.state)]))
             evidence = evidences.thorough(watch, observer, case, finding, handles, care)
             evidence = rank_jobs.with_other_ranks(watch, evidence, of_other_ranks)

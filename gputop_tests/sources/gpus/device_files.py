@@ -55,7 +55,8 @@ class DeviceFiles:
 
     def advance(self, now: float) -> None:
         self._now = now
-        forget_before = now - max(5 * self._interval_s, 3.0)
+        # A worker that keeps passing boundaries is asked about only for the recording's samples.
+        forget_before = now - 15 * self._interval_s
         self.known = {pid: found for pid, found in self.known.items() if found.asked_at >= forget_before}
         affordable_s = sum(found.descriptors for found in self.known.values() if not found.was_listed) / _LINKS_PER_S
         self._period_s = min(max(4 * self._interval_s, affordable_s), self._longest_period_s)
