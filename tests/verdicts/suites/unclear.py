@@ -62,10 +62,12 @@ def test_terminal():
 
 def test_keep_alives_are_not_data():
     async def echo(reader, writer):
-        while True:
-            writer.write(await reader.read(8))
+        while data := await reader.read(8):
+            writer.write(data)
 
     async def ping():
+        # The loop would swallow the exception with which the other tests are released.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, asyncio.current_task().cancel)
         server = await asyncio.start_server(echo, "127.0.0.1", 0)
         reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
         while True:
