@@ -30,6 +30,8 @@ def compare(arguments: list[str]) -> bool:
         runs = [bare.start(pytest), watched.start([*MONITOR, *KILLING, "--", *pytest])]
         codes = [run.wait() for run in runs]
         before, after = outcomes(bare.folder / "junit.xml"), outcomes(watched.folder / "junit.xml")
+        if not before:
+            sys.exit(f"pytest ran no test:\n{bare.read('log.out')}{bare.read('log.err')}")
         differing = sorted(test for test in before.keys() | after.keys() if before.get(test) != after.get(test))
         for test in differing[:20]:
             print(f"{test}: {before.get(test)} alone, {after.get(test)} under the monitor")
