@@ -23,6 +23,8 @@ _WORDS_OF_A_LAUNCH = 8
 _STARVED_DEMAND = 0.8
 _BUSY_SHARE, _MOST_FOR_TICKS, _NOTICEABLE_SHARE = 0.1, 0.25, 0.01
 _TICK_S, _EMPTY_TICK_S = 0.003, 0.00025
+# On busy cores a catalogued event loop gets fewer turns, and has more ticks to catch up on in each.
+_KNOWN_LOOP_TICK_S = 0.01
 _POLLING_KERNEL_SHARE, _FEW_FAULTS_PER_S = 0.2, 200
 _NOVELTY_OF_WORK = 0.25
 
@@ -155,8 +157,10 @@ def _only_ticks(case: Case, thread: Thread) -> bool:
     rates, stack = case.trail(thread).rates, case.scene.stacks.get(thread.tid)
     if not rates.sleeps or rates.cpu >= _MOST_FOR_TICKS:
         return False
-    is_ticker = stack is not None and any(each.file.startswith(catalogue.TICKING_PACKAGES) for each in stack.frames)
-    return rates.cpu / rates.sleeps < (_TICK_S if is_ticker or rates.cpu < CPU_SHARE else _EMPTY_TICK_S)
+    files = [each.file for each in stack.frames] if stack else []
+    if "asyncio/base_events.py" in files and any(file.startswith(catalogue.TICKING_PACKAGES) for file in files):
+        return rates.cpu / rates.sleeps < _KNOWN_LOOP_TICK_S
+    return rates.cpu / rates.sleeps < (_TICK_S if rates.cpu < CPU_SHARE else _EMPTY_TICK_S)
 
 
 def _busy_effort(case: Case, process: Process, thread: Thread, motion: Motion, is_alone: bool) -> Effort:
