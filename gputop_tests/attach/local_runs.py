@@ -32,7 +32,8 @@ class LocalRuns:
     """Watches the run of ``pid``, or else every run that is found. The first scan is made in the constructor.
 
     ``hook`` takes the place of ``settings.hang_hook``. Options that end tests hold for every run only with
-    ``watch_all``; otherwise only for the first, and only if it was found alone.
+    ``watch_all``; otherwise only for the first, and only if it was found alone. ``had_run`` says that an earlier
+    connection has had that first run already.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class LocalRuns:
         *,
         hook: Hook | None = None,
         watch_all: bool = False,
+        had_run: bool = False,
         consoles: Consoles | None = None,
     ) -> None:
         for path in settings.log:
@@ -55,7 +57,7 @@ class LocalRuns:
         self._ended: deque[AttachedRun] = deque()
         self._closing = threading.Event()
         self._lock = threading.Lock()
-        self._had_run = False
+        self._had_run = had_run
         self.discovery = discovery.Discovery()
         if pid is not None:
             self._start(discovery.run_of(pid), is_chosen=True)

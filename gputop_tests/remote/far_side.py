@@ -61,12 +61,10 @@ def _watch(agent: Agent, orders: wire.Orders, folder: Path) -> None:
         readonly=orders.readonly,
         log=tuple(map(Path, orders.log)),
     )
-    # After a reconnection, the options that end tests must not apply to a different run.
-    if not is_same_run and not orders.watch_all:
-        settings = settings.without_budgets()
     hook = partial(agent.hook, timeout_s=orders.hook_s) if orders.hook_s else None
     settings = settings._replace(hook_timeout=orders.hook_s or settings.hook_timeout)
-    runs = LocalRuns(settings, orders.pid, hook=hook, watch_all=orders.watch_all)
+    # After a reconnection, the options that end tests must not apply to a different run.
+    runs = LocalRuns(settings, orders.pid, hook=hook, watch_all=orders.watch_all, had_run=not is_same_run)
 
     def beat() -> wire.Beat:
         with contextlib.suppress(OSError):
