@@ -280,7 +280,12 @@ class Observer:
 
 
 def _wanted_stacks(case: Case, task: Assignment) -> list[int]:
-    return [pid for pid, each in case.scene.processes.items() if task.all_stacks or effort.uses_cpu(case, each)]
+    def reads_a_pipe(process: Process) -> bool:
+        """Only its stack shows whether the test takes in data, or merely collects a child's log."""
+        return process.pid == case.pid and any(case.trail(thread).read for thread in process.threads)
+
+    processes = case.scene.processes.values()
+    return [each.pid for each in processes if task.all_stacks or effort.uses_cpu(case, each) or reads_a_pipe(each)]
 
 
 def _is_at_rest(before: Scene, scene: Scene) -> bool:

@@ -229,6 +229,13 @@ def test_what_cannot_be_told_from_work_is_a_suspect(unclear, test):
     assert about(project, test, "kill") == []
 
 
+def test_a_childs_log_is_not_progress_long_before_a_verdict_is_due(project):
+    # With this much time, as by default, several looks come before the one that reads every stack.
+    shutil.copy(SUITES / "unclear.py", project.folder / "test_it.py")
+    project.watch(*PYTEST, "-k", "test_child_only_logs", hang_after=12)
+    assert project.first("hang", "suspect")["kind"] == "waking-thread"
+
+
 PATIENCE = """
     import threading, time, pytest
 

@@ -359,7 +359,7 @@ def test_unclear_event_loop_in_a_thread_signals_last():
 def test_unclear_nested_xdist_worker_polls(tmp_path):
     test = f"import time\ndef test_inner():\n    for _ in range({SLOW_S * 4}):\n        time.sleep(0.25)"
     (tmp_path / "test_inner.py").write_text(test)
-    subprocess.run([sys.executable, "-m", "pytest", "-n1"], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-m", "pytest", "-pxdist", "-n1"], cwd=tmp_path, check=True)
 
 
 def test_unclear_joined_thread_polls():
