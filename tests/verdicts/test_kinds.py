@@ -139,9 +139,31 @@ def test_idle_workers_and_the_controller_raise_nothing(healthy):
 
 @pytest.mark.xdist_group("healthy")
 def test_every_suspicion_is_withdrawn(healthy):
-    raised = {event["id"] for event in healthy.events("suspect")}
-    assert raised
-    assert raised == {event["id"] for event in healthy.events("cleared")}
+    # On busy cores the cases may end before any is suspected. The next test waits until one is.
+    assert {event["id"] for event in healthy.events("suspect")} == {event["id"] for event in healthy.events("cleared")}
+
+
+def test_a_suspect_that_moves_on_is_cleared_and_passes(project):
+    project.write(
+        "test_it.py",
+        """
+        import os, threading, time
+        def test_it():
+            def poll():
+                while not os.path.exists("gate"):
+                    time.sleep(0.25)
+                done.set()
+            done = threading.Event()
+            threading.Thread(target=poll).start()
+            assert done.wait()
+        """,
+    )
+    monitor = project.watch(*PYTEST, options=["--on-hang=kill", "--patience=600"])
+    suspect = project.first("suspect")
+    project.write("gate", "")
+    assert project.finish(monitor) == 0
+    assert [event["id"] for event in project.events("cleared")] == [suspect["id"]]
+    assert project.events("hang", "kill") == []
 
 
 def test_when_many_hang_at_once_each_is_named_and_gets_native_stacks(project):
