@@ -126,7 +126,8 @@ def test_a_script_that_calls_pytest_behind_a_wrapper_is_found_and_its_nested_pyt
 
 def test_run_falls_back_on_it_when_the_probe_is_lost(project):
     project.write("test_it.py", STUCK)
-    lost = ["env", "-i", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", *PYTEST, *XDIST, "-n2", "--junitxml=junit.xml"]
+    kept = [f"{name}={project.env[name]}" for name in ("HARNESS_TOKEN", "PYTEST_DEBUG_TEMPROOT")]
+    lost = ["env", "-i", *kept, "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", *PYTEST, *XDIST, "-n2", "--junitxml=junit.xml"]
     assert project.finish(project.watch(*lost, options=["--on-hang=kill"])) == 1
     (hang,) = project.events("hang")
     assert (hang["test"], hang["worker"][:2]) == ("test_it.py::test_stuck", "gw")
