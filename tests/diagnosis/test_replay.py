@@ -40,6 +40,10 @@ def test_no_verdict_comes_early_and_only_stirring_hardens(name):
     assert late.level is (Level.SUSPECT if diagnose(case).grade is Grade.MAY_BE_WORKING else Level.HANG)
 
 
+def test_a_rank_in_a_python_wait_is_blamed_although_its_stack_holds_a_stale_torch_address():
+    assert diagnose(load("hang.pipe.stale-torch-address")).summary.startswith("Rank 1 never reached the collective")
+
+
 def test_a_saved_case_holds_no_variables_and_no_other_programs_code():
     case = load("hang.futex")
     stack = ThreadStack(
