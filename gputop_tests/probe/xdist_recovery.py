@@ -1,6 +1,6 @@
 """In an xdist controller: after a kill, fail that test once and let every other test run once.
 
-xdist has no public way to do this, so its internals are adjusted, but only after the monitor has killed a worker.
+xdist has no public way to do this, so its internals are adjusted. They act as usual until a worker is killed.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pytest
@@ -42,6 +43,8 @@ class XdistRecovery:
     @first_if_xdist
     def pytest_configure_node(self, node: Any) -> None:
         self._nodes.append(node)
+        if self._channel.settings["may_kill"] and hasattr(node, "sendcommand"):
+            node.sendcommand = partial(self._send_command, node, node.sendcommand)
 
     @first_if_xdist
     def pytest_xdist_node_collection_finished(self, node: Any, ids: list[str]) -> None:
@@ -82,6 +85,18 @@ class XdistRecovery:
             plugins.getplugin("dsession")._handlefailures(report)
         # This keeps pytest-rerunfailures from trying the test again.
         return True
+
+    def _send_command(self, node: Any, send: Callable[..., None], *args: object, **kwargs: object) -> None:
+        """Drop a command to a killed worker whose death xdist has yet to notice. The error would end the whole run.
+
+        Once it notices, xdist hands the worker's tests to the others.
+        """
+        try:
+            send(*args, **kwargs)
+        except OSError:
+            process = _process_of(node)
+            if process is None or self._channel.ended(process.pid) is None:
+                raise
 
     def _add_cause(self, report: Any) -> None:
         """Add the monitor's account of a crash, which comes a tick later. xdist says only that the worker crashed."""

@@ -103,6 +103,18 @@ def test_under_xdist(suite, mode):
     assert "last words" in suite.read("junit.xml")
 
 
+def test_the_run_survives_a_command_sent_to_a_killed_worker(suite):
+    # A scheduler does this when a kill comes between its check that the worker is up and its command.
+    late_command = """
+    def pytest_testnodedown(node, error):
+        if error:
+            node.send_runtest_some([])
+    """
+    suite.write("conftest.py", COUNTING + late_command)
+    assert run(suite, "-n2") == 1
+    assert_each_ran_once(suite)
+
+
 def test_under_dist_each(suite):
     assert run(suite, "-n2", "--dist=each") == 1
     assert_each_ran_once(suite, times=2)
