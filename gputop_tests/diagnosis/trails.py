@@ -13,6 +13,8 @@ _OUTSIDE_BYTES_PER_S, _INSIDE_BYTES_PER_S = 2048, 65536
 # An HTTP/2 ping inside TLS is 39 bytes.
 _KEEP_ALIVE_BYTES = 64
 _GIL_WAIT_S, _SAME_DEADLINE_S = 0.02, 0.005
+# Trying for the GIL every 5 ms takes well under this share of a core.
+_QUEUEING_CPU = 0.03
 _MAX_PLACES = 256
 
 
@@ -52,6 +54,9 @@ class Trail:
     # For how many readings in a row its Python variables have changed. None until there are two to compare.
     changes: int | None = None
     rates: Rates = Rates()
+    # It is runnable, but was last seen in a brief wait and has done little else than sleep since. On busy cores, a
+    # thread that queues for the GIL is often caught like this.
+    between_tries: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,9 +129,10 @@ def extend(memory: Memory, scene: Scene, family: frozenset[int], window_s: float
             else:
                 trail = Trail(scene.at_s, scene.at_s, thread.wait.expires_s, looping=role in departed)
             changes, rates = _changes(trail, known, stack), _rates(base, scene, thread)
+            between = was is not None and _is_between_tries(trail, was, thread, rates, before.at_s)
             # Most threads have not changed, and copying their trails would be most of the work.
-            is_same = (changes, rates) == (trail.changes, trail.rates)
-            trails[tid] = trail if is_same else replace(trail, changes=changes, rates=rates)
+            is_same = (changes, rates, between) == (trail.changes, trail.rates, trail.between_tries)
+            trails[tid] = trail if is_same else replace(trail, changes=changes, rates=rates, between_tries=between)
             places[tid] = _visit(known, role, thread, stack)
     span_s = scene.at_s - base.at_s
     ended_cpu = _ended_cpu_s(base, scene, family) / span_s if span_s else 0.0
@@ -139,6 +145,12 @@ def is_brief(thread: Thread, now_s: float) -> bool:
     wait = thread.wait
     queueing = wait.call is Call.FUTEX and wait.expires_s is not None and wait.expires_s - now_s < _GIL_WAIT_S
     return wait.call is Call.RUNNING or queueing
+
+
+def _is_between_tries(trail: Trail, was: Thread, thread: Thread, rates: Rates, then_s: float) -> bool:
+    if thread.wait.call is not Call.RUNNING or not rates.sleeps or rates.cpu >= _QUEUEING_CPU:
+        return False
+    return trail.between_tries or (was.wait.call is Call.FUTEX and is_brief(was, then_s))
 
 
 def _continue(

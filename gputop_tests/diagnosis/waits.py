@@ -126,7 +126,7 @@ class WaitGraph:
     def gil_holder(self, thread: Thread) -> Thread | None:
         """The blocked thread that keeps this one from running Python."""
         is_queueing = thread.wait.call is Call.FUTEX and is_brief(thread, self._case.scene.at_s)
-        return self._gil_holders.get(thread.pid) if is_queueing else None
+        return self._gil_holders.get(thread.pid) if is_queueing or self._case.trail(thread).between_tries else None
 
     def _speaker(self, pid: int) -> Thread | None:
         """The thread that stands for a whole process."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from gputop_tests.diagnosis import trails
 from gputop_tests.diagnosis.case import Grade, Level
 from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.diagnosis.verdict import diagnose
@@ -42,6 +43,19 @@ def test_no_verdict_comes_early_and_only_stirring_hardens(name):
 
 def test_a_rank_in_a_python_wait_is_blamed_although_its_stack_holds_a_stale_torch_address():
     assert diagnose(load("hang.pipe.stale-torch-address")).summary.startswith("Rank 1 never reached the collective")
+
+
+@pytest.mark.parametrize(("extra_cpu_s", "is_deadlock"), [(0.0, True), (0.3, False)])
+def test_a_thread_still_waits_for_the_gil_when_caught_between_two_tries(extra_cpu_s, is_deadlock):
+    asleep, runnable = load("hang.deadlock.gil-waiter-asleep"), load("suspect.poll-loop.gil-waiter-runnable")
+    worker = runnable.scene.processes[runnable.pid]
+    lead, *others = worker.threads
+    worker = replace(worker, threads=(replace(lead, cpu_s=lead.cpu_s + extra_cpu_s), *others))
+    memory = trails.Memory()
+    for scene in (asleep.scene, replace(runnable.scene, processes={worker.pid: worker})):
+        memory = trails.extend(memory, scene, runnable.family, window_s=0.5)
+    finding = diagnose(replace(runnable, scene=memory.scene, trails=memory.trails))
+    assert (finding.kind is Kind.DEADLOCK) == is_deadlock
 
 
 def test_a_saved_case_holds_no_variables_and_no_other_programs_code():
