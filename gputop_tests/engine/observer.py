@@ -268,7 +268,9 @@ class Observer:
     def _cached(self, pid: int) -> _Stacks | None:
         with contextlib.suppress(KeyError):
             clock, stacks = self._stacks[pid]
-            if clock is not None and clock == _activity_mark(pid):
+            # The mark for the probe's answer is taken after it, and the worker may have moved on in between.
+            is_outdated = bool(stacks) and stacks is self._asked[1] and self._asked[0] != self._job.steps
+            if clock is not None and clock == _activity_mark(pid) and not is_outdated:
                 return stacks
         return None
 
