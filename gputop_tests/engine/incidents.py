@@ -189,7 +189,8 @@ class Incidents:
                 return
             if is_hang:
                 self._end_as_judged(watch, "user" if watch.cancelled else "hang")
-            else:
+            elif case.quiet_s >= case.patience_s:
+                # A look that began just before the patience ran out cannot say whether the suspect has become a hang.
                 self.kill(watch, "suspect", f"the patience of {duration(watch.patience_s)} ran out")
 
     def _end_as_judged(self, watch: Watch, reason: str) -> None:
