@@ -1,7 +1,7 @@
 """One run of a suite of stuck tests, each let go once it has its verdict. That is far cheaper than a kill apiece."""
 
 import contextlib
-import os
+import ctypes
 import shutil
 import signal
 import time
@@ -25,7 +25,8 @@ def released_run(folder, suite, tests, workers, options=(), linger_s=0.0):
             verdict = verdicts.setdefault(test, event)
             if test not in released and time.time() > verdict["time"] + linger_s:
                 released.add(test)
-                os.kill(verdict["pid"], signal.SIGQUIT)
+                # While the main thread is paused for its stack, a plain kill goes to another thread and wakes nothing.
+                ctypes.CDLL(None).tgkill(verdict["pid"], verdict["pid"], int(signal.SIGQUIT))
         return released == set(tests)
 
     try:
