@@ -7,7 +7,7 @@ from gputop_tests.diagnosis.case import Case
 from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.diagnosis.situation import Situation
 from gputop_tests.model.processes import INTERPRETER, Call, Thing, Thread
-from gputop_tests.model.stacks import ThreadStack, is_plumbing
+from gputop_tests.model.stacks import ThreadStack
 
 _LAST_LINK = {
     Thing.FILE_LOCK: Kind.FILE_LOCK,
@@ -112,4 +112,4 @@ def _takes_lock(seen: Situation, thread: Thread) -> bool:
     stack = seen.graph.stack(thread)
     if not stack or not stack.frames or thread.wait.call is not Call.FUTEX or thread.inner_library != INTERPRETER:
         return False
-    return not is_plumbing(stack.frames[0].file) and not stack.frames[0].file.startswith("concurrent/")
+    return not stack.is_in_plumbing and not stack.frames[0].file.startswith("concurrent/")

@@ -12,7 +12,7 @@ from gputop_tests.diagnosis.gpu import GpuActivity, activity
 from gputop_tests.diagnosis.roles import matches
 from gputop_tests.model.processes import Call, Process
 from gputop_tests.model.ranks import Rank
-from gputop_tests.model.stacks import ThreadStack, is_plumbing
+from gputop_tests.model.stacks import ThreadStack
 
 
 def call_of(stack: ThreadStack) -> str | None:
@@ -42,7 +42,7 @@ def waited_in(case: Case, tid: int) -> str:
     stack, thread = case.scene.stacks.get(tid), case.scene.threads.get(tid)
     if call := (stack and call_of(stack)) or (thread and thread.motion and mpi_call(thread.motion)):
         return call
-    if stack and stack.frames and is_plumbing(stack.frames[0].file):
+    if stack and stack.is_in_plumbing:
         # Such a wait is Python's own. The thread's inner library may come from a stale address on its stack.
         return ""
     if thread and thread.wait.call is Call.FUTEX and in_a_group(case.scene.processes[thread.pid]):

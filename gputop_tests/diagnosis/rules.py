@@ -16,7 +16,6 @@ from gputop_tests.diagnosis.roles import matches
 from gputop_tests.diagnosis.situation import Situation
 from gputop_tests.diagnosis.waits import awaited_pids
 from gputop_tests.model.processes import INTERPRETER, Awaited, Call, Thing, Thread
-from gputop_tests.model.stacks import is_plumbing
 
 _DEBUGGER_FILES = re.compile(r"(^|/)(pdb|bdb|pydevd|pudb/debugger)\.py$")
 _GPU_KINDS = {
@@ -283,9 +282,7 @@ def expects_a_signal(seen: Situation, children_only: bool = False) -> Ruling | N
     case, lead = seen.case, seen.lead
     handled = set(case.scene.processes[case.pid].handled_signals) - ({"SIGALRM"} if case.runner_has_alarm else set())
     stack = seen.graph.stack(lead)
-    in_python = lead.inner_library in ("", INTERPRETER) or bool(
-        stack and stack.frames and is_plumbing(stack.frames[0].file)
-    )
+    in_python = lead.inner_library in ("", INTERPRETER) or bool(stack and stack.is_in_plumbing)
     can_handle = in_python and lead.wait.call not in (Call.DEVICE, Call.STOPPED)
     # Some shells sleep until a signal comes when all they do is `wait` for their children.
     reaps = lead.wait.awaited and case.scene.processes[case.pid].name in ("sh", "dash", "ash", "zsh")

@@ -140,17 +140,20 @@ def extend(memory: Memory, scene: Scene, family: frozenset[int], window_s: float
     return Memory(scenes, summary, places, departed)
 
 
-def is_brief(thread: Thread, now_s: float) -> bool:
-    """Whether the thread is running, or in a wait as short as those that it makes while it queues for the GIL."""
+def is_queueing(thread: Thread, now_s: float) -> bool:
+    """Whether the thread is in a wait as short as those that it makes while it queues for the GIL."""
     wait = thread.wait
-    queueing = wait.call is Call.FUTEX and wait.expires_s is not None and wait.expires_s - now_s < _GIL_WAIT_S
-    return wait.call is Call.RUNNING or queueing
+    return wait.call is Call.FUTEX and wait.expires_s is not None and wait.expires_s - now_s < _GIL_WAIT_S
+
+
+def is_brief(thread: Thread, now_s: float) -> bool:
+    return thread.wait.call is Call.RUNNING or is_queueing(thread, now_s)
 
 
 def _is_between_tries(trail: Trail, was: Thread, thread: Thread, rates: Rates, then_s: float) -> bool:
     if thread.wait.call is not Call.RUNNING or not rates.sleeps or rates.cpu >= _QUEUEING_CPU:
         return False
-    return trail.between_tries or (was.wait.call is Call.FUTEX and is_brief(was, then_s))
+    return trail.between_tries or is_queueing(was, then_s)
 
 
 def _continue(

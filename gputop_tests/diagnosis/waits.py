@@ -9,7 +9,7 @@ from itertools import takewhile
 from gputop_tests.diagnosis.case import Case
 from gputop_tests.diagnosis.catalogue import Role
 from gputop_tests.diagnosis.roles import CHORES, role_of
-from gputop_tests.diagnosis.trails import is_brief
+from gputop_tests.diagnosis.trails import is_brief, is_queueing
 from gputop_tests.model.processes import Awaited, Call, Thing, Thread
 from gputop_tests.model.stacks import ThreadStack, is_plumbing
 
@@ -125,8 +125,8 @@ class WaitGraph:
 
     def gil_holder(self, thread: Thread) -> Thread | None:
         """The blocked thread that keeps this one from running Python."""
-        is_queueing = thread.wait.call is Call.FUTEX and is_brief(thread, self._case.scene.at_s)
-        return self._gil_holders.get(thread.pid) if is_queueing or self._case.trail(thread).between_tries else None
+        wants_it = is_queueing(thread, self._case.scene.at_s) or self._case.trail(thread).between_tries
+        return self._gil_holders.get(thread.pid) if wants_it else None
 
     def _speaker(self, pid: int) -> Thread | None:
         """The thread that stands for a whole process."""

@@ -50,6 +50,10 @@ class ThreadStack:
         return next((frame for frame in self.frames if frame.own), None)
 
     @property
+    def is_in_plumbing(self) -> bool:
+        return bool(self.frames) and is_plumbing(self.frames[0].file)
+
+    @property
     def caller(self) -> Frame | None:
         """The innermost Python frame outside the standard library's code for waiting and logging."""
         return next((frame for frame in self.frames if not frame.native and not is_plumbing(frame.file)), None)
