@@ -33,6 +33,8 @@ class Stitcher:
         # What an earlier engine reported and this one has yet to confirm: workers, and workers with a verdict.
         self._unseen: set[str] = set()
         self._carried: set[str] = set()
+        # By this engine's id, the workers that it suspects where an earlier one had already reached a hang.
+        self._suspected: dict[int, str] = {}
         self._said: set[tuple[str, str]] = set()
 
     def take(self, event: ev.Event) -> list[ev.Event]:
@@ -49,6 +51,7 @@ class Stitcher:
                 self._said.discard((event.kind, event.summary))
                 return []
             case ev.Cleared():
+                self._suspected.pop(event.id, None)
                 known = self._local_ids.pop(event.id, None)
                 return [] if known is None else [replace(event, id=known)]
         return self._continue(event) if self._is_successor else [event]
@@ -61,7 +64,7 @@ class Stitcher:
         self._said = {(each.kind, each.summary) for each in state.notices if each.worker is None}
         self._said |= {(each.kind, each.summary) for each in state.kernel if not is_repeat}
         if not is_first and not is_repeat:
-            self._is_successor, self._local_ids, self._latest = True, {}, -math.inf
+            self._is_successor, self._local_ids, self._suspected, self._latest = True, {}, {}, -math.inf
             self._unseen = {name for name, worker in state.workers.items() if not worker.ended}
             self._carried = {name for name, worker in state.workers.items() if worker.incident}
         return [event] if is_first else []
@@ -71,6 +74,10 @@ class Stitcher:
         if old and (old.type, old.pid, old.test) == (event.type, event.pid, event.test):
             self._carried.discard(event.worker)
             self._local_ids[event.id] = old.id
+            return []
+        if isinstance(old, ev.Hang) and (old.pid, old.test, old.place) == (event.pid, event.test, event.place):
+            # Some hangs are only suspects until the patience runs out, and this engine's clock has started afresh.
+            self._suspected[event.id] = event.worker
             return []
         self._local_ids[event.id] = next(self._ids)
         return [*self._withdraw(event.worker, event.time), replace(event, id=self._local_ids[event.id])]
@@ -104,7 +111,8 @@ class Stitcher:
         samples = []
         for sample in event.workers:
             hang_after_s = sample.hang_after_s or self._state.start.hang_after_s
-            if watched_s > FIND_WORKERS_S + REPEAT_VERDICT_FACTOR * hang_after_s:
+            is_overdue = watched_s > FIND_WORKERS_S + REPEAT_VERDICT_FACTOR * hang_after_s
+            if is_overdue and sample.worker not in self._suspected.values():
                 news += self._withdraw(sample.worker, event.time)
             elif old := self._carried_verdict(sample.worker):
                 sample = replace(sample, status=old.type, quiet_s=old.quiet_s + max(event.time - old.time, 0.0))

@@ -8,6 +8,7 @@ from gputop_tests.engine.local_feed import LocalFeed
 from gputop_tests.model import codec
 from gputop_tests.model import events as ev
 from gputop_tests.model.ports import Command
+from gputop_tests.model.stacks import Frame
 from gputop_tests.remote import runs, wire
 from gputop_tests.remote.mirror import Mirror
 
@@ -61,9 +62,15 @@ def found(at, test="t::a", pid=8):
     ]
 
 
+STUCK = {"worker": "gw0", "pid": 8, "phase": "call", "kind": "futex", "quiet_s": 10, "summary": "Stuck."}
+
+
 def hang(at, number=1, test="t::a", evidence=None):
-    fields = {"worker": "gw0", "pid": 8, "phase": "call", "kind": "futex", "quiet_s": 10, "summary": "Stuck."}
-    return ev.Hang(time=at, id=number, test=test, confidence="likely", evidence=evidence, **fields)
+    return ev.Hang(time=at, id=number, test=test, confidence="likely", evidence=evidence, **STUCK)
+
+
+def suspect(at, place=None):
+    return ev.Suspect(time=at, id=1, test="t::a", evidence=None, place=place, **STUCK)
 
 
 def sample(at):
@@ -79,6 +86,26 @@ def test_a_hang_that_a_new_engine_finds_again_is_reported_once_and_can_clear(far
     far.tell(ev.Cleared(time=301, id=1), ev.RunEnd(time=302, exit_code=None))
     assert far.recorded("cleared")[0]["id"] == far.recorded("hang")[0]["id"]
     assert not far.host.saw_lasting_hang
+
+
+def test_a_hang_reached_at_the_patience_stays_open_while_a_new_engine_only_suspects_it(far):
+    far.connect(*found(100), hang(200))
+    far.connect(*found(300), suspect(310), sample(390))
+    assert far.host.live[0].mirror.state.workers["gw0"].sample.status == "hang"
+    far.tell(ev.Cleared(time=400, id=1), hang(400.1, number=2), sample(401))
+    assert far.story() == "run_start worker_start test_start hang"
+
+
+def test_such_a_hang_clears_when_the_suspect_recovers(far):
+    far.connect(*found(100), hang(200))
+    far.connect(*found(300), suspect(310), ev.Cleared(time=340, id=1), sample(341))
+    assert far.story() == "run_start worker_start test_start hang cleared"
+
+
+def test_a_suspect_at_another_line_replaces_the_hang(far):
+    far.connect(*found(100), hang(200))
+    far.connect(*found(300), suspect(310, Frame("a", "t.py", 9)))
+    assert far.story() == "run_start worker_start test_start hang cleared suspect"
 
 
 def test_an_owners_story_goes_on_where_it_broke_off(far):
