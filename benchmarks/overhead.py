@@ -17,6 +17,22 @@ from side_by_side import MONITOR, PYTEST, TESTS, memory_mb, scratch_project, tak
 TRIVIAL = "import pytest\n@pytest.mark.parametrize('n', range({count}))\ndef test_it(n): pass\n"
 GIGABYTE = "yes 'tests/models/test_flux.py::test_export[bf16] PASSED' | head -c 1000000000"
 KILLING = [*MONITOR, "--on-hang=kill", "--on-suspect=kill", "--"]
+# The hooks that the probe needs for every test, doing nothing. This is what pluggy alone costs.
+EMPTY_HOOKS = """
+    import pytest
+    first, outermost = pytest.hookimpl(tryfirst=True), pytest.hookimpl(tryfirst=True, wrapper=True)
+
+    @outermost
+    def pytest_runtest_protocol(item): return (yield)
+    @outermost
+    def pytest_fixture_setup(fixturedef, request): return (yield)
+    @first
+    def pytest_runtest_call(): pass
+    @first
+    def pytest_runtest_teardown(): pass
+    @first
+    def pytest_runtest_logreport(report): pass
+"""
 # No variable changes in this loop, so only its native stack shows progress, which is the dearest thing to watch.
 SYNCHRONISING = """
     import ctypes, itertools, time
@@ -57,6 +73,7 @@ def instructions() -> bool:
     probed = ["env", "PYTEST_PLUGINS=gputop_probe.plugin", *valgrind]
     with scratch_project() as project:
         project.write("test_it.py", TRIVIAL.format(count=10_000))
+        project.write("empty_hooks.py", EMPTY_HOOKS)
         wall_s(project, PYTEST)
 
         def count(command: list[str]) -> int:
@@ -64,6 +81,7 @@ def instructions() -> bool:
             return max(int(each.replace(b",", b"")) for each in re.findall(rb"I +refs: +([\d,]+)", errors))
 
         bare, *watched = map(count, [valgrind, [*MONITOR, "--", *probed], [*KILLING, *probed]])
+        print(f"Hooks that do nothing: {count([*valgrind, '-p', 'empty_hooks']) / bare - 1:+.2%}")
     return within(3, "Instructions in 10,000 trivial tests", bare, watched, f"{bare:,}")
 
 
