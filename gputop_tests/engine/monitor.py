@@ -203,8 +203,7 @@ class Monitor:
         if printout.total_bytes:
             self._sampler.printed_bytes += printout.total_bytes
             run.last_output = (run.last_output + printout.text)[-2 * LAST_OUTPUT_CHARACTERS :]
-            run.journal.emit(ev.Output(worker=None, text=printout.text, skipped=printout.skipped_bytes))
-            self._roster.run_printed(printout.text, now)
+            self._roster.run_printed(printout.text, printout.skipped_bytes, now)
         self._roster.poll(printout.text)
         self._incidents.withdraw(now)
         if any(watch.death for watch in run.watches.values()):

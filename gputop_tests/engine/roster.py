@@ -40,12 +40,16 @@ class Roster:
         self.rank_jobs: dict[str, RankJob] = {}
         # A worker has left with a test that its runner never finished.
         self.left_unfinished = False
+        # Output can be newer than what the runners last said. It waits for their news of workers and of collection,
+        # from which the journal learns the secrets to mask in it.
+        self._held_output: list[ev.Output] = []
 
     def poll(self, output: str = "") -> None:
         for runner in self._runners:
             with self._run.journal.guard(type(runner).__name__):
                 for update in runner.poll(self._run.table, self._claimed, output):
                     self._apply(runner, update)
+        self._release_output()
 
     def update_families(self) -> None:
         table, watches = self._run.table, self._run.watches
@@ -105,8 +109,9 @@ class Roster:
             self._printed(watch, text, now)
         return count
 
-    def run_printed(self, text: str, now: float) -> None:
-        """Count the run's output as the worker's, if there is only one worker and it has no capture files."""
+    def run_printed(self, text: str, skipped_bytes: int, now: float) -> None:
+        """Record the run's output. It counts as the worker's too, if there is only one and it has no capture files."""
+        self._held_output.append(ev.Output(worker=None, text=text, skipped=skipped_bytes))
         watches = list(self._run.watches.values())
         if len(watches) == 1 and not watches[0].tests.capture:
             watches[0].tests.printed(text, now)
@@ -137,6 +142,8 @@ class Roster:
         job.output_files = ()
         watch.tests.capture.close()
         watch.runner.forget(job)
+        if any(event.worker == watch.name for event in self._held_output):
+            self._release_output()
         self._run.journal.emit(ev.WorkerEnd(worker=watch.name))
 
     def _apply(self, runner: Runner, update: base.Update) -> None:
@@ -151,6 +158,7 @@ class Roster:
         watch = self._run.watches.get(update.job.pid)
         if watch is None or watch.job is not update.job:
             return None
+        self._release_output()
         if isinstance(update, base.TestBegan):
             self.finish_test(watch, "unknown")
             usual_s = self._run.past_runs.usual_s(update.test)
@@ -226,4 +234,11 @@ class Roster:
 
     def _printed(self, watch: Watch, text: str, now: float) -> None:
         watch.tests.printed(text, now)
-        self._run.journal.emit(ev.Output(worker=watch.name, text=text))
+        self._held_output.append(ev.Output(worker=watch.name, text=text))
+        if watch.tests.running or watch.tests.finished or watch.gone_at is not None:
+            self._release_output()
+
+    def _release_output(self) -> None:
+        held, self._held_output = self._held_output, []
+        for event in held:
+            self._run.journal.emit(event)

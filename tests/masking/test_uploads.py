@@ -6,7 +6,7 @@ import sys
 import uuid
 
 import pytest
-from harness import MONITOR, PYTEST, linux_only, wait_for
+from harness import MONITOR, PYTEST, linux_only, wait_for, with_patch
 from reporting import receiving
 from repro_runs import repro
 from tmux_window import TmuxWindow
@@ -76,6 +76,44 @@ def test_nothing_that_is_recorded_or_sent_holds_a_secret(project):
     assert "variables {masked:JOB_SECRET} {masked:WRAPPER_PASSWORD} {masked:LATE_API_KEY}" in evidence
     assert "@models.invalid/flux {masked:DB_PASSWORD}" in evidence
     assert f"test_passes[{values['token']}] PASSED" in project.read("log.out")
+
+
+STALL_UNTIL_THE_TEST_HAS_PRINTED = """
+import os, time
+from gputop_tests.engine.sampler import Sampler
+
+def read(self, *arguments, real=Sampler.read):
+    if any(watch.job.stack_file for watch in self._run.watches.values()):
+        open("go", "w").close()
+        while not os.path.exists("printed"):
+            time.sleep(0.01)
+    real(self, *arguments)
+
+Sampler.read = read
+"""
+
+
+@linux_only
+@pytest.mark.parametrize("capture", ["fd", "no"])
+def test_output_that_is_read_before_the_news_of_collection_is_masked(project, capture):
+    values = plant(project)
+    wait_to_go = "    import time\n    while not os.path.exists('go'): time.sleep(0.01)\n"
+    project.write("conftest.py", CONFTEST + wait_to_go)
+    project.write(
+        "test_it.py",
+        """
+        import os, threading
+        def test_stuck(pytestconfig):
+            print("said", pytestconfig.option.db_password, os.environ["LATE_API_KEY"], flush=True)
+            open("printed", "w").close()
+            threading.Event().wait()
+        """,
+    )
+    options = ["--headless", "--hang-after=2", "--on-hang=kill", "--"]
+    monitor = with_patch(project, STALL_UNTIL_THE_TEST_HAS_PRINTED, *options, *PYTEST, f"--capture={capture}")
+    assert project.finish(monitor) == 1
+    assert leaks(values, folders=[project.folder / "out"]) == []
+    assert "said {masked:DB_PASSWORD} {masked:LATE_API_KEY}" in project.read("out/output.jsonl")
 
 
 def test_repro_asks_for_a_masked_value_and_takes_it_back(project):
