@@ -12,7 +12,7 @@ from gputop_tests.diagnosis.catalogue import Role
 from gputop_tests.diagnosis.gpu import GpuActivity, activity
 from gputop_tests.diagnosis.progress import CPU_SHARE
 from gputop_tests.diagnosis.roles import matches, role_of
-from gputop_tests.model.processes import Call, Motion, Process, Thread
+from gputop_tests.model.processes import Call, Motion, Process, Scene, Thread
 
 # A thread that changes this many words of its stack is working. libcuda's spin changes about 15, and a compiler
 # hundreds.
@@ -73,12 +73,14 @@ def account(case: Case) -> Account:
     return Account(efforts, overall, demand >= _STARVED_DEMAND)
 
 
-def busy_threads(case: Case, process: Process) -> list[int]:
+def busy_threads(case: Case, process: Process, before: Scene) -> list[int]:
     """The ids of the threads that are busy enough for their stack memory to be worth watching."""
 
     def is_busy(thread: Thread) -> bool:
-        rates = case.trail(thread).rates
-        return rates.cpu >= _BUSY_SHARE or (thread.wait.call is Call.RUNNING and not rates.sleeps)
+        rates, was = case.trail(thread).rates, before.threads.get(thread.tid)
+        # The kernel counts our own pauses as sleeps, so a thread that was watched stays watched for as long as it runs.
+        never_rests = not rates.sleeps or bool(was and was.motion)
+        return rates.cpu >= _BUSY_SHARE or (thread.wait.call is Call.RUNNING and never_rests)
 
     return [each.tid for each in process.threads if is_busy(each) and role_of(case, each) is not Role.HOUSEKEEPING]
 

@@ -95,7 +95,8 @@ class Observer:
         if not task.memory.scenes:
             self._motion, self._pauses = {}, {}
         # Working out the trails is most of a look's cost, so it is done no more often than is needed.
-        motions = {} if _is_at_rest(task.memory.scene, first) else self._read_motions(task.seeing(first)[0])
+        before = task.memory.scene
+        motions = {} if _is_at_rest(before, first) else self._read_motions(task.seeing(first)[0], before)
         if task.all_stacks and not motions and first.processes:
             wanted = list(first.processes)
         else:
@@ -173,11 +174,12 @@ class Observer:
             for pid in known.keys() - scene.processes.keys():
                 del known[pid]
 
-    def _read_motions(self, case: Case) -> dict[int, Motion]:
+    def _read_motions(self, case: Case, before: Scene) -> dict[int, Motion]:
         motions: dict[int, Motion] = {}
         give_up_at = time.monotonic() + _STEP_BUDGET_S
         for pid in () if self._shallow else sorted(case.family & case.scene.processes.keys()):
-            if (busy := effort.busy_threads(case, case.scene.processes[pid])) and time.monotonic() < give_up_at:
+            busy = effort.busy_threads(case, case.scene.processes[pid], before)
+            if busy and time.monotonic() < give_up_at:
                 motions |= self._motion.setdefault(pid, MotionReader(pid)).read(busy, effort.PLENTY_OF_MOTION)
         return motions
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from gputop_tests.diagnosis import trails
+from gputop_tests.diagnosis import effort, trails
 from gputop_tests.diagnosis.case import Grade, Level
 from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.diagnosis.verdict import diagnose
-from gputop_tests.model.processes import Process, Thread
+from gputop_tests.model.processes import Process, Scene, Thread
 from gputop_tests.model.stacks import Frame, ThreadStack
 from gputop_tests.recording import saved_cases
 from gputop_tests.recording.writer import Recorder
@@ -78,3 +78,12 @@ def test_a_case_that_is_too_large_is_left_out(tmp_path):
     saved_cases.save(recorder, "evidence/large.txt", crowded)
     recorder.close()
     assert [path.name for path in (tmp_path / "evidence").iterdir()] == ["small.case.json"]
+
+
+def test_a_spin_with_little_cpu_stays_watched_though_our_pauses_count_as_its_sleeps():
+    case = load("suspect.spin")
+    paused = replace(case.trails.threads[case.tid], rates=trails.Rates(cpu=0.04, demand=0.7, sleeps=10))
+    starved = replace(case, trails=replace(case.trails, threads={**case.trails.threads, case.tid: paused}))
+    process = case.scene.processes[case.pid]
+    assert case.tid in effort.busy_threads(starved, process, before=case.scene)
+    assert case.tid not in effort.busy_threads(starved, process, before=Scene(0.0))
