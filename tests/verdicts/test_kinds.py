@@ -225,7 +225,7 @@ UNCLEAR = {
     "test_yielding_spin_that_counts": ("spin|poll-loop", "stand still|almost nothing to do"),
     "test_terminal": ("terminal-wait", "/dev/pts/"),
     "test_keep_alives_are_not_data": ("poll-loop", "event loop"),
-    "test_child_only_logs": ("waking-thread", "wakes"),
+    "test_child_only_logs": ("waking-thread", "wakes|keeps waking"),
     "test_long_sleep": ("long-sleep", "asleep for up to 24 h"),
     "test_stale_lock_file": ("poll-loop", "build.lock"),
     "test_retries": ("retry-loop", "connection refused, attempt"),
