@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 import threading
 import time
@@ -14,6 +15,8 @@ from gputop_tests.sources.waits.sockets import Socket, read_sockets
 
 _FRESH_S, _STALE_S = 0.2, 10.0
 _SECONDS_PER_HOLDER, _MAX_ANSWERS = 0.005, 10_000
+# A "block" or a "clock" is no lock.
+_LOCK_NAME = re.compile(r"(?<![bc])lock|\.lck\b", re.IGNORECASE)
 
 
 class Holders:
@@ -77,7 +80,7 @@ class Holders:
         return {
             target: _distinct([pid for pid, _ in entries])
             for target, entries in self._scan(_FRESH_S).items()
-            if target.startswith("/") and any(word in os.path.basename(target).lower() for word in ("lock", ".lck"))
+            if target.startswith("/") and is_named_like_a_lock(target)
         }
 
     def _shared(self, question: Hashable, find: Callable[[], list[int]]) -> tuple[int, ...]:
@@ -103,6 +106,10 @@ class Holders:
                 self._files, self._files_at = dict(files), time.monotonic()
                 self._scan_took_s = self._files_at - began
             return self._files
+
+
+def is_named_like_a_lock(path: str) -> bool:
+    return bool(_LOCK_NAME.search(os.path.basename(path)))
 
 
 def _link_mode(pid: int, fd: int) -> int:

@@ -12,10 +12,9 @@ from dataclasses import replace
 
 from gputop_tests.model.clues import Attempt, Holder, Retry
 from gputop_tests.sources import procfs
-from gputop_tests.sources.waits.holders import Holders
+from gputop_tests.sources.waits.holders import Holders, is_named_like_a_lock
 from gputop_tests.sources.waits.turns import Made
 
-_LOCK_NAME = re.compile(r"(?<![bc])lock|\.lck$|\.pid$", re.IGNORECASE)
 # Files and ports that the C library, Python and HTTP clients use for their own purposes.
 _INCIDENTAL = re.compile(r"^/(etc|proc|sys|usr)/|/nscd/|/systemd/|:53$|netrc$|\.(py|pyc|pem|so)$|-packages/")
 _OWNER_FILES = ("pid", "owner")
@@ -59,7 +58,7 @@ def _attempts(calls: Sequence[Made]) -> Iterator[tuple[Attempt, str]]:
     locked = {each.name for each in calls if each.action == "lock"}
     folders = {os.path.dirname(each.name) for each in calls}
     for call in calls:
-        is_lock = bool(_LOCK_NAME.search(os.path.basename(call.name)))
+        is_lock = is_named_like_a_lock(call.name) or call.name.lower().endswith(".pid")
         if call.action == "lock" and call.errno in (errno.EAGAIN, errno.EACCES):
             yield Attempt.TAKE_LOCK, call.name
         elif call.action == "connect":
