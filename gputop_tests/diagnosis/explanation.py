@@ -140,7 +140,8 @@ def _asides(seen: Situation, finding: Finding, about: Thread, say: Phrases) -> l
         in_own_code = (each for each in children if seen.graph.in_own_code(each) and each.wait.call is not Call.DEVICE)
         asides += of(sorted(in_own_code, key=lambda each: bool(collectives.waited_in(case, each.tid))))
     if kind in _POLLING and about is seen.lead and not case.clues.retry:
-        asides += [f"{each.name} is held open by pid {each.pids[0]}" for each in case.scene.lock_files[:2]]
+        guesses = [f"{each.name} (open in pid {each.pids[0]})" for each in case.scene.lock_files[:2]]
+        asides += [f"it may be waiting for {' or '.join(guesses)}"] * bool(guesses)
     return list(dict.fromkeys(asides))
 
 
@@ -206,7 +207,7 @@ def _facts(seen: Situation, finding: Finding, say: Phrases) -> list[str]:
     case, lead = seen.case, seen.lead
     family = case.family_processes
     size = f"{plural(len(family), 'process')}, {plural(sum(len(each.threads) for each in family), 'thread')}"
-    if seen.account.overall is Effort.CHORE and case.cpu_pct >= 5:
+    if seen.account.overall is Effort.CHORE and (case.cpu_pct >= 5 or any(map(seen.spins, seen.family))):
         facts = [f"No test or phase boundary, data moved or memory growth for {duration(case.quiet_s)} ({size})."]
     elif finding.level is Level.HEALTHY or case.quiet_s < min(case.hang_after_s, MAX_WINDOW_S):
         facts = [f"It uses {case.cpu_pct:.0f}% of a core ({size})."]
