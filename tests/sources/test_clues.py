@@ -1,5 +1,6 @@
 """The sources of clues, on real files and processes."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -9,7 +10,7 @@ import tempfile
 import pytest
 from harness import linux_only, wait_for
 
-from gputop_tests.model.clues import Attempt, Clues
+from gputop_tests.model.clues import Attempt, Clues, Retry
 from gputop_tests.sources import procfs
 from gputop_tests.sources.capture import Capture
 from gputop_tests.sources.clues import Past, read_deaths, read_tasks
@@ -73,6 +74,17 @@ def test_a_traced_loop_gives_its_lock_and_runs_on(project, kind, attempt):
         wait_for(lambda: procfs.field(procfs.read(f"/proc/{pid}/status"), "TracerPid") == "0")
     assert project.finish(poller) == 0
     assert project.read("log.out") == "ready\nacquired\n"
+
+
+@pytest.mark.parametrize("kept_open", [True, False])
+def test_a_waiter_that_reads_a_lock_file_is_not_its_holder(project, kept_open):
+    path = project.folder / "weights.lock"
+    path.write_text("" if kept_open else f"{os.getpid()}\n")
+    with path.open() as peek:
+        waiter = project.start(["sleep", "600"], stdin=peek).pid
+    with path.open("a") if kept_open else contextlib.nullcontext():
+        retry = retries.as_it_stands(Retry(waiter, Attempt.OUTLAST_LOCK, str(path)), waiter, Holders())
+    assert [each.pid for each in retry.holders] == [os.getpid()]
 
 
 def test_a_signal_that_comes_while_a_thread_is_traced_is_passed_on(project):

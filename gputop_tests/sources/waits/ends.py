@@ -90,7 +90,7 @@ class Ends:
         if target.startswith("socket:["):
             yield self._socket(int(target[8:-1]))
         elif target.startswith("pipe:[") or self._is_fifo(fd, target):
-            others = self._holders.of_pipe_end(target, writers=not writing)
+            others = self._holders.of_end(target, writers=not writing)
             name = "" if target.startswith("pipe:[") else target
             yield Awaited(Thing.PIPE_ROOM if writing else Thing.PIPE_DATA, name, others, hidden=not others)
         elif "notify" in target and target.startswith("anon_inode:"):

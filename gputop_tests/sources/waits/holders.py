@@ -41,7 +41,8 @@ class Holders:
             entries = self._scan(_FRESH_S).get(target, [])
         return entries
 
-    def of_pipe_end(self, target: str, writers: bool) -> tuple[int, ...]:
+    def of_end(self, target: str, writers: bool) -> tuple[int, ...]:
+        """The processes that have a pipe or file open for writing, or else those that have it open for reading."""
         wanted = stat.S_IWUSR if writers else stat.S_IRUSR
         return self._shared(
             (target, writers), lambda: [pid for pid, fd in self.of_file(target) if _link_mode(pid, fd) & wanted]

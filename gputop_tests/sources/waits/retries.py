@@ -46,9 +46,10 @@ def as_it_stands(retry: Retry, pid: int, holders: Holders) -> Retry | None:
     if retry.attempt is Attempt.TAKE_LOCK:
         return replace(retry, holders=_named(holders.of_locked_file(os.path.basename(retry.name), inode)))
     if retry.attempt is Attempt.OUTLAST_LOCK:
-        openers = {each for each, _ in holders.of_file(os.path.realpath(retry.name))}
-        owner = 0 if openers else _written_owner(path)
-        living = _named(sorted(openers) or [owner])
+        # Waiters open the file too, to read whether its owner still lives.
+        writers = holders.of_end(os.path.realpath(retry.name), writers=True)
+        owner = 0 if writers else _written_owner(path)
+        living = _named(writers or [owner])
         return replace(retry, holders=living, dead_owner=0 if living else owner)
     return retry if retry.attempt is Attempt.CHECK_FILE else None
 
