@@ -1,6 +1,7 @@
 """Real runs with secrets, and a search for them in all that a CI job would upload or send."""
 
 import contextlib
+import json
 import shutil
 import sys
 import uuid
@@ -113,7 +114,10 @@ def test_output_that_is_read_before_the_news_of_collection_is_masked(project, ca
     monitor = with_patch(project, STALL_UNTIL_THE_TEST_HAS_PRINTED, *options, *PYTEST, f"--capture={capture}")
     assert project.finish(monitor) == 1
     assert leaks(values, folders=[project.folder / "out"]) == []
-    assert "said {masked:DB_PASSWORD} {masked:LATE_API_KEY}" in project.read("out/output.jsonl")
+    # A line may be read in pieces, each of which is an event.
+    output = "".join(json.loads(line)["text"] for line in project.read("out/output.jsonl").splitlines())
+    assert "said {masked:DB_PASSWORD} {masked:LATE_API_KEY}" in output
+    assert leaks(values, output) == []
 
 
 def test_repro_asks_for_a_masked_value_and_takes_it_back(project):
