@@ -197,7 +197,11 @@ def repeats_itself(seen: Situation) -> Ruling | None:
 
 
 def polls(seen: Situation) -> Ruling | None:
-    own = (each for each in seen.chain.awaited if each is seen.lead or each.wait.call in (Call.SLEEP, Call.RUNNING))
+    def naps(thread: Thread) -> bool:
+        # A look that catches a thread awake must not change what kind of thread it is.
+        return thread.wait.call in (Call.SLEEP, Call.RUNNING) and not seen.case.trail(thread).between_waits
+
+    own = (each for each in seen.chain.awaited if each is seen.lead or naps(each))
     pollers = (each for each in own if seen.wakes(each) and seen.graph.role(each) is not Role.RENEWED_WAIT)
     return _first(Kind.RETRY_LOOP if seen.case.repeated_line else Kind.POLL_LOOP, pollers)
 

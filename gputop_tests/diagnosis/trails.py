@@ -57,6 +57,8 @@ class Trail:
     # It is runnable, but was last seen in a brief wait and has done little else than sleep since. On busy cores, a
     # thread that queues for the GIL is often caught like this.
     between_tries: bool = False
+    # It is runnable and keeps blocking, and the wait that it was last seen in was not a plain sleep.
+    between_waits: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,10 +131,12 @@ def extend(memory: Memory, scene: Scene, family: frozenset[int], window_s: float
             else:
                 trail = Trail(scene.at_s, scene.at_s, thread.wait.expires_s, looping=role in departed)
             changes, rates = _changes(trail, known, stack), _rates(base, scene, thread)
-            between = was is not None and _is_between_tries(trail, was, thread, rates, before.at_s)
+            tries = was is not None and _is_between_tries(trail, was, thread, rates, before.at_s)
+            waits = was is not None and _is_between_waits(trail, was, thread, rates, before.at_s)
             # Most threads have not changed, and copying their trails would be most of the work.
-            is_same = (changes, rates, between) == (trail.changes, trail.rates, trail.between_tries)
-            trails[tid] = trail if is_same else replace(trail, changes=changes, rates=rates, between_tries=between)
+            if (changes, rates, tries, waits) != (trail.changes, trail.rates, trail.between_tries, trail.between_waits):
+                trail = replace(trail, changes=changes, rates=rates, between_tries=tries, between_waits=waits)
+            trails[tid] = trail
             places[tid] = _visit(known, role, thread, stack)
     span_s = scene.at_s - base.at_s
     ended_cpu = _ended_cpu_s(base, scene, family) / span_s if span_s else 0.0
@@ -154,6 +158,12 @@ def _is_between_tries(trail: Trail, was: Thread, thread: Thread, rates: Rates, t
     if thread.wait.call is not Call.RUNNING or not rates.sleeps or rates.cpu >= _QUEUEING_CPU:
         return False
     return trail.between_tries or is_queueing(was, then_s)
+
+
+def _is_between_waits(trail: Trail, was: Thread, thread: Thread, rates: Rates, then_s: float) -> bool:
+    if thread.wait.call is not Call.RUNNING or not rates.sleeps:
+        return False
+    return trail.between_waits or not (is_brief(was, then_s) or was.wait.call is Call.SLEEP)
 
 
 def _continue(

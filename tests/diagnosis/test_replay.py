@@ -9,7 +9,7 @@ from gputop_tests.diagnosis import effort, trails
 from gputop_tests.diagnosis.case import Grade, Level
 from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.diagnosis.verdict import diagnose
-from gputop_tests.model.processes import Process, Scene, Thread
+from gputop_tests.model.processes import Call, Process, Scene, Thread, Wait
 from gputop_tests.model.stacks import Frame, ThreadStack
 from gputop_tests.recording import saved_cases
 from gputop_tests.recording.writer import Recorder
@@ -56,6 +56,21 @@ def test_a_thread_still_waits_for_the_gil_when_caught_between_two_tries(extra_cp
         memory = trails.extend(memory, scene, runnable.family, window_s=0.5)
     finding = diagnose(replace(runnable, scene=memory.scene, trails=memory.trails))
     assert (finding.kind is Kind.DEADLOCK) == is_deadlock
+
+
+@pytest.mark.parametrize("looks_awake", [1, 2])
+@pytest.mark.parametrize(("call", "kind"), [(Call.FUTEX, Kind.WAKING_THREAD), (Call.SLEEP, Kind.POLL_LOOP)])
+def test_a_thread_that_is_caught_awake_keeps_its_kind(call, kind, looks_awake):
+    case = load("suspect.waking-thread.child-logs")
+    child = next(each for each in case.scene.processes.values() if each.pid != case.pid)
+    main, logger = child.threads
+    memory = trails.Memory((replace(case.scene, at_s=case.scene.at_s - 1),), case.trails)
+    for look, wait in enumerate([replace(logger.wait, call=call)] + [Wait(Call.RUNNING)] * looks_awake):
+        thread = replace(logger, wait=wait, runs=logger.runs + 10 * look, sleeps=logger.sleeps + 10 * look)
+        processes = {**case.scene.processes, child.pid: replace(child, threads=(main, thread))}
+        scene = replace(case.scene, at_s=case.scene.at_s + look, processes=processes)
+        memory = trails.extend(memory, scene, case.family, window_s=0.5)
+    assert diagnose(replace(case, scene=memory.scene, trails=memory.trails)).kind is kind
 
 
 def test_a_saved_case_holds_no_variables_and_no_other_programs_code():
