@@ -76,6 +76,8 @@ class Roster:
                 continue
             unexplained = not (job.finished or job.stand_in or watch.ending or watch.death)
             is_early = unexplained and now - (watch.gone_at or now) < _WAIT_FOR_CAUSE_S
+            # Only the command's exit code tells of a crash after its last test, and it may come a moment later.
+            is_early |= job.pid == self._run.target.pid and not self._run.target.has_ended(root_is_alive=False)
             if not final and (is_early or watch.proceedings.collecting or self._may_be_cancelled(watch, now)):
                 continue
             self.on_death(watch)

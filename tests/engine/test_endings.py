@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from harness import PYTEST, linux_only, needs_namespaces, wait_for
+from harness import PYTEST, linux_only, needs_namespaces, wait_for, with_patch
 
 pytestmark = linux_only
 
@@ -200,6 +200,29 @@ def test_an_abort_at_exit_is_traced_to_the_test_that_ran_out_of_descriptors(proj
     crash = project.first("crash")
     assert (crash["test"], crash["phase"]) == (None, "exit")
     assert "file descriptor limit" in crash["summary"]
+
+
+HEAR_THE_EXIT_CODE_LATE = """
+import threading
+from gputop_tests.engine.roster import Roster
+from gputop_tests.launch.command import Launched
+
+seen_gone, bury, hear_exit = threading.Event(), Roster.bury, Launched._hear_exit
+
+def bury_and_tell(self, *arguments, **options):
+    bury(self, *arguments, **options)
+    if self._run.target.pid not in self._run.table.parents:
+        seen_gone.set()
+
+Roster.bury = bury_and_tell
+Launched._hear_exit = lambda self: (seen_gone.wait(), hear_exit(self))
+"""
+
+
+def test_an_abort_at_exit_is_reported_when_the_process_is_seen_gone_before_its_exit_code_comes(project):
+    project.write("test_it.py", "import atexit, os\ndef test_it(): atexit.register(os.abort)")
+    assert project.finish(with_patch(project, HEAR_THE_EXIT_CODE_LATE, "--headless", "--", *PYTEST)) == 134
+    assert [(crash["phase"], crash["signal"]) for crash in project.events("crash")] == [("exit", signal.SIGABRT)]
 
 
 @pytest.mark.parametrize(("options", "code"), [([], 139), (["--on-hang=kill"], 1)])
