@@ -57,7 +57,7 @@ class Trail:
     # It is runnable, but was last seen in a brief wait and has done little else than sleep since. On busy cores, a
     # thread that queues for the GIL is often caught like this.
     between_tries: bool = False
-    # It is runnable and keeps blocking, and the wait that it was last seen in was not a plain sleep.
+    # It is runnable and keeps blocking, and has been seen in waits, none of them a plain sleep.
     between_waits: bool = False
 
 
@@ -78,7 +78,7 @@ class Trails:
 class _Places:
     """Where one thread has been."""
 
-    sites: frozenset[Hashable] = frozenset()
+    sites: frozenset[tuple[Call, Hashable]] = frozenset()
     lines: frozenset[Hashable] = frozenset()
     # A key by which to recognise the thread's replacement, as when a timer is set again in a new thread.
     role: Hashable = None
@@ -132,7 +132,7 @@ def extend(memory: Memory, scene: Scene, family: frozenset[int], window_s: float
                 trail = Trail(scene.at_s, scene.at_s, thread.wait.expires_s, looping=role in departed)
             changes, rates = _changes(trail, known, stack), _rates(base, scene, thread)
             tries = was is not None and _is_between_tries(trail, was, thread, rates, before.at_s)
-            waits = was is not None and _is_between_waits(trail, was, thread, rates, before.at_s)
+            waits = _is_between_waits(known, thread, rates)
             # Most threads have not changed, and copying their trails would be most of the work.
             if (changes, rates, tries, waits) != (trail.changes, trail.rates, trail.between_tries, trail.between_waits):
                 trail = replace(trail, changes=changes, rates=rates, between_tries=tries, between_waits=waits)
@@ -160,10 +160,11 @@ def _is_between_tries(trail: Trail, was: Thread, thread: Thread, rates: Rates, t
     return trail.between_tries or is_queueing(was, then_s)
 
 
-def _is_between_waits(trail: Trail, was: Thread, thread: Thread, rates: Rates, then_s: float) -> bool:
+def _is_between_waits(known: _Places, thread: Thread, rates: Rates) -> bool:
     if thread.wait.call is not Call.RUNNING or not rates.sleeps:
         return False
-    return trail.between_waits or not (is_brief(was, then_s) or was.wait.call is Call.SLEEP)
+    waits = {call for call, _ in known.sites} - {Call.RUNNING}
+    return bool(waits) and Call.SLEEP not in waits
 
 
 def _continue(
@@ -295,7 +296,7 @@ def _downloads(base: Scene, scene: Scene, family: frozenset[int]) -> bool:
     return seconds_worth > scene.at_s - base.at_s
 
 
-def _site(thread: Thread) -> Hashable:
+def _site(thread: Thread) -> tuple[Call, Hashable]:
     return thread.wait.call, thread.wait.site
 
 

@@ -59,13 +59,15 @@ def test_a_thread_still_waits_for_the_gil_when_caught_between_two_tries(extra_cp
 
 
 @pytest.mark.parametrize("looks_awake", [1, 2])
+@pytest.mark.parametrize("left_s", [0.09, 0.001])
 @pytest.mark.parametrize(("call", "kind"), [(Call.FUTEX, Kind.WAKING_THREAD), (Call.SLEEP, Kind.POLL_LOOP)])
-def test_a_thread_that_is_caught_awake_keeps_its_kind(call, kind, looks_awake):
+def test_a_thread_that_is_caught_awake_keeps_its_kind(call, kind, left_s, looks_awake):
     case = load("suspect.waking-thread.child-logs")
     child = next(each for each in case.scene.processes.values() if each.pid != case.pid)
     main, logger = child.threads
     memory = trails.Memory((replace(case.scene, at_s=case.scene.at_s - 1),), case.trails)
-    for look, wait in enumerate([replace(logger.wait, call=call)] + [Wait(Call.RUNNING)] * looks_awake):
+    asleep = replace(logger.wait, call=call, expires_s=case.scene.at_s + left_s)
+    for look, wait in enumerate([asleep] + [Wait(Call.RUNNING)] * looks_awake):
         thread = replace(logger, wait=wait, runs=logger.runs + 10 * look, sleeps=logger.sleeps + 10 * look)
         processes = {**case.scene.processes, child.pid: replace(child, threads=(main, thread))}
         scene = replace(case.scene, at_s=case.scene.at_s + look, processes=processes)
