@@ -137,6 +137,11 @@ class Project:
         lines = self.read(f"{out}/events.jsonl").split("\n")[:-1]
         return [event for event in map(json.loads, lines) if not types or event["type"] in types]
 
+    def output(self, *workers):
+        """The recorded output as one text, since a line may be read in pieces that are each an event."""
+        events = map(json.loads, self.read("out/output.jsonl").split("\n")[:-1])
+        return "".join(event["text"] for event in events if not workers or event["worker"] in workers)
+
     def first(self, *types, out="out"):
         """Wait for an event of one of these types."""
         return wait_for(lambda: self.events(*types, out=out), self._story(" or ".join(types)))[0]

@@ -165,7 +165,7 @@ def test_a_run_in_a_container_is_watched_from_the_host(project):
     assert {"gw0", "gw1"} <= workers(project).keys()
     assert project.finish(container) == project.finish(monitor) == 1
     assert "1 failed, 1 passed" in project.read("run.out")
-    assert "bringing up nodes" in project.read("out/output.jsonl")
+    assert "bringing up nodes" in project.output()
 
 
 @needs_unshare

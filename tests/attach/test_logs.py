@@ -1,6 +1,5 @@
 """Following real files, with notifications and without."""
 
-import json
 import os
 import subprocess
 import sys
@@ -115,11 +114,6 @@ def test_a_runs_file_is_read_and_its_pipe_is_not(project, follow):
     assert run.communicate()[0] == b"piped\n"
 
 
-def output(project, worker):
-    events = map(json.loads, project.read("out/output.jsonl").split("\n")[:-1])
-    return "".join(event["text"] for event in events if event["worker"] == worker)
-
-
 @needs_ptrace
 def test_a_workers_log_goes_to_that_worker_and_into_its_evidence(project):
     (project.folder / "logs").mkdir()
@@ -128,11 +122,11 @@ def test_a_workers_log_goes_to_that_worker_and_into_its_evidence(project):
     attach(project, "--log=logs", run.pid)
     assert "loading weights" in project.read(f"out/{project.first('hang')['evidence']}")
     append(project.folder / "logs/server.log", b"listening\n")
-    wait_for(lambda: "==> server.log <==\nlistening\n" in output(project, None))
-    assert "loading weights" not in output(project, None)
+    wait_for(lambda: "==> server.log <==\nlistening\n" in project.output(None))
+    assert "loading weights" not in project.output(None)
 
 
 @needs_ptrace
 def test_the_runs_own_file_is_found_behind_pytests_capture(project):
     attach(project, start_pytest(project, STUCK, "-vv").pid)
-    wait_for(lambda: "test_before PASSED" in output(project, None) and "about to wait" in output(project, "main"))
+    wait_for(lambda: "test_before PASSED" in project.output(None) and "about to wait" in project.output("main"))

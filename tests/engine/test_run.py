@@ -122,7 +122,7 @@ def test_each_test_and_outcome_is_recorded(project, workers):
 def test_what_a_running_test_has_printed_is_seen(project, workers):
     project.write("test_it.py", "import time\ndef test_it():\n    print('so far, so good')\n    time.sleep(600)")
     project.watch(*PYTEST, f"-n{workers}", hang_after=600)
-    wait_for(lambda: "so far, so good" in project.read("out/output.jsonl"), "the captured line")
+    wait_for(lambda: "so far, so good" in project.output(), "the captured line")
     wait_for(lambda: "time.sleep(600)" in project.read("out/samples.jsonl"), "a sampled stack")
     assert "so far" not in project.read("log.out")
 

@@ -1,7 +1,6 @@
 """Real runs with secrets, and a search for them in all that a CI job would upload or send."""
 
 import contextlib
-import json
 import shutil
 import sys
 import uuid
@@ -114,8 +113,7 @@ def test_output_that_is_read_before_the_news_of_collection_is_masked(project, ca
     monitor = with_patch(project, STALL_UNTIL_THE_TEST_HAS_PRINTED, *options, *PYTEST, f"--capture={capture}")
     assert project.finish(monitor) == 1
     assert leaks(values, folders=[project.folder / "out"]) == []
-    # A line may be read in pieces, each of which is an event.
-    output = "".join(json.loads(line)["text"] for line in project.read("out/output.jsonl").splitlines())
+    output = project.output()
     assert "said {masked:DB_PASSWORD} {masked:LATE_API_KEY}" in output
     assert leaks(values, output) == []
 

@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pytest
@@ -48,8 +47,8 @@ def test_the_stuck_worker_is_asked_for_its_stack_and_ended_and_the_idle_one_is_n
     assert printed.index("Information request received") < printed.index("still here")
     if mode == "run":
         assert results(project) == [("after", "unknown"), ("device/fence", "failed")]
-        routed = {(e["worker"], e["text"]) for e in map(json.loads, project.read("out/output.jsonl").splitlines())}
-        assert {("worker4", "submitted\n"), ("worker3", "still here\n")} <= routed
+        assert "submitted" in project.output("worker4").splitlines()
+        assert "still here" in project.output("worker3").splitlines()
 
 
 def test_workers_that_wait_in_the_event_loop_for_something_real_are_left_alone(project):
