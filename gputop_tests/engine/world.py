@@ -15,7 +15,8 @@ from gputop_tests.diagnosis.policy import pace
 from gputop_tests.engine.acting.actions import Signaller
 from gputop_tests.engine.target import Target
 from gputop_tests.model.settings import Settings
-from gputop_tests.sources.gpus import GpuWatcher, nccl_ras
+from gputop_tests.sources.gpus import nccl_ras
+from gputop_tests.sources.gpus.watcher import GpuWatcher
 from gputop_tests.sources.host import blind_spots, limits
 from gputop_tests.sources.host.kernel_log import KernelLog
 from gputop_tests.sources.proc import counters, procfs, side_threads
