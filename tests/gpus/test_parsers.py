@@ -40,7 +40,7 @@ def test_fdinfo(noise, kib):
 @seeded
 @given(mixed("\n744C,\t", "C8,\t", "#"))
 def test_libdrm_ids(noise):
-    assert parse_ids(f"{noise}\n73BF,\tC0,\tCard, large")[0x73BF][0xC0] == "Card, large"
+    assert parse_ids(f"{noise}\n73BF,\tC0,\tCard, large")[0x73BF, 0xC0] == "Card, large"
 
 
 @seeded

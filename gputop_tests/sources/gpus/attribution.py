@@ -13,9 +13,10 @@ from operator import attrgetter
 
 from gputop_tests.model.gpus import IDLE_BELOW_PCT, Gpu, GpuUse
 from gputop_tests.model.text import one_line
-from gputop_tests.sources.gpus.clients import ClientList, DeviceFiles, Files, card_of, identify, is_alive
+from gputop_tests.sources.gpus.clients import ClientList, DeviceFiles, Files, card_of, is_alive
 from gputop_tests.sources.gpus.readings import AMD, APPLE, NVIDIA, Client, Device, Interest, Watched
 from gputop_tests.sources.gpus.visibility import Selection, select
+from gputop_tests.sources.proc import procfs
 
 MAX_NEIGHBOURS = 8
 _INDEX = attrgetter("gpu.index")
@@ -161,8 +162,8 @@ class Attribution:
                 same = [device for device in devices if device.vendor == vendor]
                 found += same
                 unreadable += [] if same or unreadable else [node]
-        identity = identify(pid)
-        parent = self._files.of(identity.parent) if identity and identity.forked else None
+        fields = procfs.stat(f"/proc/{pid}")
+        parent = self._files.of(int(fields[procfs.PARENT])) if fields and procfs.is_fork(fields) else None
         inherited = bool(parent) and set(files) <= set(parent or ())
         return _Reach(files, frozenset(device.key for device in found), tuple(unreadable), inherited, "kfd" in nodes)
 
@@ -182,7 +183,7 @@ class Attribution:
     def _narrow_to_visible(self, pid: int, keys: frozenset[str]) -> frozenset[str]:
         visible = keys
         for vendor in (AMD, NVIDIA):
-            selection = self._selection(self._variables.get(pid, {}), vendor)
+            selection = self._selection(pid, vendor)
             if selection.settings and selection.exact:
                 shown = {device.key for device in selection.devices}
                 visible = frozenset(key for key in visible if key in shown or self._devices[key].vendor != vendor)
@@ -285,16 +286,15 @@ class Attribution:
                 continue
             # A child that was started with a clean environment is still meant to stay on its parent's GPUs.
             for pid in self._lineages.get(client.pid, ()):
-                if (
-                    pid in self._variables
-                    and (selection := self._selection(self._variables[pid], device.vendor)).settings
-                ):
+                selection = self._selection(pid, device.vendor)
+                if selection.settings:
                     if selection.exact and device not in selection.devices:
                         return one_line(" ".join(selection.settings), 200)
                     break
         return None
 
-    def _selection(self, variables: Mapping[str, str], vendor: str) -> Selection:
+    def _selection(self, pid: int, vendor: str) -> Selection:
+        variables = self._variables.get(pid, {})
         question = (vendor, *variables.items())
         if question not in self._selections:
             if len(self._selections) > 1000:
@@ -312,6 +312,9 @@ class Attribution:
 
 def _lineage(pid: int, family: Collection[int]) -> tuple[int, ...]:
     lineage = [pid]
-    while (found := identify(lineage[-1])) and found.parent in family and found.parent not in lineage:
-        lineage.append(found.parent)
+    while fields := procfs.stat(f"/proc/{lineage[-1]}"):
+        parent = int(fields[procfs.PARENT])
+        if parent not in family or parent in lineage:
+            break
+        lineage.append(parent)
     return tuple(lineage)

@@ -12,9 +12,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
+import psutil
+
 from gputop_tests.model.text import one_line
 from gputop_tests.sources.gpus.readings import Client, Device
-from gputop_tests.sources.gpus.sysfs import numbers_in
 from gputop_tests.sources.proc import procfs
 
 MAX_DESCRIPTORS = 20_000
@@ -31,20 +32,6 @@ Files = tuple[tuple[int, str], ...] | None
 
 # The kernel gives the first namespace a fixed number.
 _HOST_NAMESPACE = "pid:[4026531836]"
-
-
-@dataclass(frozen=True, slots=True)
-class Identity:
-    name: str
-    parent: int
-    forked: bool
-
-
-def identify(pid: int) -> Identity | None:
-    """None when there is no such process, or no /proc."""
-    if not (fields := procfs.stat(f"/proc/{pid}")):
-        return None
-    return Identity(fields[procfs.NAME], int(fields[procfs.PARENT]), procfs.is_fork(fields))
 
 
 @dataclass(slots=True)
@@ -150,7 +137,7 @@ class ClientList:
             identity = client.pid, client.origin == "driver"
             user = self._users.get(identity) or known.get(identity)
             if user is None:
-                present = present or frozenset(numbers_in("/proc"))
+                present = present or frozenset(procfs.listing("/proc"))
                 user = _meet(client, present)
             self._users[identity] = user
             if user.local:
@@ -184,19 +171,16 @@ def card_of(device: Device) -> str:
 def is_alive(pid: int) -> bool:
     try:
         os.getsid(pid)
-    except PermissionError:
-        return True
-    except (OSError, OverflowError):
-        return False
-    return pid > 0
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
 
 
 def _name(pid: int) -> str | None:
     if sys.platform == "linux":
-        found = identify(pid)
-        return found.name if found else None
-    import psutil
-
+        # psutil may read the command line, which blocks on a wedged process.
+        fields = procfs.stat(f"/proc/{pid}")
+        return fields[procfs.NAME] if fields else None
     try:
         return psutil.Process(pid).name()
     except psutil.Error:

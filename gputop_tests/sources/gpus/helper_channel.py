@@ -24,35 +24,28 @@ class Channel:
         # By topic, the latest report and when it came.
         self.reports: dict[str, tuple[Report, float]] = {}
         self.crashes = 0
+        # The running helper, and any that were killed and have yet to die.
+        self.living: list[subprocess.Popen[bytes]] = []
         self._arguments = [backend, sysfs, str(interval_s)]
         self._process: subprocess.Popen[bytes] | None = None
-        self._ended: list[subprocess.Popen[bytes]] = []
         self._restart_at: float | None = None
         self._incoming, self._outgoing = bytearray(), bytearray()
         self._interest: Interest | None = {}
         self._start(now)
 
     @property
-    def pids(self) -> list[int]:
-        return [process.pid for process in (self._process, *self._ended) if process]
-
-    @property
-    def descriptor(self) -> int | None:
-        return self._process.stdout.fileno() if self._process and self._process.stdout else None
-
-    @property
     def complete(self) -> bool:
         return self.inventory is not None and len(self.reports) >= self.inventory.topics
 
     def receive(self, now: float) -> None:
-        self._ended = [process for process in self._ended if process.poll() is None]
+        self.living = [process for process in self.living if process.poll() is None]
         if self._restart_at is not None and now >= self._restart_at:
             self._start(now)
-        if (descriptor := self.descriptor) is None:
+        if not self._process or not self._process.stdout:
             return
         closed = False
         with contextlib.suppress(BlockingIOError):
-            while data := os.read(descriptor, 65536):
+            while data := os.read(self._process.stdout.fileno(), 65536):
                 self._incoming += data
             closed = True
         for message in unpack(self._incoming):
@@ -82,11 +75,10 @@ class Channel:
     def close(self) -> None:
         self._restart_at = None
         self._stop()
-        for process in self._ended:
+        for process in self.living:
             # A helper that is stuck in the driver outlives SIGKILL.
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_EXIT_WAIT_S)
-        self._ended = [process for process in self._ended if process.returncode is None]
 
     def _take_inventory(self, inventory: Inventory, now: float) -> None:
         if self.inventory is None:
@@ -115,6 +107,7 @@ class Channel:
         except OSError:
             self._plan_restart(now)
             return
+        self.living.append(self._process)
         for pipe in filter(None, (self._process.stdin, self._process.stdout)):
             os.set_blocking(pipe.fileno(), False)
 
@@ -127,5 +120,4 @@ class Channel:
             process.kill()
             for pipe in filter(None, (process.stdin, process.stdout)):
                 pipe.close()
-            self._ended.append(process)
             self._process = None

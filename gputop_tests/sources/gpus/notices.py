@@ -59,8 +59,8 @@ def faults(gpus: Sequence[Gpu]) -> Iterator[Problem]:
         )
 
 
-def full_memory(device: Device, gpu: Gpu, sensors: Sensors) -> Iterator[tuple[str, Problem]]:
-    """Yield a problem for each pool of VRAM that is nearly full, with a key that names the pool.
+def full_memory(device: Device, gpu: Gpu, sensors: Sensors) -> Iterator[tuple[str, str]]:
+    """Yield a warning for each pool of VRAM that is nearly full, with a key that names the pool.
 
     An APU is left out, because its small VRAM is always full and spills into system memory.
     """
@@ -74,4 +74,4 @@ def full_memory(device: Device, gpu: Gpu, sensors: Sensors) -> Iterator[tuple[st
                 f"The VRAM of {name} is nearly full: {size(used)} of {size(total)}. Allocations may fail or stall."
             )
             # Partitions that report their card's memory fill up together.
-            yield (device.card if device.partition else name), Problem("vram-full", summary)
+            yield (device.card if device.partition else name), summary

@@ -52,6 +52,8 @@ class Instance(NamedTuple):
 
 
 class Sensors(NamedTuple):
+    """All but ``instances`` become the fields of that name in a ``Gpu``."""
+
     busy_pct: int | None = None
     vram_used: int | None = None
     vram_total: int | None = None

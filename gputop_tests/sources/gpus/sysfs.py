@@ -34,12 +34,7 @@ def to_count(text: str) -> int | None:
 
 
 def read_count(path: str) -> int | None:
-    """Read a file that holds one whole number. Most readings are such files, so this saves decoding them."""
-    try:
-        data = read_bytes(path).replace(b"\0", b"").strip()
-    except OSError:
-        return None
-    return int(data) if data.isdigit() and len(data) <= _MAX_DIGITS else None
+    return to_count(read_text(path))
 
 
 def to_fields(text: str, separator: str) -> dict[str, str]:

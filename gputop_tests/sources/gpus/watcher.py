@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import os
-import selectors
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator
-from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -29,6 +27,7 @@ DRIVER_START_S = 15.0
 _LIBRARY = "amd_library"
 _VENDORS = {"amd": "AMD", "nvidia": "NVIDIA", "apple": "Apple"}
 _CRASHES_TO_GIVE_UP = 3
+_FIRST_POLL_S = 0.005
 _UNREAD = Sensors()
 
 
@@ -52,6 +51,7 @@ class GpuWatcher:
         self._read_at: dict[str, float] = {}
         self._warned: set[object] = set()
         self._channels: dict[str, Channel] = {}
+        self._has_library = find_spec("pyamdgpuinfo") is not None
         if names_in(f"{self._sysfs}/class/drm") or os.path.isdir(f"{self._sysfs}/class/kfd"):
             self._open("amd")
         elif self._sysfs == "/sys" and os.path.isdir("/dev/dri") and self._has_library:
@@ -64,17 +64,13 @@ class GpuWatcher:
 
     @property
     def pids(self) -> Collection[int]:
-        return {pid for channel in self._channels.values() for pid in channel.pids}
+        return {process.pid for channel in self._channels.values() for process in channel.living}
 
     def first(self, timeout_s: float) -> tuple[Gpu, ...]:
         end = time.monotonic() + timeout_s
         self._refresh()
-        while (left := end - time.monotonic()) > 0 and not all(map(self._settled, self._channels.values())):
-            with selectors.DefaultSelector() as selector:
-                for channel in self._channels.values():
-                    if channel.descriptor is not None:
-                        selector.register(channel.descriptor, selectors.EVENT_READ)
-                selector.select(min(left, 0.05))
+        while time.monotonic() < end and not all(map(self._settled, self._channels.values())):
+            time.sleep(_FIRST_POLL_S)
             self._refresh()
         return self.gpus
 
@@ -89,14 +85,12 @@ class GpuWatcher:
             return []
         self._refresh()
         self._tell_helpers()
-        found: list[tuple[object, Problem]] = [(each, each) for each in (*self.problems(), *notices.faults(self.gpus))]
+        found = (*self.problems(), *notices.faults(self.gpus))
+        fresh: dict[object, Problem] = {each: each for each in found if each not in self._warned}
         for gpu, (device, sensors) in zip(self.gpus, self.details, strict=True):
-            for pool, problem in notices.full_memory(device, gpu, sensors):
+            for pool, summary in notices.full_memory(device, gpu, sensors):
                 if pool not in self._warned:
-                    found.append(
-                        (pool, problem._replace(summary=f"{problem.summary} {name_holders(gpu.index)}".strip()))
-                    )
-        fresh = {subject: problem for subject, problem in found if subject not in self._warned}
+                    fresh[pool] = Problem("vram-full", f"{summary} {name_holders(gpu.index)}".strip())
         self._warned.update(fresh)
         return [Notice(kind=problem.kind, summary=one_line(problem.summary, 2000)) for problem in fresh.values()]
 
@@ -164,10 +158,6 @@ class GpuWatcher:
         for channel in self._channels.values():
             channel.close()
 
-    @cached_property
-    def _has_library(self) -> bool:
-        return find_spec("pyamdgpuinfo") is not None
-
     def _tell_helpers(self) -> None:
         interest = None if self._is_paused else self._attribution.interest()
         for channel in self._channels.values():
@@ -233,19 +223,7 @@ def _in_order(details: list[tuple[Device, Sensors]]) -> tuple[tuple[Device, Sens
 
 
 def _gpu(index: int, device: Device, sensors: Sensors) -> Gpu:
-    return Gpu(
-        index=index,
-        name=one_line(device.name, 100) or f"{device.vendor} GPU",
-        busy_pct=sensors.busy_pct,
-        vram_used=sensors.vram_used,
-        vram_total=sensors.vram_total,
-        power_w=sensors.power_w,
-        power_cap_w=sensors.power_cap_w,
-        temperature_c=sensors.temperature_c,
-        vendor=device.vendor,
-        card=one_line(device.card, 40),
-        shared_load=device.partition,
-        fault=sensors.fault,
-        memory_busy_pct=sensors.memory_busy_pct,
-        copying=sensors.copying,
-    )
+    readings = sensors._asdict()
+    del readings["instances"]
+    name, card = one_line(device.name, 100) or f"{device.vendor} GPU", one_line(device.card, 40)
+    return Gpu(index, name, vendor=device.vendor, card=card, shared_load=device.partition, **readings)

@@ -7,7 +7,8 @@ import os
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from pathlib import PurePath
 
 from gputop_tests.probe import protocol
 from gputop_tests.sources.gpus import GPU_VARIABLES
@@ -107,7 +108,8 @@ def system() -> dict[str, str]:
 
 def git_commit(folder: str) -> str | None:
     """The checked-out commit, read from .git's files, since git may be missing or refuse another user's checkout."""
-    marker = next((path for each in _upwards(folder) if os.path.exists(path := os.path.join(each, ".git"))), None)
+    upwards = (folder, *PurePath(folder).parents) if os.path.isabs(folder) else ()
+    marker = next(filter(os.path.exists, (f"{each}/.git" for each in upwards)), None)
     if marker is None:
         return None
     # In a worktree or a submodule, .git is a file that names the real folder.
@@ -119,12 +121,6 @@ def git_commit(folder: str) -> str | None:
         packed = (line.split()[0] for line in _read(f"{common}/packed-refs").split("\n") if line.endswith(f" {branch}"))
         commit = _read(f"{common}/{branch}").strip() or next(packed, "")
     return commit if re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", commit) else None
-
-
-def _upwards(folder: str) -> Iterator[str]:
-    while os.path.isabs(folder) and folder != os.path.dirname(folder):
-        yield folder
-        folder = os.path.dirname(folder)
 
 
 def _read(path: str) -> str:

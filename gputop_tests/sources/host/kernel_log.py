@@ -11,7 +11,6 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable
 
 from gputop_tests.model.events import KernelMessage
 
@@ -49,96 +48,82 @@ _XIDS = {
 # These Xids are an application's mistake, and leave the card healthy.
 _APPLICATION_XIDS = (13, 31, 43, 45)
 
-_Found = re.Match[str]
-_Described = tuple[str, int | None]
-
-
-def _name(text: str | None) -> str:
-    """A process's name, in brackets. Processes choose their own, so only plain characters stay."""
-    return f" ({re.sub(r'[^A-Za-z0-9_.:/+ -]', '?', text)})" if text else ""
-
-
-def _amd(template: str) -> Callable[[_Found], _Described]:
-    def describe(found: _Found) -> _Described:
-        card, process = _CARD.search(found.string), _AMD_PROCESS.search(found.string)
-        pid = int(process[2]) if process else 0
-        subject = f"AMD GPU {card[1]}" if card else "AMD GPU"
-        culprit = f", in pid {pid}{_name(process[1])}" if process and pid else ""
-        return f"{subject}: {template.format(*found.groups())}{culprit}", pid or None
-
-    return describe
-
-
-def _xid(found: _Found) -> _Described:
-    number, process = int(found[2]), _XID_PROCESS.search(found.string)
-    meaning = f", {_XIDS[number]}" if number in _XIDS else ""
-    culprit = f", in pid {process[1]}{_name(process[2])}" if process else ""
-    return f"NVIDIA GPU {found[1]}: Xid {number}{meaning}{culprit}", int(process[1]) if process else None
-
-
-def _oom(found: _Found) -> _Described:
-    return f"Out of memory: the kernel killed pid {found[1]}{_name(found[2])}", int(found[1])
-
-
-def _hung_task(found: _Found) -> _Described:
-    return f"Thread {found[2]}{_name(found[1])} has been blocked in the kernel for more than {found[3]} s", int(
-        found[2]
-    )
-
-
 _RING = r"ring ([A-Za-z0-9_.]{1,24}) timeout"
-_PATTERNS: tuple[tuple[str, str, Callable[[_Found], _Described]], ...] = (
-    ("gpu-ring-timeout", rf"{_RING}, but soft recovered", _amd("a job on ring {} timed out and was cancelled")),
-    ("gpu-ring-timeout", rf"{_RING}, signaled seq", _amd("a job on ring {} timed out")),
-    ("gpu-reset", r"GPU reset begin", _amd("a reset began")),
-    ("gpu-reset", r"GPU reset\((\d{1,10})\) (succeeded|failed)", _amd("reset {} {}")),
-    ("gpu-reset", r"VRAM is lost", _amd("the contents of VRAM were lost in a reset")),
-    ("gpu-page-fault", r"\] (?:retry |no-retry )?page fault \(src_id:", _amd("a page fault at a bad GPU address")),
+# Each kind of AMD message, its pattern, and what happened, with the pattern's groups filled in.
+_AMD_LINES = (
+    ("gpu-ring-timeout", rf"{_RING}, but soft recovered", "a job on ring {} timed out and was cancelled"),
+    ("gpu-ring-timeout", rf"{_RING}, signaled seq", "a job on ring {} timed out"),
+    ("gpu-reset", r"GPU reset begin", "a reset began"),
+    ("gpu-reset", r"GPU reset\((\d{1,10})\) (succeeded|failed)", "reset {} {}"),
+    ("gpu-reset", r"VRAM is lost", "the contents of VRAM were lost in a reset"),
+    ("gpu-page-fault", r"\] (?:retry |no-retry )?page fault \(src_id:", "a page fault at a bad GPU address"),
     # The line after a fault or a timeout.
-    ("gpu-process", r"(?:amdgpu|\*ERROR\*).*[Pp]rocess .{1,16} pid:? \d+ thread ", _amd("the fault happened")),
+    ("gpu-process", r"(?:amdgpu|\*ERROR\*).*[Pp]rocess .{1,16} pid:? \d+ thread ", "the fault happened"),
     (
         "gpu-queue",
         r"qcm fence wait loop timeout expired|unsuccessful queues preemption|Queue preemption time out",
-        _amd("compute queues would not stop"),
+        "compute queues would not stop",
     ),
     (
         "gpu-queue",
         r"Failed to evict (?:process queues|queue)|failed to remove hardware queue from MES",
-        _amd("a compute queue could not be evicted or removed"),
+        "a compute queue could not be evicted or removed",
     ),
     (
         "gpu-firmware",
         r"MES(?:\(\d\))? failed to respon|MES might be in unrecoverable state",
-        _amd("the firmware scheduler (MES) is stuck"),
+        "the firmware scheduler (MES) is stuck",
     ),
     (
         "gpu-oversubscribed",
         r"Runlist is getting oversubscribed",
-        _amd("too many processes or queues share it, which makes it slow"),
-    ),
-    ("gpu-xid", rf"NVRM: Xid \((?:PCI:)?({_ADDRESS})(?:\.\d)?(?: GPU-I:\d+)?[^)]{{0,20}}\): (\d{{1,4}}),", _xid),
-    (
-        "gpu-driver-mismatch",
-        r"NVRM: API mismatch",
-        lambda found: ("NVIDIA: a process's libraries are not the version of the kernel module", None),
-    ),
-    ("oom-kill", rf"Killed process ({_PID})(?:, UID \d+,)? \((.{{1,16}}?)\)", _oom),
-    (
-        "hung-task",
-        rf"task (.{{1,40}}):({_PID}) blocked (?:in I/O wait )?for more than (\d{{1,10}}) seconds",
-        _hung_task,
+        "too many processes or queues share it, which makes it slow",
     ),
 )
+_XID = rf"NVRM: Xid \((?:PCI:)?({_ADDRESS})(?:\.\d)?(?: GPU-I:\d+)?[^)]{{0,20}}\): (\d{{1,4}}),"
+_OOM_KILL = rf"Killed process ({_PID})(?:, UID \d+,)? \((.{{1,16}}?)\)"
+_HUNG_TASK = rf"task (.{{1,40}}):({_PID}) blocked (?:in I/O wait )?for more than (\d{{1,10}}) seconds"
 
 
 def recognise(line: str) -> KernelMessage | None:
     """The message in one line of the log, whatever its prefix."""
     line = line[:MAX_LINE_CHARACTERS]
-    for kind, pattern, describe in _PATTERNS:
+    for kind, pattern, template in _AMD_LINES:
         if found := re.search(pattern, line, re.ASCII):
-            summary, pid = describe(found)
-            return KernelMessage(kind=kind, summary=f"{summary}.", pid=pid)
+            return _amd(kind, template.format(*found.groups()), line)
+    if found := re.search(_XID, line, re.ASCII):
+        return _xid(found[1], int(found[2]), line)
+    if "NVRM: API mismatch" in line:
+        summary = "NVIDIA: a process's libraries are not the version of the kernel module."
+        return KernelMessage(kind="gpu-driver-mismatch", summary=summary, pid=None)
+    if found := re.search(_OOM_KILL, line, re.ASCII):
+        summary = f"Out of memory: the kernel killed pid {found[1]}{_name(found[2])}."
+        return KernelMessage(kind="oom-kill", summary=summary, pid=int(found[1]))
+    if found := re.search(_HUNG_TASK, line, re.ASCII):
+        summary = f"Thread {found[2]}{_name(found[1])} has been blocked in the kernel for more than {found[3]} s."
+        return KernelMessage(kind="hung-task", summary=summary, pid=int(found[2]))
     return None
+
+
+def _amd(kind: str, what: str, line: str) -> KernelMessage:
+    card, process = _CARD.search(line), _AMD_PROCESS.search(line)
+    pid = int(process[2]) if process else 0
+    subject = f"AMD GPU {card[1]}" if card else "AMD GPU"
+    culprit = f", in pid {pid}{_name(process[1])}" if process and pid else ""
+    return KernelMessage(kind=kind, summary=f"{subject}: {what}{culprit}.", pid=pid or None)
+
+
+def _xid(card: str, number: int, line: str) -> KernelMessage:
+    process = _XID_PROCESS.search(line)
+    meaning = f", {_XIDS[number]}" if number in _XIDS else ""
+    culprit = f", in pid {process[1]}{_name(process[2])}" if process else ""
+    summary = f"NVIDIA GPU {card}: Xid {number}{meaning}{culprit}."
+    return KernelMessage(kind="gpu-xid", summary=summary, pid=int(process[1]) if process else None)
+
+
+def _name(text: str | None) -> str:
+    """A process's name, in brackets. Processes choose their own, so only plain characters stay."""
+    return f" ({re.sub(r'[^A-Za-z0-9_.:/+ -]', '?', text)})" if text else ""
 
 
 def harms_the_gpu(message: KernelMessage) -> bool:
@@ -157,7 +142,6 @@ class KernelLog:
         self._descriptor: int | None = None
         self._from_s = time.monotonic() - since_s if since_s else 0.0
         self._told_at: dict[str, float] = {}
-        self._partial = b""
         if sys.platform != "linux":
             self.unavailable = "The kernel log is read only on Linux."
             return
@@ -193,12 +177,9 @@ class KernelLog:
             self._descriptor = None
 
     def _records(self) -> list[str]:
+        """Each read of /dev/kmsg gives one whole record."""
         records: list[str] = []
-        self.caught_up = True
-        while self._descriptor is not None:
-            if len(records) >= MAX_RECORDS_PER_POLL:
-                self.caught_up = False
-                break
+        while self._descriptor is not None and len(records) < MAX_RECORDS_PER_POLL:
             try:
                 data = os.read(self._descriptor, _RECORD_BYTES)
             except BlockingIOError:
@@ -211,9 +192,8 @@ class KernelLog:
                 break
             if not data:
                 break
-            *lines, rest = (self._partial + data).split(b"\n")
-            self._partial = rest[:_RECORD_BYTES]
-            records += [line.decode("utf-8", "replace") for line in lines] or [""]
+            records += data.decode("utf-8", "replace").splitlines()
+        self.caught_up = len(records) < MAX_RECORDS_PER_POLL
         return records
 
     def _give_up(self, what: str, error: OSError) -> None:

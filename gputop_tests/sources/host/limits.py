@@ -9,10 +9,17 @@ import resource
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from gputop_tests.sources.proc import procfs
 
 NEAR = 0.9
+# Each limit's kind, the files with its value and its use, and how the lines of memory.stat begin.
+_CGROUP_LIMITS = (
+    ("memory-limit", "memory.max", "memory.current", ""),
+    ("memory-limit", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    ("process-limit", "pids.max", "pids.current", ""),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,12 +48,14 @@ class RunLimits:
         self._limits: list[tuple[str, int, str, str]] = []
         for line in procfs.read(f"/proc/{pid}/cgroup").splitlines():
             _, controller, path = line.split(":", 2)
-            for folder in _up_to_root(f"{cgroups}/{controller}".rstrip("/"), path):
-                self._add("memory-limit", f"{folder}/memory.max", f"{folder}/memory.current", "")
-                self._add(
-                    "memory-limit", f"{folder}/memory.limit_in_bytes", f"{folder}/memory.usage_in_bytes", "total_"
-                )
-                self._add("process-limit", f"{folder}/pids.max", f"{folder}/pids.current", "")
+            # An ancestor's limit binds too, and a container sees its own group as the root.
+            for group in (path, *PurePath(path).parents):
+                folder = f"{cgroups}/{controller}{group}"
+                for kind, limit_file, use_file, prefix in _CGROUP_LIMITS:
+                    limit = procfs.read(f"{folder}/{limit_file}").strip()
+                    # The first version of cgroups writes "no limit" as a huge number.
+                    if limit.isdecimal() and int(limit) < 2**60:
+                        self._limits.append((kind, int(limit), f"{folder}/{use_file}", prefix))
 
     def read(self) -> Iterator[Pressure]:
         """Yield the limits on memory, processes and /dev/shm that the run has nearly reached."""
@@ -61,20 +70,3 @@ class RunLimits:
             shm = os.statvfs(self._shm)
             if shm.f_blocks and shm.f_blocks - shm.f_bavail >= NEAR * shm.f_blocks:
                 yield Pressure("shm-full", (shm.f_blocks - shm.f_bavail) * shm.f_frsize, shm.f_blocks * shm.f_frsize)
-
-    def _add(self, kind: str, limit_file: str, use_file: str, prefix: str) -> None:
-        limit = procfs.read(limit_file).strip()
-        # The first version of cgroups writes "no limit" as a huge number.
-        if limit.isdecimal() and int(limit) < 2**60:
-            self._limits.append((kind, int(limit), use_file, prefix))
-
-
-def _up_to_root(mount: str, path: str) -> Iterator[str]:
-    """Yield the cgroup's folder and each one above it.
-
-    An ancestor's limit binds too, and a container sees its own group as the root.
-    """
-    while path.strip("/"):
-        yield mount + path
-        path = os.path.dirname(path)
-    yield mount

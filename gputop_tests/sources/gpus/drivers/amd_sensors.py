@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import struct
 
-from gputop_tests.sources.gpus.drivers.amd_topology import Card, Unit, parse_properties
+from gputop_tests.sources.gpus.drivers.amd_topology import Card, Unit
 from gputop_tests.sources.gpus.drivers.sleep import SleepGuard
 from gputop_tests.sources.gpus.readings import LOST, NOT_RESPONDING, Sensors
-from gputop_tests.sources.gpus.sysfs import numbers_in, read_bytes, read_count, read_text, to_count, to_text
+from gputop_tests.sources.gpus.sysfs import numbers_in, read_bytes, read_count, to_count, to_text
 
 # EPERM is the driver's answer during a reset.
 _FAULTS = dict.fromkeys((errno.EPERM, errno.EBUSY, errno.EIO, errno.ETIME, errno.ETIMEDOUT), NOT_RESPONDING)
@@ -40,7 +41,6 @@ class CardSensors:
         self.card = card
         self.guard = SleepGuard(card.folder, _AUTOSUSPEND_S)
         self.latest = Sensors()
-        self._bank_sizes = {unit.device.key: _bank_size(unit) for unit in card.units}
 
     def read(self, in_use: bool) -> tuple[tuple[str, Sensors], ...]:
         if self.card.folder:
@@ -70,7 +70,10 @@ class CardSensors:
         monitors = [f"{folder}/hwmon/hwmon{number}" for number in numbers_in(f"{folder}/hwmon", "hwmon")]
         power = _first(monitors, ("power1_average", "power1_input"), 1e6)
         temperature = _first(monitors, ("temp1_input", "temp2_input", "temp3_input"), 1e3)
-        metrics = self._metrics() if None in (busy, power, temperature) else Sensors()
+        metrics = Sensors()
+        if None in (busy, power, temperature):
+            with contextlib.suppress(OSError):
+                metrics = parse_metrics(read_bytes(f"{folder}/gpu_metrics"))
         if not in_use and not busy:
             self.guard.rest()
         return memory._replace(
@@ -81,14 +84,8 @@ class CardSensors:
             temperature_c=metrics.temperature_c if temperature is None else temperature,
         )
 
-    def _metrics(self) -> Sensors:
-        try:
-            return parse_metrics(read_bytes(f"{self.card.folder}/gpu_metrics"))
-        except OSError:
-            return Sensors()
-
     def _for_unit(self, unit: Unit) -> Sensors:
-        card, size = self.latest, self._bank_sizes[unit.device.key]
+        card, size = self.latest, unit.bank_bytes
         if card.fault or size is None or (card.vram_total is not None and not unit.device.partition):
             return card
         used = read_count(f"{unit.node_folder}/mem_banks/0/used_memory")
@@ -98,12 +95,6 @@ class CardSensors:
         if used is None and not unit.device.partition:
             used = card.vram_used
         return card._replace(vram_used=used, vram_total=size)
-
-
-def _bank_size(unit: Unit) -> int | None:
-    if not unit.node_folder:
-        return None
-    return parse_properties(read_text(f"{unit.node_folder}/mem_banks/0/properties")).get("size_in_bytes") or None
 
 
 def _first(folders: list[str], names: tuple[str, ...], divisor: float) -> float | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from functools import cache
 from typing import NamedTuple
 
@@ -37,6 +38,8 @@ class Unit(NamedTuple):
     node_folder: str = ""
     gpu_id: int | None = None
     compute_units: int | None = None
+    # The size of its memory, which for a partition is a part of the card's.
+    bank_bytes: int | None = None
 
 
 class Card(NamedTuple):
@@ -144,7 +147,9 @@ def _kfd_card(address: str, folder: str, nodes: list[_Node], drm_names: tuple[st
             integrated=target in _APU_TARGETS or bool(facts.get("cpu_cores_count")) or _has_northbridge(folder),
         )
         compute_units = facts["simd_count"] // facts["simd_per_cu"] if facts.get("simd_per_cu") else None
-        units.append(Unit(device, bool(name), node.folder, read_count(f"{node.folder}/gpu_id"), compute_units))
+        gpu_id = read_count(f"{node.folder}/gpu_id")
+        bank = parse_properties(read_text(f"{node.folder}/mem_banks/0/properties"))
+        units.append(Unit(device, bool(name), node.folder, gpu_id, compute_units, bank.get("size_in_bytes") or None))
     return Card(folder, tuple(units))
 
 
@@ -169,9 +174,14 @@ def _address(properties: dict[str, int]) -> str:
 
 
 def _name(folder: str, device_id: int | None) -> str | None:
+    """The name under which the card is sold."""
+    if device_id in _BY_DEVICE_ID:
+        return _BY_DEVICE_ID[device_id]
     if not folder:
-        return marketing_name(device_id, None)
-    return marketing_name(device_id, _hex(read_text(f"{folder}/revision"))) or read_text(f"{folder}/product_name")
+        return None
+    # One chip is sold under several names, which only the revision tells apart.
+    revision = _hex(read_text(f"{folder}/revision"))
+    return _installed_ids().get((device_id, revision)) or read_text(f"{folder}/product_name")
 
 
 def _has_northbridge(folder: str) -> bool:
@@ -191,30 +201,15 @@ def _hex(text: str) -> int | None:
         return None
 
 
-def parse_ids(text: str) -> dict[int, dict[int, str]]:
-    """libdrm's lines of "device, revision, name", as device -> revision -> name."""
-    names: dict[int, dict[int, str]] = {}
-    for line in text.splitlines():
-        try:
-            device, revision, name = line.split(",", 2)
-            names.setdefault(int(device, 16), {})[int(revision, 16)] = name.strip()
-        except ValueError:
-            continue
-    return names
+def parse_ids(text: str) -> dict[tuple[int | None, int | None], str]:
+    """libdrm's lines of "device, revision, name", as (device, revision) -> name."""
+    rows = re.findall(r"^([0-9A-Fa-f]+),[ \t]*([0-9A-Fa-f]+),(.*)", text, re.MULTILINE)
+    return {(int(device, 16), int(revision, 16)): name.strip() for device, revision, name in rows}
 
 
 @cache
-def _installed_ids() -> dict[int, dict[int, str]]:
+def _installed_ids() -> dict[tuple[int | None, int | None], str]:
     return parse_ids(next(filter(None, (read_text(path, _MAX_ID_FILE_BYTES) for path in _ID_FILES)), ""))
-
-
-def marketing_name(device_id: int | None, revision: int | None) -> str | None:
-    if device_id is None:
-        return None
-    if device_id in _BY_DEVICE_ID:
-        return _BY_DEVICE_ID[device_id]
-    # One chip is sold under several names, which only the revision tells apart.
-    return None if revision is None else _installed_ids().get(device_id, {}).get(revision)
 
 
 def gfx_name(target_version: int) -> str:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
+import importlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NoReturn, cast
 
 from gputop_tests.sources.gpus.readings import Interest, Inventory, Problem, Report, Tasks, pack, unpack
@@ -28,7 +28,7 @@ class _Helper:
     def start(self, backend: str, sysfs: str) -> None:
         tasks: Tasks = {}
         try:
-            inventory, tasks = _discover(backend, sysfs)
+            inventory, tasks = importlib.import_module(f"{__package__}.{backend}").discover(sysfs)
         except Exception as error:
             inventory = Inventory(problem=Problem("gpu-unreadable", f"The {backend} GPU reader failed: {error!r}."))
         if tasks:
@@ -45,13 +45,7 @@ class _Helper:
     def _repeat(self, topic: str, task: Callable[[Interest], Report]) -> None:
         previous = None
         while True:
-            try:
-                with self._turn():
-                    report = task(self.interest)
-            except Exception:
-                # The monitor takes the silence as "not responding".
-                pass
-            else:
+            if (report := self._take_turn(task)) is not None:
                 # Sensor and client readings go stale, so they are always sent. Other reports are sent only on a change.
                 if report.sensors or report.clients or report != previous:
                     self._send((topic, report))
@@ -61,15 +55,17 @@ class _Helper:
             # After a pause one round comes at once. Its counters span the pause, and the next round replaces it.
             self.is_wanted.wait()
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _take_turn(self, task: Callable[[Interest], Report]) -> Report | None:
         """Let one task run at a time, but wait only briefly for a task that may have blocked.
 
         Tasks that run at once pass the GIL about at every read, which doubles their cost.
         """
         has_turn = self._working.acquire(timeout=_TURN_PATIENCE_S)
         try:
-            yield
+            return task(self.interest)
+        except Exception:
+            # The monitor takes the silence as "not responding".
+            return None
         finally:
             if has_turn:
                 self._working.release()
@@ -82,19 +78,6 @@ class _Helper:
                 self._out.flush()
             except OSError:
                 os._exit(0)
-
-
-def _discover(backend: str, sysfs: str) -> tuple[Inventory, Tasks]:
-    match backend:
-        case "amd":
-            from gputop_tests.sources.gpus.drivers.amd import discover
-        case "amd_library":
-            from gputop_tests.sources.gpus.drivers.amd_library import discover
-        case "apple":
-            from gputop_tests.sources.gpus.drivers.apple import discover
-        case _:
-            from gputop_tests.sources.gpus.drivers.nvidia import discover
-    return discover(sysfs)
 
 
 def main(backend: str, sysfs: str, interval: str) -> NoReturn:
