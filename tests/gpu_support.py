@@ -9,7 +9,7 @@ from harness import MONITOR, wait_for
 from nvml_stand_in import DRIVER, Nvml
 
 from gputop_tests.diagnosis.gpu import activity
-from gputop_tests.sources.gpus import GpuWatcher
+from gputop_tests.sources.gpus.watcher import GpuWatcher
 
 # No process has these, as with a host's pids seen from a container.
 HOST_PID, OTHER_HOST_PID = 4_999_001, 4_999_002

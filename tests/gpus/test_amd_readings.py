@@ -48,6 +48,8 @@ def test_readings_follow_the_files(bench):
     assert (first.power_w, first.power_cap_w, first.temperature_c, first.shared_load) == (18, 295, 41, False)
     tree.set_load(87, gpu=1)
     bench.until(lambda: [gpu.busy_pct for gpu in bench.watcher.gpus] == [0, 87])
+    tree.write(tree.card() / "mem_busy_percent", 30)
+    bench.until(lambda: bench.watcher.gpus[0].memory_busy_pct == 30)
     assert not bench.notices
 
 

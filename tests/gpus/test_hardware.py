@@ -12,7 +12,7 @@ import pytest
 from harness import wait_for
 
 from gputop_tests.diagnosis.gpu import GpuActivity, activity
-from gputop_tests.sources.gpus import GpuWatcher
+from gputop_tests.sources.gpus.watcher import GpuWatcher
 from gputop_tests.sources.stacks import mac_sample
 
 APPLE = (sys.platform, platform.machine()) == ("darwin", "arm64")

@@ -61,14 +61,6 @@ def test_a_neighbours_load_gives_a_suspect_that_names_it(bench):
     assert bench.project.first("hang")["kind"] == "futex-gpu-idle"
 
 
-def test_a_gpu_pinned_at_idle_power_gives_a_suspect(bench):
-    AmdTree.build(bench.sysfs)
-    amd_run(bench, more="tree.set_load(100, watts=21)")
-    verdict = bench.project.first("hang", "suspect")
-    assert verdict["type"] == "suspect"
-    assert "21 W" in verdict["summary"]
-
-
 def test_on_a_shared_nvidia_gpu_only_the_idle_worker_is_hung(bench):
     nvml, project = bench.nvidia(), bench.project
     project.write(

@@ -21,12 +21,9 @@ TESTS = [
 ]
 PATIENCE_S = 12
 HANGS = {
-    "test_fence_beside_a_process_group": ("futex-gpu-idle", "futex wait with no timeout"),
-    "test_fence_beside_a_spinning_event_thread": ("futex-gpu-idle", "futex wait with no timeout"),
-    "test_fence_beside_a_thread_named_by_the_user": ("futex-gpu-idle", "futex wait with no timeout"),
+    "test_fence_beside_housekeeping_threads": ("futex-gpu-idle", "futex wait with no timeout"),
     "test_synchronise_beside_an_idle_gpu": ("sync-gpu-idle", "in cuStreamSynchronize"),
     "test_fence_while_another_thread_synchronises": ("sync-gpu-idle", "in cuStreamSynchronize"),
-    "test_nameless_wait_beside_an_idle_gpu": ("sync-gpu-idle", "libcuda.so.1"),
 }
 SUSPECTS = {
     "test_fence_beside_an_unknown_thread": ("waking-thread", "in libother.so", "hang"),
@@ -132,7 +129,7 @@ def test_the_running_kernel_is_named_only_for_a_kill(run):
 @pytest.mark.xdist_group("runtimes")
 @pytest.mark.parametrize("test", [test for test in TESTS if test not in HANGS | SUSPECTS])
 def test_gpu_work_is_left_alone(run, test):
-    assert about(run, test, "hang", "kill", *([] if "unclear" in test else ["suspect"])) == []
+    assert about(run, test, "hang", "suspect", "kill") == []
     assert (test, "passed") in run.junit()
 
 

@@ -90,7 +90,8 @@ def test_a_blocked_helper_ends_when_the_monitor_is_killed(bench):
     AmdTree.build(bench.sysfs).block()
     bench.project.write("threading.py", "raise SystemExit('a module of the user shadowed one of ours')")
     script = (
-        "import sys, threading; sys.path.insert(0, ''); from gputop_tests.sources.gpus import GpuWatcher\n"
+        "import sys, threading; sys.path.insert(0, '')\n"
+        "from gputop_tests.sources.gpus.watcher import GpuWatcher\n"
         "watcher = GpuWatcher('sysfs', 0.05, 0.2)\n"
         "print(len(watcher.first(60)), *watcher.pids, flush=True); input()"
     )

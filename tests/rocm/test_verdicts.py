@@ -67,14 +67,14 @@ def test_an_alert_beside_a_busy_gpu_counts_the_packets(run):
     assert re.search(r"3\d packets, and none has finished", suspect["summary"])
 
 
-@pytest.mark.parametrize("options", [[], ["--readonly"]], ids=["pausing", "readonly"])
-def test_a_dump_does_not_call_a_spinning_wait_working(project, rocm_prefix, options):
+def test_a_dump_does_not_call_a_spinning_wait_working(project, rocm_prefix):
     rocm = Rocm(project, rocm_prefix)
     rocm.build_program()
     setting = project.write("next-kernels", "[null, false]")
     program = project.start(rocm.command("./program", "loop"))
     wait_for(lambda: not setting.exists(), "the program to load its kernel")
-    dump = project.call([*MONITOR, "dump", "--json", "--sysfs=sysfs", *options, program.pid])
-    (worker,) = json.loads(dump.stdout)["workers"]
-    assert worker["status"] == "waiting"
-    assert "debugger" not in worker["summary"]
+    for options in (["--readonly"], []):
+        dump = project.call([*MONITOR, "dump", "--json", "--sysfs=sysfs", *options, program.pid])
+        (worker,) = json.loads(dump.stdout)["workers"]
+        assert worker["status"] == "waiting", options
+        assert "debugger" not in worker["summary"], options

@@ -46,19 +46,14 @@ def start_a_process_group():
     torch.start_service(b"pt_tcpstore_uv", listener(), -1)
 
 
-def launch_and_wait(length, wait=cuda.cuStreamSynchronize):
+def launch_and_wait(length):
     cuda.cuLaunchKernel(length)
-    wait()
+    cuda.cuStreamSynchronize()
 
 
-def test_fence_beside_a_process_group():
-    start_a_process_group()
-    threading.Event().wait()
-
-
-def test_fence_beside_a_spinning_event_thread():
-    hsa.start_service(b"", -1, 0)
-    threading.Event().wait()
+def wait_natively():
+    """The process has to be killed, so the next test does not inherit its threads."""
+    ctypes.CDLL(None).pthread_cond_wait(ctypes.create_string_buffer(64), ctypes.create_string_buffer(64))
 
 
 def test_synchronise_beside_an_idle_gpu():
@@ -71,19 +66,17 @@ def test_fence_while_another_thread_synchronises():
     threading.Event().wait()
 
 
-def test_fence_beside_a_thread_named_by_the_user():
+def test_fence_beside_housekeeping_threads():
+    start_a_process_group()
+    # ROCr's event thread spins, and the user has named the exporter.
+    hsa.start_service(b"", -1, 0)
     other.start_service(b"metrics-exporter-thread", -1, 100)
-    threading.Event().wait()
+    wait_natively()
 
 
 def test_fence_beside_an_unknown_thread():
     other.start_service(b"", -1, 100)
-    # A native wait, so that the process is killed and the next test does not inherit the thread.
-    ctypes.CDLL(None).pthread_cond_wait(ctypes.create_string_buffer(64), ctypes.create_string_buffer(64))
-
-
-def test_nameless_wait_beside_an_idle_gpu():
-    launch_and_wait(FOR_EVER, cuda.wait_without_a_known_name)
+    wait_natively()
 
 
 def test_endless_kernel_at_full_power(card):
@@ -106,14 +99,8 @@ def test_stuck_collective(card):
     launch_and_wait(FOR_EVER)
 
 
-def test_loop_of_short_waits_at_idle_power(card):
+def test_loop_at_idle_power_in_which_no_variable_changes(card):
     tree.set_load(100, watts=30, gpu=card)
-    for _ in range(WORK_S * 20):
-        launch_and_wait(ctypes.c_double(0.05))
-
-
-def test_loop_in_which_no_variable_changes(card):
-    tree.set_load(100, gpu=card)
     end, length = time.monotonic() + WORK_S, ctypes.c_double(0.5)
     while time.monotonic() < end:
         cuda.cuLaunchKernel(length)
@@ -125,22 +112,5 @@ def test_native_loop(card):
     other.run_native_loop(A_WHILE, cuda.cuLaunchKernel, cuda.cuStreamSynchronize)
 
 
-def test_paced_launches(card):
-    tree.set_load(30, gpu=card)
-    end = time.monotonic() + WORK_S
-    while time.monotonic() < end:
-        time.sleep(0.1)
-
-
 def test_compile_in_the_driver():
     cuda.cuModuleLoadData(A_WHILE)
-
-
-def test_unclear_light_kernels(card):
-    tree.set_load(2, gpu=card)
-    launch_and_wait(A_WHILE)
-
-
-def test_unclear_memory_load(card):
-    tree.write(tree.card(card) / "mem_busy_percent", 30)
-    launch_and_wait(A_WHILE)

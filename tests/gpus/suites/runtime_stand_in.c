@@ -39,7 +39,6 @@ void cuLaunchKernel(double length) {
 }
 
 void cuStreamSynchronize(void) { drain(), getpid(); }
-void wait_without_a_known_name(void) { drain(), getpid(); }
 void cuModuleLoadData(double length) { translate(length), getpid(); }
 
 void run_native_loop(double length, void (*launch)(double), void (*synchronise)(void)) {
