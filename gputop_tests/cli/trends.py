@@ -11,7 +11,7 @@ from gputop_tests.alerts import ci, streams
 from gputop_tests.cli.options import Parser
 from gputop_tests.commands.report.markup import spare_recordings, write_page
 from gputop_tests.commands.trends import data, page, phrases, quarantine, text
-from gputop_tests.commands.trends.survey import Progress, survey
+from gputop_tests.commands.trends.survey import Survey
 from gputop_tests.model.codec import to_plain
 from gputop_tests.model.project import project_folder
 from gputop_tests.recording import layout
@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
         spare_recordings("--quarantine", flags.quarantine)
         if flags.html and os.path.realpath(flags.html) == os.path.realpath(flags.quarantine):
             parser.error("--html and --quarantine name the same file")
-    found = survey(flags.folders or [project_folder() / layout.HOME], Progress())
+    found = Survey(flags.folders or [project_folder() / layout.HOME])
     notes = [f"warning: {caveat}" for caveat in phrases.caveats(found)]
     if flags.html:
         write_page(page.render(found), flags.html)

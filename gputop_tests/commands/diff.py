@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from gputop_tests.alerts.wording import LATEST_TIME
+from gputop_tests.commands.report.phrases import moment, rest
 from gputop_tests.model import events as ev
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.results import CRASHED, HUNG, SKIPPED, TIMED_OUT, UNFINISHED, badness, name_of
@@ -91,9 +90,8 @@ def compare(before: Run, after: Run) -> Comparison:
 
 def diff_lines(before: Run, after: Run, found: Comparison) -> Iterator[str]:
     for label, run in (("A", before), ("B", after)):
-        started = time.strftime("%Y-%m-%d %H:%M", time.gmtime(min(max(run.summary.started, 0), LATEST_TIME)))
-        tests = plural(len(run.tests), "test")
-        yield one_line(f"{label}  {run.summary.folder}: {started} UTC on {run.summary.host}, {tests}")
+        summary, tests = run.summary, plural(len(run.tests), "test")
+        yield one_line(f"{label}  {summary.folder}: {moment(summary.started)} UTC on {summary.host}, {tests}")
     sections = {
         "GPU-related changes": [str(change) for change in found.changes if change.gpu_related],
         "Tests that newly hang or crash": _tests(found.newly_stuck),
@@ -116,7 +114,7 @@ def _tests(changes: Sequence[TestChange]) -> list[str]:
         f"{one_line(change.test, 300)}: {_result(change.before)} -> {_result(change.after)}"
         for change in changes[:MAX_LISTED_TESTS]
     ]
-    return lines + [f"... and {len(changes) - len(lines)} more; --json lists them all"] * (len(changes) > len(lines))
+    return [*lines, *rest(len(changes), MAX_LISTED_TESTS, in_json=True)]
 
 
 def _result(result: Result | None) -> str:

@@ -32,7 +32,7 @@ def render(digest: Digest) -> dict[str, Any]:
         "slowest": list(map(_test, digest.slowest)),
         "gpu_use": [_use(test, use) for test, use in digest.gpu_use],
         "unsampled_tests": digest.unsampled_tests,
-        "gpus": [_gpu(record) for _, record in sorted(digest.gpus.items())],
+        "gpus": list(map(_gpu, digest.gpus)),
     }
 
 

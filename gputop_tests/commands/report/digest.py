@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import heapq
+import bisect
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,7 @@ from gputop_tests.model.errors import UserError
 from gputop_tests.model.gpus import IDLE_BELOW_PCT, Gpu
 from gputop_tests.model.results import MAX_SAMPLE_GAP_S, SKIPPED, UNFINISHED, Attempt, Incident, Mean, Use
 from gputop_tests.model.stacks import StackGroup
-from gputop_tests.model.text import plural, shorten
+from gputop_tests.model.text import clock, plural, shorten
 from gputop_tests.model.timeline import Timeline
 from gputop_tests.recording import layout
 from gputop_tests.recording.reader import Recording
@@ -56,36 +56,20 @@ class Digest:
         self.unfinished: list[Attempt] = []
         # The attempts that hung, crashed, timed out or were cut off.
         self.lost: list[Attempt] = []
-        self.gpus: dict[int, GpuRecord] = {}
-        self.began_at: float | None = None
-        self._slowest: list[tuple[float, int, Attempt]] = []
-        self._attempts = 0
-        self._gpu_use: dict[str, Use] = {}
+        self.slowest: list[Attempt] = []
         self.unsampled_tests = 0
+        self.began_at: float | None = None
+        self._gpus: dict[int, GpuRecord] = {}
+        self._gpu_use: dict[str, Use] = {}
         self._earlier: defaultdict[str, deque[str]] = defaultdict(lambda: deque(maxlen=MAX_EARLIER_TESTS))
-        self._sampled_s: float | None = None
+        self._sampled_s = 0.0
         self._read()
-
-    @property
-    def length_s(self) -> float:
-        return self.offset_s(self.state.now)
-
-    @property
-    def slowest(self) -> list[Attempt]:
-        return [attempt for _, _, attempt in sorted(self._slowest, reverse=True)]
-
-    @property
-    def gpu_use(self) -> list[tuple[str, Use]]:
-        """The tests that were sampled on a GPU, largest first. One that ran twice has its larger attempt."""
-        return sorted(self._gpu_use.items(), key=lambda each: each[1].size, reverse=True)
-
-    @property
-    def gpu_measured_s(self) -> float:
-        return sum(record.busy_pct.weight_s for record in self.gpus.values())
-
-    @property
-    def gpu_idle_s(self) -> float:
-        return sum(record.idle_s for record in self.gpus.values())
+        self.length_s = self.offset_s(self.state.now)
+        self.gpus = [record for _, record in sorted(self._gpus.items())]
+        self.gpu_measured_s = sum(record.busy_pct.weight_s for record in self.gpus)
+        self.gpu_idle_s = sum(record.idle_s for record in self.gpus)
+        # The tests that were sampled on a GPU, largest first. One that ran twice has its larger attempt.
+        self.gpu_use = sorted(self._gpu_use.items(), key=lambda each: each[1].size, reverse=True)
 
     @property
     def flaws(self) -> list[str]:
@@ -103,6 +87,9 @@ class Digest:
 
     def offset_s(self, time: float) -> float:
         return max(time - (self.began_at or 0.0), 0.0)
+
+    def when(self, event: ev.Event) -> str:
+        return clock(self.offset_s(event.time))
 
     def _read(self) -> None:
         try:
@@ -134,7 +121,7 @@ class Digest:
             case ev.Dump():
                 self._dump(event)
             case ev.RunStart():
-                self.gpus = {gpu.index: GpuRecord(gpu) for gpu in event.gpus}
+                self._gpus = {gpu.index: GpuRecord(gpu) for gpu in event.gpus}
 
     def _count(self, attempt: Attempt) -> None:
         attempt.detail = shorten(attempt.detail, MAX_FAILURE_CHARS, "\n...\n")
@@ -149,17 +136,15 @@ class Digest:
             self.unfinished.append(attempt)
         if attempt.outcome in ev.FAILING and len(self.failures) < MAX_FAILURES:
             self.failures.append(attempt)
-        self._attempts += 1
-        heapq.heappush(self._slowest, (attempt.duration_s, self._attempts, attempt))
-        if len(self._slowest) > MAX_SLOWEST:
-            heapq.heappop(self._slowest)
+        bisect.insort_left(self.slowest, attempt, key=lambda each: -each.duration_s)
+        del self.slowest[MAX_SLOWEST:]
 
     def _incident(self, event: wording.IncidentEvent) -> None:
         dump = self.state.workers[event.worker].dump if isinstance(event, ev.Kill) else None
         stacks = event.stacks if isinstance(event, ev.Verdict) else ()
         if dump and dump.test == event.test:
             stacks = dump.stacks
-            if self.dumps and dump.reason == "deadline" and dump in self.dumps:
+            if dump.reason == "deadline" and dump in self.dumps:
                 self.dumps.remove(dump)
         earlier = tuple(test for test in self._earlier[event.worker] if test != event.test)
         self.stories.append(Story(self.state.incidents[-1], wording.against_usual(event, self.state), earlier, stacks))
@@ -174,16 +159,14 @@ class Digest:
             self.dumps.append(event)
 
     def _sample(self, event: ev.Sample, at_s: float) -> None:
-        since_s = 0.0 if self._sampled_s is None else self._sampled_s
-        self._sampled_s = at_s
-        weight_s = at_s - since_s if 0 < at_s - since_s <= MAX_SAMPLE_GAP_S else 0.0
-        loads = {gpu.index: min(max(gpu.busy_pct, 0), 100) for gpu in event.gpus if gpu.busy_pct is not None}
+        gap_s, self._sampled_s = at_s - self._sampled_s, at_s
+        weight_s = gap_s if 0 < gap_s <= MAX_SAMPLE_GAP_S else 0.0
         for gpu in event.gpus:
-            record = self.gpus.get(gpu.index) or self.gpus.setdefault(gpu.index, GpuRecord(gpu))
+            record = self._gpus.get(gpu.index) or self._gpus.setdefault(gpu.index, GpuRecord(gpu))
             if gpu.fault or not record.gpu.fault:
                 record.gpu = gpu
-            if gpu.index in loads:
-                record.busy_pct.add(loads[gpu.index], weight_s)
-                record.idle_s += weight_s if loads[gpu.index] < IDLE_BELOW_PCT else 0.0
+            if gpu.busy_pct is not None:
+                record.busy_pct.add(min(max(gpu.busy_pct, 0), 100), weight_s)
+                record.idle_s += weight_s if gpu.busy_pct < IDLE_BELOW_PCT else 0.0
             if gpu.vram_used is not None and 0 <= gpu.vram_used < _MAX_BYTES:
                 record.peak_vram = max(record.peak_vram or 0, gpu.vram_used)

@@ -42,8 +42,8 @@ def tag(selector: str, *content: Content, **attributes: str | None) -> Html:
     """Build an element. ``selector`` is a name and classes, like "div.card.bad". It is not escaped, so must be ours."""
     name, *classes = selector.split(".")
     named = {"class": " ".join(classes) or None} | {key.replace("_", "-"): each for key, each in attributes.items()}
-    listed = "".join(f' {key}="{html.escape(plain(value))}"' for key, value in named.items() if value is not None)
-    return Html(f"<{name}{listed}>{join(content)}</{name}>")
+    written = "".join(f' {key}="{html.escape(plain(value))}"' for key, value in named.items() if value is not None)
+    return Html(f"<{name}{written}>{join(content)}</{name}>")
 
 
 def section(title: str, *content: Content, note: Content = None) -> Html:
@@ -55,9 +55,8 @@ def section(title: str, *content: Content, note: Content = None) -> Html:
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[Content]]) -> Html:
     """A table, or nothing if it has no rows. A column's name may end in a class for its cells, like "Time.number"."""
-    names, classes = zip(
-        *((name, dot + style) for name, dot, style in (c.partition(".") for c in columns)), strict=True
-    )
+    names = [column.partition(".")[0] for column in columns]
+    classes = [column.removeprefix(name) for column, name in zip(columns, names, strict=True)]
     body = [tag("tr", (tag(f"td{style}", cell) for style, cell in zip(classes, row, strict=True))) for row in rows]
     head = tag("tr", (tag(f"th{style}", name) for name, style in zip(names, classes, strict=True)))
     return tag("div.panel.scroll", tag("table", tag("thead", head), tag("tbody", body))) if body else Html("")
@@ -65,6 +64,18 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[Content]]) -> Html:
 
 def folded(title: Content, *content: Content, unfolded: bool = False) -> Html:
     return tag("details", tag("summary", title), content, open="" if unfolded else None)
+
+
+def listed(selector: str, items: Iterable[Content]) -> Html:
+    return tag(selector, (tag("li", item) for item in items))
+
+
+def terms(selector: str, pairs: Iterable[tuple[str, Content]]) -> Html:
+    return tag(selector, ((tag("dt", name), tag("dd", content)) for name, content in pairs))
+
+
+def card_head(badge: str, title: str, note: str) -> Content:
+    return tag("span.badge", badge), tag("h3", title), tag("span.meta", note)
 
 
 def tile(name: str, value: Content, note: str, bar: Content = None) -> Html:

@@ -9,11 +9,11 @@ from gputop_tests import __version__
 from gputop_tests.alerts import wording
 from gputop_tests.commands.report import cards, phrases
 from gputop_tests.commands.report.digest import Digest
-from gputop_tests.commands.report.markup import Content, Html, document, folded, meter, section, table, tag, tile
+from gputop_tests.commands.report.markup import Html, document, folded, meter, section, table, tag, terms, tile
 from gputop_tests.commands.report.timeline import timeline
 from gputop_tests.model import events as ev
 from gputop_tests.model.results import Attempt, name_of
-from gputop_tests.model.text import clock, duration, failure_gist, one_line, plural, size
+from gputop_tests.model.text import duration, failure_gist, one_line, plural, size
 
 MAX_ROWS_ABOVE_INCIDENTS, MAX_LOST, MAX_GPU_USERS = 16, 100, 200
 
@@ -80,23 +80,15 @@ def _tiles(digest: Digest) -> Iterator[Html]:
 
 
 def _slow(digest: Digest) -> Html:
-    rows = (
-        (clock(digest.offset_s(each.time)), one_line(each.test or "", 300), one_line(each.summary, 2000))
-        for each in digest.state.slow
-    )
+    slow = digest.state.slow
+    rows = ((digest.when(each), one_line(each.test or "", 300), one_line(each.summary, 2000)) for each in slow)
     return table(["At.number", "Test.wide.mono", "Where its time went.wide"], rows)
 
 
 def _warnings(digest: Digest) -> Html:
-    events: list[ev.Notice | ev.KernelMessage] = [*digest.state.notices, *digest.state.kernel]
-    rows = (
-        (
-            clock(digest.offset_s(each.time)),
-            one_line(each.kind if isinstance(each, ev.Notice) else f"kernel: {each.kind}", 40),
-            one_line(each.summary, 2000),
-        )
-        for each in sorted(events, key=lambda each: each.time)
-    )
+    kernel = (ev.Notice(time=m.time, kind=f"kernel: {m.kind}", summary=m.summary) for m in digest.state.kernel)
+    notices = sorted([*digest.state.notices, *kernel], key=lambda each: each.time)
+    rows = ((digest.when(each), one_line(each.kind, 40), one_line(each.summary, 2000)) for each in notices)
     return table(["At.number", "Kind.word", "Message.wide"], rows)
 
 
@@ -154,7 +146,7 @@ def _gpu_use(digest: Digest) -> Html:
 def _gpus(digest: Digest) -> Html:
     rows = (
         (
-            str(index),
+            str(record.gpu.index),
             (
                 one_line(record.gpu.name, 80),
                 record.gpu.fault and tag("span.outcome.bad", one_line(record.gpu.fault, 80)),
@@ -165,16 +157,16 @@ def _gpus(digest: Digest) -> Html:
             "-" if load is None else duration(record.idle_s),
             "-" if record.peak_vram is None else size(record.peak_vram),
         )
-        for index, record in sorted(digest.gpus.items())
+        for record in digest.gpus
     )
     return table(["GPU.number", "Name.wide", "Mean load.number", ".gauge", "Idle.number", "Peak VRAM.number"], rows)
 
 
-def _environment(digest: Digest) -> Content:
+def _environment(digest: Digest) -> Html | None:
     groups = [
         folded(
             (one_line(name, 80), tag("span.meta", plural(len(facts), "fact"))),
-            tag("dl.facts", ((tag("dt", one_line(k, 200)), tag("dd", one_line(v))) for k, v in sorted(facts.items()))),
+            terms("dl.facts", ((one_line(key, 200), one_line(value)) for key, value in sorted(facts.items()))),
         )
         for name, facts in digest.state.environment.items()
     ]

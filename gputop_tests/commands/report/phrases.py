@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections import Counter
+from collections.abc import Iterator
 
 from gputop_tests.alerts import wording
 from gputop_tests.commands.report.digest import Digest
@@ -91,6 +92,16 @@ def unsampled(digest: Digest) -> str:
 
 def dump_occasion(dump: ev.Dump) -> str:
     return _DUMP_REASONS.get(dump.reason) or one_line(dump.reason, 40)
+
+
+def rest(total: int, shown: int, in_json: bool = False) -> Iterator[str]:
+    """The line that ends a list which was cut short, if it was."""
+    if total > shown:
+        yield f"... and {total - shown} more" + ("; --json lists them all" if in_json else "")
+
+
+def moment(time: float) -> str:
+    return wording.timestamp(time)[:16].replace("T", " ")
 
 
 def precise(seconds: float) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from gputop_tests.commands.report import phrases
 from gputop_tests.commands.report.digest import Digest, Story
 from gputop_tests.model import events as ev
 from gputop_tests.model.results import name_of
-from gputop_tests.model.text import clock, duration, failure_gist, one_line, size
+from gputop_tests.model.text import duration, failure_gist, one_line, size
 
 MAX_STORIES, MAX_DUMPS, MAX_TESTS, MAX_GPUS = 30, 16, 10, 16
 
@@ -33,30 +33,31 @@ def render(digest: Digest, choice: Sequence[str] = (), job: Sequence[str] = ()) 
         "Tests that never finished": _unfinished(digest),
         "Failed tests": _failures(digest),
         "Warnings": (one_line(notice.summary) for notice in digest.state.notices),
-        "Kernel messages": (f"{_at(digest, each)}  {one_line(each.summary)}" for each in digest.state.kernel),
+        "Kernel messages": (f"{digest.when(each)}  {one_line(each.summary)}" for each in digest.state.kernel),
         "Slowest tests": _slowest(digest),
         "GPU use by test": _gpu_use(digest),
         "GPUs": _gpus(digest),
     }
-    blocks = ["\n".join(lines) + "\n" for lines in (job, opening) if lines]
+    return lay_out([job, opening], sections)
+
+
+def lay_out(paragraphs: Iterable[Sequence[str]], sections: Mapping[str, Iterable[str]]) -> str:
+    """Some paragraphs, and then each section under its title. The empty ones are left out."""
+    blocks = ["\n".join(lines) + "\n" for lines in paragraphs if lines]
     for title, lines in sections.items():
         if body := "\n".join(lines):
             blocks.append(f"{title}\n{ci.indented(body, '  ')}")
-    # A report is often printed in a CI job, whose log must not take any of it for a command.
+    # The text is often printed in a CI job, whose log must not take any of it for a command.
     return ci.harmless("\n".join(blocks))
-
-
-def _at(digest: Digest, event: ev.Event) -> str:
-    return clock(digest.offset_s(event.time))
 
 
 def _incidents(digest: Digest) -> Iterator[str]:
     for story in sorted(digest.stories, key=lambda each: each.incident.outcome == "cleared")[:MAX_STORIES]:
         event = story.incident.event
-        yield f"{_at(digest, event)}  {wording.title(event)} - {wording.fate(story.incident)}"
+        yield f"{digest.when(event)}  {wording.title(event)} - {wording.fate(story.incident)}"
         yield from (f"    {line}" for line in _story(digest, story))
         yield ""
-    yield from _rest(len(digest.stories), MAX_STORIES)
+    yield from phrases.rest(len(digest.stories), MAX_STORIES)
 
 
 def _story(digest: Digest, story: Story) -> Iterator[str]:
@@ -75,17 +76,17 @@ def _story(digest: Digest, story: Story) -> Iterator[str]:
 
 def _slow(digest: Digest) -> Iterator[str]:
     for each in digest.state.slow:
-        yield f"{_at(digest, each)}  {one_line(each.worker, 60)}: {one_line(each.test or '', 300)}"
+        yield f"{digest.when(each)}  {one_line(each.worker, 60)}: {one_line(each.test or '', 300)}"
         yield from (f"    {line}" for line in (one_line(each.summary, 2000), *_evidence(digest, each.evidence)))
 
 
 def _dumps(digest: Digest) -> Iterator[str]:
     for dump in list(digest.dumps)[-MAX_DUMPS:]:
         who = one_line(dump.worker, 60)
-        yield f"{_at(digest, dump)}  {who} was in {wording.subject(dump)} {phrases.dump_occasion(dump)}"
+        yield f"{digest.when(dump)}  {who} was in {wording.subject(dump)} {phrases.dump_occasion(dump)}"
         yield from (f"    {line}" for line in (*log_text.incident_lines(dump), *_evidence(digest, dump.evidence)))
         yield ""
-    yield from _rest(len(digest.dumps), MAX_DUMPS)
+    yield from phrases.rest(len(digest.dumps), MAX_DUMPS)
 
 
 def _evidence(digest: Digest, name: str | None) -> Iterator[str]:
@@ -96,7 +97,7 @@ def _evidence(digest: Digest, name: str | None) -> Iterator[str]:
 def _lost(digest: Digest) -> Iterator[str]:
     for each in digest.lost[:MAX_STORIES]:
         yield f"{phrases.precise(each.lost_s):>11}  {one_line(name_of(each.test, each.phase), 300)} ({each.fate})"
-    yield from _rest(len(digest.lost), MAX_STORIES)
+    yield from phrases.rest(len(digest.lost), MAX_STORIES)
 
 
 def _unfinished(digest: Digest) -> Iterator[str]:
@@ -107,7 +108,7 @@ def _unfinished(digest: Digest) -> Iterator[str]:
 def _failures(digest: Digest) -> Iterator[str]:
     for each in digest.failures[:MAX_TESTS]:
         yield " - ".join(filter(None, [one_line(each.test, 300), one_line(failure_gist(each.detail), 120)]))
-    yield from _rest(digest.state.failed_tests, MAX_TESTS)
+    yield from phrases.rest(digest.state.failed_tests, MAX_TESTS)
 
 
 def _slowest(digest: Digest) -> Iterator[str]:
@@ -126,13 +127,13 @@ def _gpu_use(digest: Digest) -> Iterator[str]:
     rows = [(*phrases.use_figures(use), one_line(test, 300)) for test, use in tests[:MAX_TESTS]]
     for row in [("peak VRAM", "mean load", "held", "test"), *rows] if rows else ():
         yield "{:>11}  {:>9}  {:>11}  {}".format(*row)
-    yield from _rest(len(tests), MAX_TESTS)
+    yield from phrases.rest(len(tests), MAX_TESTS)
     yield from filter(None, [phrases.unsampled(digest)])
 
 
 def _gpus(digest: Digest) -> Iterator[str]:
     yield phrases.gpu_idle(digest)
-    for record in sorted(digest.gpus.values(), key=lambda each: (not each.gpu.fault, each.gpu.index))[:MAX_GPUS]:
+    for record in sorted(digest.gpus, key=lambda each: not each.gpu.fault)[:MAX_GPUS]:
         notes = ["load unknown"]
         if record.busy_pct.value is not None:
             notes = [f"mean load {phrases.percent(record.busy_pct.value)}", f"idle for {duration(record.idle_s)}"]
@@ -141,9 +142,4 @@ def _gpus(digest: Digest) -> Iterator[str]:
         if record.gpu.fault:
             notes.append(one_line(record.gpu.fault, 80))
         yield f"GPU {record.gpu.index} {one_line(record.gpu.name, 60)}: {', '.join(notes)}"
-    yield from _rest(len(digest.gpus), MAX_GPUS)
-
-
-def _rest(total: int, shown: int) -> Iterator[str]:
-    if total > shown:
-        yield f"... and {total - shown} more"
+    yield from phrases.rest(len(digest.gpus), MAX_GPUS)

@@ -10,7 +10,7 @@ from gputop_tests.commands.report import cards, phrases
 from gputop_tests.commands.report.digest import Digest, GpuRecord
 from gputop_tests.commands.report.markup import Content, Html, section, tag
 from gputop_tests.model import events as ev
-from gputop_tests.model.results import MAX_SAMPLE_GAP_S, Span
+from gputop_tests.model.results import MAX_SAMPLE_GAP_S, Incident, Span
 from gputop_tests.model.test_ids import TestId
 from gputop_tests.model.text import clock, duration, natural, one_line, plural
 from gputop_tests.model.timeline import joined
@@ -25,7 +25,7 @@ _STYLES = {"passed": "passed", "xpassed": "passed", "failed": "failed", "error":
 
 def timeline(digest: Digest) -> Html:
     chart = _Chart(digest)
-    lanes, gpus = list(chart.lanes()), list(chart.gpus())
+    lanes, gpus = list(chart.lanes()), [chart.gpu(record) for record in digest.gpus[:MAX_GPUS]]
     if not lanes and not gpus:
         return Html("")
     keys = {"passed": "passed", "failed": "failed", "other": "skipped or unknown", "stuck": "no progress"}
@@ -64,7 +64,7 @@ class _Chart:
         digest = self._digest
         marks: dict[str, list[Html]] = {}
         for number, story in enumerate(digest.stories, 1):
-            marks.setdefault(story.incident.event.worker, []).extend(self._marks(number))
+            marks.setdefault(story.incident.event.worker, []).extend(self._marks(number, story.incident))
         spans = {name: lane.spans for name, lane in digest.timeline.lanes.items() if lane.spans}
         names = sorted({*spans, *marks}, key=lambda name: (name not in marks, natural(name)))
         shown = sorted(names[:MAX_LANES], key=natural)
@@ -81,10 +81,6 @@ class _Chart:
         ]
         return _row("kernel", pins) if pins else None
 
-    def gpus(self) -> Iterator[Html]:
-        for _, record in sorted(self._digest.gpus.items())[:MAX_GPUS]:
-            yield _row(f"GPU {record.gpu.index}", self._plot(record))
-
     def _at(self, time: float) -> str:
         return self.share(self._digest.offset_s(time))
 
@@ -100,8 +96,7 @@ class _Chart:
             style=f"left:{self._at(span.start)};width:{self.share(length_s)}",
         )
 
-    def _marks(self, number: int) -> Iterator[Html]:
-        incident = self._digest.stories[number - 1].incident
+    def _marks(self, number: int, incident: Incident) -> Iterator[Html]:
         event, tone = incident.event, cards.tone(incident)
         link = {"href": f"#incident-{number}", "title": f"{wording.title(event)} - {wording.fate(incident)}"}
         if isinstance(event, ev.Verdict):
@@ -111,17 +106,15 @@ class _Chart:
             yield tag(f"a.stuck.{tone}", style=place, **link)
         yield tag(f"a.pin.{tone}", style=f"left:{self._at(event.time)}", **link)
 
-    def _plot(self, record: GpuRecord) -> Content:
+    def gpu(self, record: GpuRecord) -> Html:
         index, loads = record.gpu.index, self._digest.timeline.loads
         busy, vram = [p.busy_pct.get(index) for p in loads], [p.vram_pct.get(index) for p in loads]
         shapes = [tag("path.load", d=f"M{xs[0]},100L{points}L{xs[1]},100Z") for xs, points in self._steps(busy)]
         unknown = None if shapes else tag("span.note", "load could not be read")
         shapes += (tag("path.vram", d=f"M{points}") for _, points in self._steps(vram))
-        name = one_line(
-            f"GPU {record.gpu.index}, {record.gpu.name}: mean load {phrases.percent(record.busy_pct.value)}"
-        )
+        name = one_line(f"GPU {index}, {record.gpu.name}: mean load {phrases.percent(record.busy_pct.value)}")
         plot = tag("svg", tag("title", name), shapes, viewBox="0 0 1000 100", preserveAspectRatio="none", role="img")
-        return plot, unknown
+        return _row(f"GPU {index}", (plot, unknown))
 
     def _steps(self, values: Sequence[float | None]) -> Iterator[tuple[tuple[str, str], str]]:
         """For each unbroken stretch of readings, its first and last x, and the points of its outline."""

@@ -7,8 +7,20 @@ from importlib import resources
 from itertools import groupby
 
 from gputop_tests import __version__
-from gputop_tests.commands.report.markup import Html, document, folded, meter, section, table, tag, tile
-from gputop_tests.commands.report.phrases import precise
+from gputop_tests.commands.report.markup import (
+    Html,
+    card_head,
+    document,
+    folded,
+    listed,
+    meter,
+    section,
+    table,
+    tag,
+    terms,
+    tile,
+)
+from gputop_tests.commands.report.phrases import moment, precise
 from gputop_tests.commands.trends import phrases
 from gputop_tests.commands.trends.groups import Group
 from gputop_tests.commands.trends.survey import Survey
@@ -64,22 +76,13 @@ def _tiles(survey: Survey) -> Iterator[Html]:
 
 def _card(group: Group, unfolded: bool) -> Html:
     latest = group.incidents[-1].loss
-    head = (
-        tag("span.badge", "CRASH" if latest.outcome == CRASHED else "STUCK"),
-        tag("h3", phrases.place(group)),
-        tag("span.meta", phrases.group_counts(group)),
-    )
-    tests = [f"{one_line(test, 300)} ({count})" for test, count in group.tests.most_common()]
-    when = {"First seen": phrases.seen(group), "Changed then": _lines(phrases.changed(group))}
-    who = {"Tests": _lines(phrases.some(tests, MAX_LISTED)), "On": phrases.whereabouts(group)}
-    columns = (tag("dl", ((tag("dt", name), tag("dd", text)) for name, text in each.items())) for each in (when, who))
+    badge = "CRASH" if latest.outcome == CRASHED else "STUCK"
+    head = card_head(badge, phrases.place(group), phrases.group_counts(group))
+    when = [("First seen", phrases.seen(group)), ("Changed then", listed("ol.tests", phrases.changed(group)))]
+    who = [("Tests", listed("ol.tests", phrases.tests_of(group, MAX_LISTED))), ("On", phrases.whereabouts(group))]
     said = latest.summary and tag("p.lede", one_line(latest.summary, 2000))
-    body = tag("div.card-body", said, tag("div.columns", columns))
+    body = tag("div.card-body", said, tag("div.columns", terms("dl", when), terms("dl", who)))
     return tag("article.card.bad", folded(head, body, unfolded=unfolded))
-
-
-def _lines(lines: Sequence[str]) -> Html:
-    return tag("ol.tests", (tag("li", line) for line in lines))
 
 
 def _slower(survey: Survey) -> Html:
@@ -140,7 +143,7 @@ def _title(runs: Sequence[Run]) -> str:
     first = runs[0].summary
     if len(runs) > 1:
         return f"{phrases.day(first)}, {plural(len(runs), 'run')}"
-    return " on ".join(filter(None, [phrases.moment(first), one_line(first.host, 40)]))
+    return " on ".join(filter(None, [moment(first.started), one_line(first.host, 40)]))
 
 
 def _row(test: TestTrend, figures: Sequence[str], columns: Sequence[Sequence[Run]], titles: Sequence[str]) -> Html:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from gputop_tests.alerts import wording
-from gputop_tests.commands.report.phrases import counted
+from gputop_tests.commands.report.phrases import counted, moment
 from gputop_tests.commands.trends.groups import Group
 from gputop_tests.commands.trends.sick_runners import SickRunner
 from gputop_tests.commands.trends.survey import Survey
@@ -21,18 +21,14 @@ MAX_CHANGES = 5
 def headline(survey: Survey) -> tuple[str, str]:
     """The runs in a few words, and their tone: bad, warn or good."""
     runs = plural(len(survey.runs), "run")
-    if incidents := incident_counts(survey):
+    counts: Counter[str] = Counter()
+    for test in survey.troubled:
+        counts.update({HUNG: test.hangs, CRASHED: test.crashes, TIMED_OUT: test.timeouts, UNFINISHED: test.unfinished})
+    if incidents := counted(counts):
         return f"{incidents} in {runs}", "bad"
     if survey.troubled:
         return f"No hangs or crashes in {runs}; {plural(len(survey.troubled), 'test')} failed", "warn"
     return f"No hangs, crashes or failures in {runs}", "good"
-
-
-def incident_counts(survey: Survey) -> str:
-    counts: Counter[str] = Counter()
-    for test in survey.troubled:
-        counts.update({HUNG: test.hangs, CRASHED: test.crashes, TIMED_OUT: test.timeouts, UNFINISHED: test.unfinished})
-    return counted(counts)
 
 
 def figures(survey: Survey, tests: Sequence[TestTrend]) -> list[list[str]]:
@@ -64,10 +60,6 @@ def day(run: Summary) -> str:
     return wording.timestamp(run.started)[:10]
 
 
-def moment(run: Summary) -> str:
-    return wording.timestamp(run.started)[:16].replace("T", " ")
-
-
 def _lost(seconds: float) -> str:
     return duration(seconds) if seconds else "-"
 
@@ -83,9 +75,13 @@ def group_counts(group: Group) -> str:
     return f"{counts} in {plural(len(group.tests), 'test')}, {duration(group.lost_s)} lost"
 
 
+def tests_of(group: Group, most: int) -> list[str]:
+    return some([f"{one_line(test, 300)} ({count})" for test, count in group.tests.most_common()], most)
+
+
 def seen(group: Group) -> str:
-    first = f"{moment(group.first)}, in {one_line(group.first.folder, 200)}"
-    return first if group.last is group.first else f"{first}; last {moment(group.last)}"
+    first = f"{moment(group.first.started)}, in {one_line(group.first.folder, 200)}"
+    return first if group.last is group.first else f"{first}; last {moment(group.last.started)}"
 
 
 def changed(group: Group) -> list[str]:

@@ -7,20 +7,20 @@ import os
 import sqlite3
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from gputop_tests.alerts.streams import to_stderr
 from gputop_tests.commands.trends import groups, sick_runners
-from gputop_tests.commands.trends.tally import Run, Tally, TestTrend
+from gputop_tests.commands.trends.tally import Tally
 from gputop_tests.model.errors import UserError
 from gputop_tests.recording import home, layout
 from gputop_tests.recording.downloads import Downloads, Flaw, Found
 from gputop_tests.recording.history import summary_store
 from gputop_tests.recording.history.index import History
-from gputop_tests.recording.history.summary import Held, Result, Summary, summarise
+from gputop_tests.recording.history.summary import Result, Summary, summarise
 from gputop_tests.recording.reader import began_at, start_of
 
 # The summary is complete once the results have been read.
@@ -126,62 +126,48 @@ def _each_once(runs: list[FoundRun]) -> Iterable[FoundRun]:
     return best.values()
 
 
-@dataclass(frozen=True)
 class Survey:
-    # The runs are oldest first. The tests, groups, slower tests and idle tests are worst first.
-    runs: list[Run]
-    tests: list[TestTrend]
-    groups: list[groups.Group]
-    sick_runners: list[sick_runners.SickRunner]
-    # Each test comes with its duration at first and its duration now.
-    slower: list[tuple[TestTrend, float, float]]
-    idle: list[tuple[TestTrend, Held]]
-    flaws: list[Flaw]
+    """Every run under ``paths``. The runs are oldest first, and the other lists are worst first."""
 
-    @property
-    def troubled(self) -> list[TestTrend]:
-        return [test for test in self.tests if test.incidents or test.unfinished or test.failures]
-
-    @property
-    def lost_s(self) -> float:
-        return sum(test.lost_s for test in self.tests)
-
-    @property
-    def lost_gpu_s(self) -> float:
-        return sum(test.lost_gpu_s for test in self.tests)
-
-
-def survey(paths: Sequence[Path], progress: Callable[[int, int], None]) -> Survey:
-    """Read every run under ``paths``. ``progress`` is told how many runs have been read, of how many."""
-    tally = Tally()
-    with Downloads() as downloads:
-        finder = Finder(downloads)
-        found = finder.find(paths)
-        for count, run in enumerate(found):
-            progress(count, len(found))
-            tally.add(*run.read())
-        progress(len(found), len(found))
-    flaws = [
-        Flaw(run.summary.folder, f"{'; '.join(run.summary.flaws)}. It is counted as far as it is whole")
-        for run in tally.runs
-        if run.summary.flaws
-    ]
-    places = groups.by_place(tally)
-    sick = sick_runners.find(tally, places)
-    return Survey(tally.runs, tally.worst_first(), places, sick, tally.slower(), tally.idle(), finder.flaws + flaws)
+    def __init__(self, paths: Sequence[Path]) -> None:
+        tally = Tally()
+        with Downloads() as downloads:
+            finder = Finder(downloads)
+            for found in _with_progress(finder.find(paths)):
+                tally.add(*found.read())
+        self.runs = tally.runs
+        self.flaws = finder.flaws + [
+            Flaw(run.summary.folder, f"{'; '.join(run.summary.flaws)}. It is counted as far as it is whole")
+            for run in self.runs
+            if run.summary.flaws
+        ]
+        self.groups = groups.by_place(tally)
+        self.sick_runners = sick_runners.find(tally, self.groups)
+        tests = tally.tests.values()
+        for test in tests:
+            test.runs = len(self.runs) if test.is_phase else test.runs
+        ran = (test for test in tests if test.runs)
+        self.tests = sorted(ran, key=lambda each: (-each.lost_s, -each.incidents, -each.failures, each.test))
+        self.troubled = [test for test in self.tests if test.incidents or test.unfinished or test.failures]
+        self.lost_s = sum(test.lost_s for test in self.tests)
+        self.lost_gpu_s = sum(test.lost_gpu_s for test in self.tests)
+        # Each test comes with its duration at first and its duration now.
+        slower = ((test, *times_s) for test in tests if (times_s := test.slowdown_s))
+        self.slower = sorted(slower, key=lambda each: each[1] - each[2])
+        idle = ((test, held) for test in tests if (held := test.wasted))
+        self.idle = sorted(idle, key=lambda each: -each[1].idle_s)
 
 
-class Progress:
-    def __init__(self) -> None:
-        self._redraws = os.isatty(2) and os.environ.get("TERM") != "dumb"
-        self._due_at = time.monotonic() + FIRST_AFTER_S
-
-    def __call__(self, done: int, total: int) -> None:
-        if time.monotonic() < self._due_at:
-            return
-        line = f"Read {done} of {total} runs"
-        if self._redraws:
-            print(f"\r\x1b[K{line if done < total else ''}", end="", file=sys.stderr, flush=True)
-        elif done < total:
+def _with_progress(runs: Sequence[FoundRun]) -> Iterator[FoundRun]:
+    redraws = os.isatty(2) and os.environ.get("TERM") != "dumb"
+    due_at = time.monotonic() + FIRST_AFTER_S
+    for done, run in enumerate(runs):
+        line, is_due = f"Read {done} of {len(runs)} runs", time.monotonic() >= due_at
+        if is_due and redraws:
+            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+        elif is_due:
             to_stderr(line)
-            self._due_at = time.monotonic() + IN_A_LOG_EVERY_S
+            due_at = time.monotonic() + IN_A_LOG_EVERY_S
+        yield run
+    if redraws and time.monotonic() >= due_at:
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)

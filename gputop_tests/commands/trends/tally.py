@@ -56,6 +56,12 @@ class TestTrend:
         before_s, now_s = median_high(self.passes_s[:count]), median_low(self.passes_s[-count:])
         return (before_s, now_s) if now_s >= max(SLOWER_FACTOR * before_s, before_s + SLOWER_BY_S) else None
 
+    @property
+    def wasted(self) -> Held | None:
+        """Its GPU time, if it leaves most of that idle."""
+        held, least_s = self.held, IDLE_PER_RUN_S * max(self.runs, 1)
+        return held if held and held.idle_s >= max(IDLE_SHARE * held.held_s, least_s) else None
+
 
 @dataclass(eq=False)
 class Run:
@@ -87,21 +93,21 @@ class Tally:
     def __init__(self) -> None:
         self.runs: list[Run] = []
         self.incidents: list[Incident] = []
-        self._numbers: dict[str, int] = {}
-        self._tests: list[TestTrend] = []
+        # In the order of their numbers.
+        self.tests: dict[str, TestTrend] = {}
 
     def add(self, summary: Summary, results: Iterable[Result]) -> None:
         """Count one run. Runs must be added oldest first."""
-        run = Run(summary, bytearray(len(self._tests)))
+        run = Run(summary, bytearray(len(self.tests)))
         self.runs.append(run)
-        passes_s: dict[int, float] = {}
+        passes_s: dict[str, float] = {}
         for name, outcome, duration_s in results:
-            number = self._note(run, name, outcome)
+            self._note(run, name, outcome)
             if outcome in PASSING:
-                passes_s[number] = duration_s
+                passes_s[name] = duration_s
         cut_off: set[TestTrend] = set()
         for loss in summary.losses:
-            test = self._tests[self._note(run, name_of(loss.test, loss.phase), loss.outcome)]
+            test = self._note(run, name_of(loss.test, loss.phase), loss.outcome)
             test.is_phase = not loss.test or loss.phase == "collection"
             test.lost_s += loss.lost_s
             test.lost_gpu_s += loss.lost_s * len(loss.gpus)
@@ -112,42 +118,23 @@ class Tally:
                 self.incidents.append(Incident(run, test, loss))
         for test in cut_off:
             test.unfinished += 1
-        for test, code in zip(self._tests, run.codes, strict=True):
+        for test, code in zip(self.tests.values(), run.codes, strict=True):
             if code > _CODES[SKIPPED]:
-                _count(test, _OUTCOMES[code], passes_s.get(test.number))
-        for name in summary.held.keys() & self._numbers.keys():
-            test, more = self._tests[self._numbers[name]], summary.held[name]
+                _count(test, _OUTCOMES[code], passes_s.get(test.test))
+        for name in summary.held.keys() & self.tests.keys():
+            test, more = self.tests[name], summary.held[name]
             run.note_gpus(test, more.gpus)
             known = test.held or Held()
             test.held = Held(known.held_s + more.held_s, known.idle_s + more.idle_s)
         summary.held = {}
 
-    def worst_first(self) -> list[TestTrend]:
-        for test in self._tests:
-            test.runs = len(self.runs) if test.is_phase else test.runs
-        ran = (test for test in self._tests if test.runs)
-        return sorted(ran, key=lambda each: (-each.lost_s, -each.incidents, -each.failures, each.test))
-
-    def slower(self) -> list[tuple[TestTrend, float, float]]:
-        found = [(test, *times_s) for test in self._tests if (times_s := test.slowdown_s)]
-        return sorted(found, key=lambda each: each[1] - each[2])
-
-    def idle(self) -> list[tuple[TestTrend, Held]]:
-        found = [
-            (test, held)
-            for test in self._tests
-            if (held := test.held) and held.idle_s >= max(IDLE_SHARE * held.held_s, IDLE_PER_RUN_S * max(test.runs, 1))
-        ]
-        return sorted(found, key=lambda each: -each[1].idle_s)
-
-    def _note(self, run: Run, name: str, outcome: str) -> int:
-        number = self._numbers.get(name)
-        if number is None:
-            number = self._numbers[name] = len(self._tests)
-            self._tests.append(TestTrend(name, number))
+    def _note(self, run: Run, name: str, outcome: str) -> TestTrend:
+        test = self.tests.get(name)
+        if test is None:
+            test = self.tests[name] = TestTrend(name, len(self.tests))
             run.codes.append(0)
-        run.codes[number] = max(run.codes[number], _CODES.get(outcome) or _CODES["unknown"])
-        return number
+        run.codes[test.number] = max(run.codes[test.number], _CODES.get(outcome) or _CODES["unknown"])
+        return test
 
 
 def _count(test: TestTrend, outcome: str | None, pass_s: float | None) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gputop_tests.alerts import ci
-from gputop_tests.commands.report.phrases import precise
+from gputop_tests.commands.report.phrases import precise, rest
+from gputop_tests.commands.report.text import lay_out
 from gputop_tests.commands.trends import phrases
 from gputop_tests.commands.trends.survey import Survey
 from gputop_tests.model.text import duration, one_line
@@ -31,10 +31,7 @@ def render(survey: Survey) -> str:
         "Getting slower": phrases.some(slower, MAX_LISTED),
         "Holding an idle GPU": phrases.some(idle, MAX_LISTED),
     }
-    blocks = [f"{phrases.headline(survey)[0]}{cost}\n{phrases.scope(survey)}\n"]
-    blocks += (f"{title}\n{ci.indented(body, '  ')}" for title, lines in sections.items() if (body := "\n".join(lines)))
-    # The text is often printed in a CI job, whose log must not take any of it for a command.
-    return ci.harmless("\n".join(blocks))
+    return lay_out([[f"{phrases.headline(survey)[0]}{cost}", phrases.scope(survey)]], sections)
 
 
 def _tests(survey: Survey) -> Iterator[str]:
@@ -44,21 +41,18 @@ def _tests(survey: Survey) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
     for row in rows if troubled else ():
         yield "  ".join([*map(str.rjust, row, widths), row[-1]])
-    if len(troubled) > MAX_TESTS:
-        yield f"... and {len(troubled) - MAX_TESTS} more; --json lists them all"
+    yield from rest(len(troubled), MAX_TESTS, in_json=True)
 
 
 def _groups(survey: Survey) -> Iterator[str]:
     for group in survey.groups[:MAX_GROUPS]:
         yield f"{phrases.place(group)}: {phrases.group_counts(group)}"
-        tests = [f"{one_line(test, 300)} ({count})" for test, count in group.tests.most_common()]
         fields = {
-            "Tests:": phrases.some(tests, MAX_TESTS_OF_A_GROUP),
+            "Tests:": phrases.tests_of(group, MAX_TESTS_OF_A_GROUP),
             "First seen:": [phrases.seen(group)],
             "Changed then:": phrases.changed(group),
             "On:": [phrases.whereabouts(group)],
         }
         for name, lines in fields.items():
             yield from (f"    {'' if position else name:14}{line}" for position, line in enumerate(lines))
-    if len(survey.groups) > MAX_GROUPS:
-        yield f"... and {len(survey.groups) - MAX_GROUPS} more; --json lists them all"
+    yield from rest(len(survey.groups), MAX_GROUPS, in_json=True)
