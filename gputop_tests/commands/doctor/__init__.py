@@ -14,12 +14,9 @@ from gputop_tests.commands.doctor.libraries import check_libraries
 from gputop_tests.commands.doctor.stack_check import check_stacks
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.settings import Settings
-from gputop_tests.sources.gpus import GpuWatcher
 from gputop_tests.sources.gpus.notices import bad_sysfs
-from gputop_tests.sources.gpus.watcher import DRIVER_START_S
+from gputop_tests.sources.gpus.watcher import DRIVER_START_S, GpuWatcher
 from gputop_tests.sources.host.kernel_log import KernelLog
-
-__all__ = ["examine", "preflight"]
 
 # A healthy card answers in milliseconds.
 _PATIENCE_S = 1.0
@@ -38,22 +35,22 @@ def examine(settings: Settings, patience_s: float = _PATIENCE_S) -> Findings:
             kernel = host_checks.check_kernel_log(log)
         gpus = watcher.first(DRIVER_START_S + 2 * patience_s)
         devices = [device for device, _ in watcher.details]
-        checks = (
-            gpu_checks.check_responding(gpus, watcher.problems()),
-            *([] if settings.require_gpus is None else [gpu_checks.check_count(gpus, settings.require_gpus)]),
-            gpu_checks.check_free(gpus, watcher.users()),
-            gpu_checks.check_vram(gpus, devices, watcher.users()),
-            kernel,
-            host_checks.check_permissions(devices),
-            gpu_checks.check_visible(devices, os.environ),
-            host_checks.check_descriptors(gpu_checks.count_visible(devices, os.environ)),
-            host_checks.check_shared_memory(),
-            stacks.result(),
-            gpu_checks.check_versions(watcher.versions()),
-            libraries,
-        )
+        checks = {
+            "gpus": gpu_checks.check_responding(gpus, watcher.problems()),
+            "require-gpus": gpu_checks.check_count(gpus, settings.require_gpus),
+            "gpus-free": gpu_checks.check_free(gpus, watcher.users()),
+            "leftover-vram": gpu_checks.check_vram(gpus, devices, watcher.users()),
+            "kernel-log": kernel,
+            "device-permissions": host_checks.check_permissions(devices),
+            "visible-devices": gpu_checks.check_visible(devices, os.environ),
+            "file-descriptors": host_checks.check_descriptors(gpu_checks.count_visible(devices, os.environ)),
+            "shared-memory": host_checks.check_shared_memory(),
+            "stacks": stacks.result(),
+            "versions": gpu_checks.check_versions(watcher.versions()),
+            "libraries": libraries,
+        }
         slices = tuple(sensors.instances for _, sensors in watcher.details)
-        return Findings(gpus, slices, checks)
+        return Findings(gpus, slices, {name: check for name, check in checks.items() if check})
 
 
 def preflight(settings: Settings) -> bool:

@@ -24,7 +24,6 @@ _LISTED = 6
 
 @dataclass(frozen=True, slots=True)
 class Check:
-    name: str
     status: Literal["ok", "warn", "fail"]
     detail: str
 
@@ -34,11 +33,11 @@ class Findings:
     gpus: tuple[Gpu, ...]
     # Each GPU's MIG instances.
     slices: tuple[tuple[Instance, ...], ...]
-    checks: tuple[Check, ...]
+    checks: dict[str, Check]
 
     @property
     def passed(self) -> bool:
-        return all(check.status != "fail" for check in self.checks)
+        return all(check.status != "fail" for check in self.checks.values())
 
 
 def some_of(items: Sequence[str], separator: str = "; ") -> str:
@@ -50,7 +49,8 @@ def as_json(findings: Findings) -> str:
         to_plain(gpu) | ({"mig_instances": [each._asdict() for each in slices]} if slices else {})
         for gpu, slices in zip(findings.gpus, findings.slices, strict=True)
     ]
-    return json.dumps({"gpus": gpus, "checks": findings.checks}, default=to_plain, indent=2)
+    checks = [{"name": name, **to_plain(check)} for name, check in findings.checks.items()]
+    return json.dumps({"gpus": gpus, "checks": checks}, default=to_plain, indent=2)
 
 
 def as_text(findings: Findings, stream: TextIO) -> str:
@@ -58,17 +58,17 @@ def as_text(findings: Findings, stream: TextIO) -> str:
     terminal = stream.isatty()
     colour = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     lines = [*_gpu_table(findings), ""] if findings.gpus else []
-    name_width = max(len(check.name) for check in findings.checks)
+    name_width = max(map(len, findings.checks))
     indent = name_width + 8
-    for check in findings.checks:
+    for name, check in findings.checks.items():
         detail = one_line(check.detail, 4000)
         if terminal:
             width = max(shutil.get_terminal_size().columns - indent, 30)
             wrapped = textwrap.wrap(detail, width, break_long_words=False, break_on_hyphens=False)
             detail = f"\n{'':{indent}}".join(wrapped)
         status = f"\x1b[{_COLOURS[check.status]}m{check.status:4}\x1b[0m" if colour else f"{check.status:4}"
-        lines.append(f"{status}  {check.name:{name_width}}  {detail}")
-    counts = Counter(check.status for check in findings.checks)
+        lines.append(f"{status}  {name:{name_width}}  {detail}")
+    counts = Counter(check.status for check in findings.checks.values())
     outcome = f"{plural(counts['fail'], 'check')} failed" if counts["fail"] else "No check failed"
     lines += ["", f"{outcome}; {plural(counts['warn'], 'warning')}." if counts["warn"] else f"{outcome}."]
     return "\n".join(lines)

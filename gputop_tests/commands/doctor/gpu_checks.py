@@ -24,21 +24,21 @@ def check_responding(gpus: Sequence[Gpu], problems: Sequence[Problem]) -> Check:
     broken = list(faults(gpus))
     summaries = [problem.summary for problem in (*broken, *problems)]
     if broken or any(problem.kind in _FATAL for problem in problems):
-        return Check("gpus", "fail", some_of(summaries, " "))
+        return Check("fail", some_of(summaries, " "))
     if not gpus:
-        return Check("gpus", "warn", " ".join(summaries) or "No GPU found.")
+        return Check("warn", " ".join(summaries) or "No GPU found.")
     answer = f"{plural(len(gpus), 'GPU')} {'responds' if len(gpus) == 1 else 'respond'}."
-    return Check("gpus", "warn" if problems else "ok", " ".join([answer, *summaries]))
+    return Check("warn" if problems else "ok", " ".join([answer, *summaries]))
 
 
-def check_count(gpus: Sequence[Gpu], required: int) -> Check:
+def check_count(gpus: Sequence[Gpu], required: int | None) -> Check | None:
+    if required is None:
+        return None
     count = sum(not gpu.fault for gpu in gpus)
     found = f"{plural(count, 'GPU')} responding, {required} required."
     if count >= required:
-        return Check("require-gpus", "ok", found)
-    return Check(
-        "require-gpus", "fail", f"{found} A card may have dropped off the bus, or is not passed to this container."
-    )
+        return Check("ok", found)
+    return Check("fail", f"{found} A card may have dropped off the bus, or is not passed to this container.")
 
 
 def check_free(gpus: Sequence[Gpu], users: Users) -> Check:
@@ -54,11 +54,11 @@ def check_free(gpus: Sequence[Gpu], users: Users) -> Check:
             f"{name_gpus(indices)} at {members[0].busy_pct}%" + (f", used by {some_of(who, ', ')}" if who else "")
         )
     if items:
-        return Check("gpus-free", "warn", f"Already busy: {some_of(items)}. Tests will compete with that load.")
+        return Check("warn", f"Already busy: {some_of(items)}. Tests will compete with that load.")
     if unknown := [gpu.index for gpu in gpus if gpu.busy_pct is None]:
         detail = f"The load of {name_gpus(unknown)} cannot be read, so a test that waits there is at most a suspect."
-        return Check("gpus-free", "warn", detail)
-    return Check("gpus-free", "ok", "No GPU is busy." if gpus else "No GPU to check.")
+        return Check("warn", detail)
+    return Check("ok", "No GPU is busy." if gpus else "No GPU to check.")
 
 
 def check_vram(gpus: Sequence[Gpu], devices: Sequence[Device], users: Users) -> Check:
@@ -74,8 +74,8 @@ def check_vram(gpus: Sequence[Gpu], devices: Sequence[Device], users: Users) -> 
                     f"{size(unclaimed)} of GPU {gpu.index}'s {size(gpu.vram_total)} is in use by no listed process"
                 )
     if items:
-        return Check("leftover-vram", "warn", f"{some_of(items)}.{remedy}")
-    return Check("leftover-vram", "ok", "No listed process holds much VRAM." if gpus else "No GPU to check.")
+        return Check("warn", f"{some_of(items)}.{remedy}")
+    return Check("ok", "No listed process holds much VRAM." if gpus else "No GPU to check.")
 
 
 def _selections(devices: Sequence[Device], environment: Mapping[str, str]) -> dict[str, Selection]:
@@ -93,10 +93,9 @@ def count_visible(devices: Sequence[Device], environment: Mapping[str, str]) -> 
 
 
 def check_visible(devices: Sequence[Device], environment: Mapping[str, str]) -> Check:
-    name = "visible-devices"
     settings = {each: f"{each}={shorten(environment[each], 80)}" for each in (ROCR, HIP, CUDA) if each in environment}
     if not settings:
-        return Check(name, "ok", "No *_VISIBLE_DEVICES variable is set.")
+        return Check("ok", "No *_VISIBLE_DEVICES variable is set.")
     selections = _selections(devices, environment)
     for vendor, selection in selections.items():
         for variable, entry in selection.rejected:
@@ -108,16 +107,16 @@ def check_visible(devices: Sequence[Device], environment: Mapping[str, str]) -> 
             if vendor == AMD and variable != ROCR and ROCR in settings:
                 scope = f"Its numbers count from 0 within {settings[ROCR]}"
             detail = f"{settings[variable]}: '{shorten(entry, 60)}' names no device, or one already named. {scope}."
-            return Check(name, "fail", f"{detail} The runtime drops that entry and all after it.")
+            return Check("fail", f"{detail} The runtime drops that entry and all after it.")
     listed = " ".join(settings.values())
     visible = [devices.index(device) for selection in selections.values() for device in selection.devices]
     if not visible:
         reason = "every GPU is hidden" if selections else "there is no device for it to name"
-        return Check(name, "warn", f"{listed}: {reason}. GPU tests may skip or fail.")
+        return Check("warn", f"{listed}: {reason}. GPU tests may skip or fail.")
     if AMD in selections and environment.get(HIP) == "":
-        return Check(name, "warn", f"{listed}: an empty {HIP} may hide every GPU. Unset it.")
+        return Check("warn", f"{listed}: an empty {HIP} may hide every GPU. Unset it.")
     exact = all(selection.exact for selection in selections.values())
-    return Check(name, "ok", f"{listed}: tests see {name_gpus(visible) if exact else plural(len(visible), 'GPU')}.")
+    return Check("ok", f"{listed}: tests see {name_gpus(visible) if exact else plural(len(visible), 'GPU')}.")
 
 
 def check_versions(versions: Mapping[str, str]) -> Check:
@@ -125,5 +124,5 @@ def check_versions(versions: Mapping[str, str]) -> Check:
     toolkit, driver = (versions.get(name, "").partition(".")[0] for name in ("CUDA", "CUDA driver"))
     if toolkit.isdecimal() and driver.isdecimal() and int(toolkit) > int(driver):
         detail = f"{listed}. The CUDA toolkit is a major version ahead of the driver, so what it builds may not start."
-        return Check("versions", "warn", detail)
-    return Check("versions", "ok", f"{listed}." if listed else "No GPU driver or toolkit found.")
+        return Check("warn", detail)
+    return Check("ok", f"{listed}." if listed else "No GPU driver or toolkit found.")

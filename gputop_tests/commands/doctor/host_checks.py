@@ -27,22 +27,21 @@ def check_kernel_log(log: KernelLog) -> Check:
     while not log.caught_up and time.monotonic() < end:
         messages += log.poll()
     if log.unavailable:
-        return Check("kernel-log", "warn" if sys.platform == "linux" else "ok", log.unavailable)
+        return Check("warn" if sys.platform == "linux" else "ok", log.unavailable)
     if not messages and not log.caught_up:
-        return Check("kernel-log", "warn", "The kernel log is too long to read to its end; something is flooding it.")
+        return Check("warn", "The kernel log is too long to read to its end; something is flooding it.")
     if not messages:
-        return Check("kernel-log", "ok", "No GPU fault, OOM kill or hung task in the last hour.")
+        return Check("ok", "No GPU fault, OOM kill or hung task in the last hour.")
     messages.sort(key=lambda message: (not harms_the_gpu(message), -message.time))
     latest = {message.summary: message for message in reversed(messages)}
     items = [
         f"{duration(time.time() - each.time)} ago: {each.summary}" for each in messages if latest[each.summary] is each
     ]
     advice = " The card may need a reset before it is trusted." if harms_the_gpu(messages[0]) else ""
-    return Check("kernel-log", "warn", some_of(items, " ") + advice)
+    return Check("warn", some_of(items, " ") + advice)
 
 
 def check_permissions(devices: Sequence[Device], dev: str = "/dev") -> Check:
-    name = "device-permissions"
     needs = [files for device in devices if (files := _device_files(device, dev))]
     paths = list(dict.fromkeys(path for files in needs for path in files))
     missing = [path for path in paths if not os.path.exists(path)]
@@ -51,7 +50,6 @@ def check_permissions(devices: Sequence[Device], dev: str = "/dev") -> Check:
     if denied:
         group = _group(denied[0])
         return Check(
-            name,
             "fail" if all(set(files) & set(denied) for files in needs) else "warn",
             f"This user may not open {some_of(denied, ', ')}. Run 'sudo usermod -aG {group} $USER' and log in again; "
             f"in Docker, add --group-add {os.stat(denied[0]).st_gid}.",
@@ -59,11 +57,9 @@ def check_permissions(devices: Sequence[Device], dev: str = "/dev") -> Check:
     if missing:
         option = "--gpus all" if "nvidia" in missing[0] else "--device /dev/kfd --device /dev/dri"
         return Check(
-            name, "warn", f"Missing: {some_of(missing, ', ')}. Tests cannot use those GPUs. In Docker, add {option}."
+            "warn", f"Missing: {some_of(missing, ', ')}. Tests cannot use those GPUs. In Docker, add {option}."
         )
-    return Check(
-        name, "ok", f"This user may open all {len(paths)} device files." if paths else "No device file to check."
-    )
+    return Check("ok", f"This user may open all {len(paths)} device files." if paths else "No device file to check.")
 
 
 def _device_files(device: Device, dev: str) -> list[str]:
@@ -88,21 +84,19 @@ def _group(path: str) -> str:
 
 
 def check_descriptors(device_count: int) -> Check:
-    name = "file-descriptors"
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = _BASE_DESCRIPTORS + _DESCRIPTORS_PER_DEVICE * device_count
     if soft == resource.RLIM_INFINITY:
-        return Check(name, "ok", "Open files are unlimited.")
+        return Check("ok", "Open files are unlimited.")
     limit = f"The limit on open files is {soft}"
     if soft >= 1.5 * needed:
-        return Check(name, "ok", f"{limit}, enough for {plural(device_count, 'GPU')}." if device_count else f"{limit}.")
+        return Check("ok", f"{limit}, enough for {plural(device_count, 'GPU')}." if device_count else f"{limit}.")
     advised = max(4096, 1 << (2 * needed).bit_length())
     remedy = f"Run 'ulimit -n {advised}' first"
     if hard != resource.RLIM_INFINITY and hard < advised:
         remedy = f"Raise the hard limit of {hard} (limits.conf or LimitNOFILE), then run 'ulimit -n {advised}'"
     who = f"a process that opens {plural(device_count, 'GPU')}" if device_count else "a test process"
     return Check(
-        name,
         "fail" if soft < needed and device_count else "warn",
         f"{limit}, and {who} can need {needed} descriptors. Running out can crash it with an unrelated error. "
         f"{remedy}; in Docker, add --ulimit nofile={advised}.",
@@ -110,21 +104,20 @@ def check_descriptors(device_count: int) -> Check:
 
 
 def check_shared_memory(path: str = "/dev/shm") -> Check:
-    name = "shared-memory"
     if sys.platform != "linux":
-        return Check(name, "ok", f"{path} is needed only on Linux.")
+        return Check("ok", f"{path} is needed only on Linux.")
     risk = "Data loaders, NCCL and RCCL can crash or hang without it."
     if not os.access(path, os.W_OK | os.X_OK):
-        return Check(name, "warn", f"{path} is {'not writable' if os.path.exists(path) else 'missing'}. {risk}")
+        return Check("warn", f"{path} is {'not writable' if os.path.exists(path) else 'missing'}. {risk}")
     total, _, free = shutil.disk_usage(path)
     if not total:
-        return Check(name, "ok", f"{path} has no size limit.")
+        return Check("ok", f"{path} has no size limit.")
     state = f"{path} has {size(free)} free of {size(total)}."
     if free >= _ENOUGH_SHARED_MEMORY:
-        return Check(name, "ok", state)
+        return Check("ok", state)
     remedy = (
         "In Docker, add --shm-size 8g or --ipc host."
         if total < 2 * _ENOUGH_SHARED_MEMORY
         else "Remove what earlier runs left there."
     )
-    return Check(name, "warn", f"{state} Data loaders, NCCL and RCCL can crash or hang when it fills. {remedy}")
+    return Check("warn", f"{state} Data loaders, NCCL and RCCL can crash or hang when it fills. {remedy}")

@@ -33,15 +33,12 @@ def check_libraries(environment: Mapping[str, str], loader_cache: str = "/etc/ld
     ]
     if conflicts:
         return Check(
-            "libraries",
             "warn",
             f"Different versions are in reach: {some_of(conflicts)}. A test may load the wrong one, or both. "
             "Remove one, or take its folder off LD_LIBRARY_PATH.",
         )
     listed = ", ".join(f"{name} {max(copies, key=len)}" for name, copies in found.items())
-    return Check(
-        "libraries", "ok", f"One version of each: {listed}." if found else "No HIP, RCCL or NCCL library found."
-    )
+    return Check("ok", f"One version of each: {listed}." if found else "No HIP, RCCL or NCCL library found.")
 
 
 def _differ(one: str, other: str) -> bool:

@@ -32,7 +32,7 @@ wait_to_be_read()
 
 def check_stacks() -> Check:
     if problem := blind_spots.hidden_waits() or blind_spots.unreadable_descendants():
-        return Check("stacks", "warn", problem)
+        return Check("warn", problem)
     scope = read_count("/proc/sys/kernel/yama/ptrace_scope")
     pipe = subprocess.PIPE
     try:
@@ -43,7 +43,7 @@ def check_stacks() -> Check:
             assert child.stdout
             return _try_reading(int(child.stdout.readline() or child.pid), scope)
     except OSError as error:
-        return Check("stacks", "warn", f"No process could be started to try it on: {error.strerror}.")
+        return Check("warn", f"No process could be started to try it on: {error.strerror}.")
 
 
 def _try_reading(pid: int, scope: int | None) -> Check:
@@ -51,20 +51,18 @@ def _try_reading(pid: int, scope: int | None) -> Check:
         stacks = read_stacks(pid, timeout_s=_TIMEOUT_S)
     except StackError as error:
         if sys.platform == "darwin" and mac_sample.native_stacks(pid, _TIMEOUT_S):
-            return Check(
-                "stacks", "ok", f"'sample' read a test process's native stacks; py-spy needs root. {_FALLBACK}"
-            )
-        return Check("stacks", "warn", f"Cannot read stacks: {error}. {_remedy(error, scope)} {_FALLBACK}")
+            return Check("ok", f"'sample' read a test process's native stacks; py-spy needs root. {_FALLBACK}")
+        return Check("warn", f"Cannot read stacks: {error}. {_remedy(error, scope)} {_FALLBACK}")
     if not any(frame.function == "wait_to_be_read" for stack in stacks for frame in stack.frames):
-        return Check("stacks", "warn", f"py-spy ran, but gave a wrong stack for this version of Python. {_FALLBACK}")
+        return Check("warn", f"py-spy ran, but gave a wrong stack for this version of Python. {_FALLBACK}")
     if problem := blind_spots.unknown_architecture():
-        return Check("stacks", "warn", problem)
+        return Check("warn", problem)
     if sys.platform == "linux" and not timers.can_read_socket_timeouts():
-        return Check("stacks", "warn", _NO_SOCKET_TIMEOUTS)
+        return Check("warn", _NO_SOCKET_TIMEOUTS)
     if ancestors.are_needed():
         limit = "'attach' and 'dump' need root or 'sysctl kernel.yama.ptrace_scope=0'."
-        return Check("stacks", "ok", f"A test process's stack was read, as all can be under 'run'. {limit}")
-    return Check("stacks", "ok", "py-spy read a test process's stack.")
+        return Check("ok", f"A test process's stack was read, as all can be under 'run'. {limit}")
+    return Check("ok", "py-spy read a test process's stack.")
 
 
 def _remedy(error: StackError, scope: int | None) -> str:
