@@ -21,9 +21,9 @@ def main(arguments: list[str]) -> int:
         on_hang="what a hang verdict does; evidence is saved first (default dump in the TUI, kill headless)",
     )
     parser.usage = "%(prog)s [OPTIONS]"
-    flags = parser.parse_args(arguments)
-    settings = parser.settings(flags, hang_after=_HANG_AFTER_S)
-    if not wants_tui(settings) and not settings.readonly:
-        settings = parser.settings(flags, hang_after=_HANG_AFTER_S, on_hang="kill")
+    # The default for --on-hang depends on the other settings.
+    settings = parser.settings(parser.parse_args(arguments), hang_after=_HANG_AFTER_S, on_hang=None)
+    usual = "dump" if wants_tui(settings) or settings.readonly else "kill"
+    settings = settings._replace(on_hang=settings.on_hang or usual)
     check_watching(settings)
     return run_demo(settings)

@@ -25,7 +25,7 @@ def count(text: str) -> int:
     return int(text)
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if count(text) == 0:
         raise ValueError("it must be at least 1.")
     return int(text)
@@ -92,7 +92,7 @@ OPTIONS = {
     "test-timeout": Option(seconds, "T", "end any test that runs longer than this, whatever the verdict"),
     "deadline": Option(seconds, "T", "end the whole run after this long"),
     "slow-factor": Option(_factor, "N", "end a test that takes N times its usual duration"),
-    "max-hangs": Option(_positive, "N", "stop the run, with its report, after this many kills"),
+    "max-hangs": Option(positive, "N", "stop the run, with its report, after this many kills"),
     "quarantine": Option(_path, "FILE", "skip the pytest tests that FILE lists, one id a line"),
     "out": Option(_path, "DIR", "the recording (default: a new folder under .gputop/)"),
     "sysfs": Option(_path, "PATH", "where sysfs is mounted (default /sys)"),
@@ -138,7 +138,6 @@ class Parser(argparse.ArgumentParser):
         )
         self._options = tuple(options)
         self._obeyed = OPTIONS.keys() if command == "run" else HARMLESS
-        self._ignored: set[str] = set()
         for name in self._options:
             option = OPTIONS[name]
             text = helps.get(name.replace("-", "_"), option.help)
@@ -154,7 +153,8 @@ class Parser(argparse.ArgumentParser):
 
     def settings(self, flags: argparse.Namespace, **defaults: Any) -> Settings:
         values = dict(defaults)
-        file, table = _read_pyproject()
+        file = project_folder() / "pyproject.toml"
+        table = _read_pyproject(file)
         for name in self._options:
             key, option = name.replace("-", "_"), OPTIONS[name]
             variable = f"GPUTOP_{key.upper()}"
@@ -164,8 +164,7 @@ class Parser(argparse.ArgumentParser):
                 values[key] = _parse(option, text.split() if option.repeatable else text, variable)
             elif name in table and name in self._obeyed:
                 values[key] = _parse(option, table[name], f"{name} in {file}")
-            elif name in table and name not in self._ignored:
-                self._ignored.add(name)
+            elif name in table:
                 say(f"{name} in {file} is only for 'run'. To use it here, give --{name} or set {variable}.")
         return Settings(**values)
 
@@ -209,21 +208,20 @@ def _parse(option: Option, value: object, origin: str) -> Any:
         raise UserError(f"{origin}: {one_line(str(error), 300)}") from None
 
 
-def _read_pyproject() -> tuple[Path, dict[str, object]]:
-    file = project_folder() / "pyproject.toml"
+def _read_pyproject(file: Path) -> dict[str, object]:
     try:
         if not file.is_file():
-            return file, {}
+            return {}
         with file.open("rb") as stream:
             data = stream.read(MAX_PYPROJECT_BYTES + 1)
     except OSError:
-        return file, {}
+        return {}
     if len(data) > MAX_PYPROJECT_BYTES:
         raise UserError(f"{file} is larger than the limit of {size(MAX_PYPROJECT_BYTES)}.")
     text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
     # A file that does not mention us is not ours to reject.
     if "gputop-tests" not in text:
-        return file, {}
+        return {}
     if sys.version_info >= (3, 11):
         import tomllib
     else:
@@ -243,4 +241,4 @@ def _read_pyproject() -> tuple[Path, dict[str, object]]:
     if unknown := sorted(table.keys() - OPTIONS.keys()):
         key = one_line(unknown[0], 80)
         raise UserError(f"[tool.gputop-tests] in {file} has no key '{key}'. The keys are {', '.join(OPTIONS)}.")
-    return file, table
+    return table

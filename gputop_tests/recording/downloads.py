@@ -58,9 +58,6 @@ class Downloads(contextlib.ExitStack):
         # The archives within an archive share its limits.
         self._bytes_left = self._members_left = 0
 
-    def __enter__(self) -> Downloads:
-        return self
-
     def find(self, path: Path) -> list[Found]:
         """Every recording and history at or under ``path`` that an earlier call has not given."""
         if not os.path.exists(path):

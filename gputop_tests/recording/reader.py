@@ -24,7 +24,7 @@ MAX_EVIDENCE_BYTES = 4 * 1024 * 1024
 
 class Recording:
     def __init__(self, folder: Path, files: Sequence[str] = ALL_FILES) -> None:
-        self.folder = folder.parent if folder.name == layout.EVENTS else folder
+        self.folder = folder
         self._files = files
         # How far each file has been read. The key is its inode, since the output file is renamed when it is full.
         self._offsets: dict[int, int] = {}
@@ -33,11 +33,6 @@ class Recording:
         self.torn = False
         try:
             _open(self.folder / layout.EVENTS).close()
-        except (FileNotFoundError, NotADirectoryError):
-            raise UserError(
-                f"{folder} is not a recording: it has no {layout.EVENTS}. "
-                f"Give the folder that --out named, or one under {layout.HOME}/."
-            ) from None
         except OSError as error:
             raise UserError(f"Cannot read the recording in {folder}: {error.strerror}.") from None
 
@@ -90,6 +85,13 @@ def _open(path: Path) -> BinaryIO:
 
 def start_of(folder: Path) -> RunStart | None:
     return next((event for event in _opening(folder) if isinstance(event, RunStart)), None)
+
+
+def evidence_in(out: str, name: str | None) -> str | None:
+    """The text of an evidence file in the folder that a RunStart names, or None."""
+    with contextlib.suppress(UserError, ValueError):
+        return Recording(Path(out)).evidence(name) if out else None
+    return None
 
 
 def began_at(folder: Path) -> float:

@@ -100,12 +100,6 @@ class Recorder:
             self._pending.setdefault(name, []).append(codec.encode(event))
             self.flush()
 
-    def wants_sample(self, at: float, state: RunState) -> bool:
-        """Whether a sample taken at this Unix time would be kept, even with no change in any worker's status."""
-        for_crowd_s = min(_EVERY_S_PER_WORKER * len(state.workers), _LONGEST_EVERY_S)
-        every_s = max(DENSE_EVERY_S if _is_young(at, state) else THIN_EVERY_S, for_crowd_s)
-        return not 0 <= at - self._sampled_at < every_s
-
     def flush(self) -> None:
         pending, self._pending = self._pending, {}
         for name, lines in pending.items():
@@ -144,16 +138,19 @@ class Recorder:
             os.close(self._files.popitem()[1])
 
     def _keeps(self, event: ev.Sample | ev.Stack, state: RunState) -> bool:
+        is_young = state.start is None or event.time - state.start.time < DENSE_FOR_S
         if isinstance(event, ev.Stack):
             # Stacks are large, so all the workers share one allowance.
-            every_s = DENSE_EVERY_S if _is_young(event.time, state) else THIN_EVERY_S * max(1, len(state.workers) / 2)
+            every_s = DENSE_EVERY_S if is_young else THIN_EVERY_S * max(1, len(state.workers) / 2)
             if 0 <= event.time - self._stacked_at.get(event.worker, 0.0) < every_s:
                 return False
             self._stacked_at = {name: at for name, at in self._stacked_at.items() if name in state.workers}
             self._stacked_at[event.worker] = event.time
             return True
         statuses = [each.status for each in event.workers if each.status not in ("working", "waiting", "idle")]
-        if statuses == self._statuses and not self.wants_sample(event.time, state):
+        for_crowd_s = min(_EVERY_S_PER_WORKER * len(state.workers), _LONGEST_EVERY_S)
+        every_s = max(DENSE_EVERY_S if is_young else THIN_EVERY_S, for_crowd_s)
+        if statuses == self._statuses and 0 <= event.time - self._sampled_at < every_s:
             return False
         self._sampled_at, self._statuses = event.time, statuses
         return True
@@ -183,10 +180,6 @@ class Recorder:
                 f"Cannot write the recording in {self.folder}: {error.strerror}. "
                 "Free some space or choose another folder with --out. The run and its alerts continue."
             )
-
-
-def _is_young(at: float, state: RunState) -> bool:
-    return state.start is None or at - state.start.time < DENSE_FOR_S
 
 
 def _prepare(folder: Path) -> None:
