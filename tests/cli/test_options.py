@@ -3,7 +3,7 @@ import os
 import pytest
 from harness import MONITOR
 
-from gputop_tests.cli import COMMANDS, demo
+from gputop_tests.cli import COMMANDS, demo, main, run
 from gputop_tests.cli.options import MAX_PYPROJECT_BYTES, OPTIONS, Parser
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.settings import Settings
@@ -26,23 +26,32 @@ ACTING = """
 """
 
 
-def hang_after(project, *flags, env=None):
-    assert project.call([*MONITOR, "run", "--out=out", *flags, "--", "true"], env=env).returncode == 0
-    return project.first("run_start")["hang_after_s"]
+def settings_of(command, *arguments):
+    parser = Parser(command, "", "", OPTIONS)
+    return parser.settings(parser.parse_args(arguments))
 
 
-def test_a_flag_beats_the_environment_which_beats_the_file(project):
-    assert hang_after(project) == 60
-    project.write("pyproject.toml", '[tool.gputop-tests]\nhang-after = "1h30m"')
-    assert hang_after(project) == 5400
-    assert hang_after(project, env={"GPUTOP_HANG_AFTER": "5m"}) == 300
-    assert hang_after(project, "--hang-after=90", env={"GPUTOP_HANG_AFTER": "5m"}) == 90
+@pytest.fixture
+def checkout(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setattr(os, "environ", project.env)
+    return project
+
+
+def test_a_flag_beats_the_environment_which_beats_the_file(checkout):
+    assert settings_of("run").hang_after == 60
+    checkout.write("pyproject.toml", '[tool.gputop-tests]\nhang-after = "1h30m"')
+    assert checkout.call([*MONITOR, "run", "--out=out", "--", "true"]).returncode == 0
+    assert checkout.first("run_start")["hang_after_s"] == 5400
+    checkout.env["GPUTOP_HANG_AFTER"] = "5m"
+    assert settings_of("run").hang_after == 300
+    assert settings_of("run", "--hang-after=90").hang_after == 90
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows(project, encoding):
-    (project.folder / "pyproject.toml").write_bytes("[tool.gputop-tests]\r\nhang_after = 7\r\n".encode(encoding))
-    assert hang_after(project) == 7
+def test_a_file_saved_on_windows(checkout, encoding):
+    (checkout.folder / "pyproject.toml").write_bytes("[tool.gputop-tests]\r\nhang_after = 7\r\n".encode(encoding))
+    assert settings_of("run").hang_after == 7
 
 
 @pytest.mark.parametrize(
@@ -60,13 +69,13 @@ def test_a_file_saved_on_windows(project, encoding):
         ([], "[tool.gputop-tests\n", "not valid TOML"),
     ],
 )
-def test_bad_usage_names_its_cause_and_starts_nothing(project, flags, file, words):
-    project.write("pyproject.toml", file)
-    done = project.call([*MONITOR, "run", *flags, "--", "touch", "started"])
-    assert (done.returncode, done.stderr.count("\n")) == (125, 1)
-    assert words in done.stderr
-    assert "hunter2" not in done.stderr
-    assert not (project.folder / "started").exists()
+def test_bad_usage_names_its_cause_and_starts_nothing(checkout, monkeypatch, capfd, flags, file, words):
+    monkeypatch.setattr(run, "run", lambda *_: pytest.fail("the command was started"))
+    checkout.write("pyproject.toml", file)
+    assert main(["run", *flags, "--", "true"]) == 125
+    (line,) = capfd.readouterr().err.splitlines()
+    assert words in line
+    assert "hunter2" not in line
 
 
 @pytest.mark.parametrize(("arguments", "code"), [(["run"], 125), (["pytest"], 2), (["report", "nowhere"], 2)])
@@ -76,22 +85,10 @@ def test_exit_codes_for_bad_usage(project, arguments, code):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_each_command_has_help_with_examples(project, command):
-    done = project.call([*MONITOR, command, "--help"])
-    assert done.returncode == 0
-    assert f"gputop-tests {command}" in done.stdout.partition("examples:")[2]
-
-
-def settings_of(command, *arguments):
-    parser = Parser(command, "", "", OPTIONS)
-    return parser.settings(parser.parse_args(arguments))
-
-
-@pytest.fixture
-def checkout(project, monkeypatch):
-    monkeypatch.chdir(project.folder)
-    monkeypatch.setattr(os, "environ", project.env)
-    return project
+def test_each_command_has_help_with_examples(capsys, command):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main([command, "--help"])
+    assert f"gputop-tests {command}" in capsys.readouterr().out.partition("examples:")[2]
 
 
 @pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"run"}))
@@ -131,6 +128,16 @@ def test_a_pyproject_that_is_a_pipe_is_not_read(checkout):
     os.unlink("pyproject.toml")
     os.mkfifo("pyproject.toml")
     assert settings_of("attach") == Settings()
+
+
+@pytest.mark.parametrize(
+    ("flags", "action"), [([], "kill"), (["--on-hang=dump"], "dump"), (["--readonly"], "dump")], ids=str
+)
+def test_a_headless_demo_kills_unless_told_otherwise(checkout, monkeypatch, capfd, flags, action):
+    monkeypatch.setattr(demo, "run_demo", lambda settings: settings.on_hang)
+    checkout.write("pyproject.toml", "[tool.gputop-tests]\ndeadline = 1")
+    assert demo.main(["--headless", *flags]) == action
+    assert capfd.readouterr().err.count("is only for 'run'") == 1
 
 
 def test_the_demo_gives_its_own_defaults_once(capsys):

@@ -10,15 +10,20 @@ from gpu_trees import GIB, AmdTree
 from harness import MONITOR, linux_only
 from nvml_stand_in import MIB
 
+from gputop_tests.cli import main
+
 pytestmark = linux_only
 
 
-def test_a_healthy_machine_passes(bench):
+def test_a_healthy_machine_passes_and_stacks_are_really_tried(bench):
     AmdTree.build(bench.sysfs, cards=2)
     code, gpus, checks = bench.doctor("--require-gpus=2")
     assert code == 0
     assert gpus[1].items() >= {"index": 1, "busy_pct": 0, "vram_used": 2 * GIB, "vram_total": 45 * GIB}.items()
     assert {checks[name]["status"] for name in ("gpus", "require-gpus", "gpus-free", "leftover-vram")} == {"ok"}
+    if "ptrace was refused" in checks["stacks"]["detail"]:
+        pytest.skip("needs ptrace")
+    assert checks["stacks"]["status"] == "ok"
 
 
 def test_no_gpu_is_a_failure_only_when_one_is_required(bench):
@@ -80,17 +85,11 @@ def test_mig_instances_are_listed(bench):
 
 
 @pytest.mark.parametrize(("option", "words"), [("--sysfs=nowhere", "does not exist"), ("--require-gpus=x", "whole")])
-def test_bad_input_is_explained(project, option, words):
-    done = project.call([*MONITOR, "doctor", option])
-    assert (done.returncode, done.stdout) == (2, "")
-    assert words in done.stderr
-
-
-def test_stacks_are_really_tried(bench):
-    _, _, checks = bench.doctor()
-    if "ptrace was refused" in checks["stacks"]["detail"]:
-        pytest.skip("needs ptrace")
-    assert checks["stacks"]["status"] == "ok"
+def test_bad_input_is_explained(project, monkeypatch, capsys, option, words):
+    monkeypatch.chdir(project.folder)
+    assert main(["doctor", option]) == 2
+    out, err = capsys.readouterr()
+    assert out == "" and words in err
 
 
 def test_a_refusal_of_ptrace_comes_with_its_remedy(bench):

@@ -11,9 +11,9 @@ import sqlite3
 from pathlib import Path
 
 import pytest
-from harness import MONITOR
 from made_nights import counts, trends_json
 
+from gputop_tests.cli import main
 from gputop_tests.model import codec
 from gputop_tests.recording.history import index
 from gputop_tests.recording.history.index import History
@@ -38,8 +38,9 @@ def test_every_field_of_every_event_is_read(stored):
 
 
 @every_format
-def test_a_recording_gives_its_report(stored, project):
-    report = project.call([*MONITOR, "report", stored / "recording"]).stdout
+def test_a_recording_gives_its_report(stored, capsys):
+    assert main(["report", str(stored / "recording")]) == 0
+    report = capsys.readouterr().out
     for pattern in (
         r"HANG on \w+: test_it.py::test_hangs",
         r"CRASH on \w+: test_it.py::test_crashes",
