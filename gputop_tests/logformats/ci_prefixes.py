@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable, Iterator
 from datetime import date
 from functools import lru_cache
 
@@ -35,19 +36,12 @@ Line = tuple[int, float | None, str]
 NO_TIME = math.nan
 
 
-class Prefixes:
-    def __init__(self) -> None:
-        self._number = 0
-        self._job: str | None = None
-        self._clock_s = 0.0
-        self._midnights = 0
-        # The last line is kept back, in case the next one continues it.
-        self._held: list[Line] = []
-
-    def strip(self, block: list[str]) -> list[Line]:
-        lines = self._held
+def without_prefixes(blocks: Iterable[list[str]]) -> Iterator[list[Line]]:
+    number, last_job, clock = 0, None, _Clock()
+    lines: list[Line] = []
+    for block in blocks:
         for text in block:
-            self._number += 1
+            number += 1
             at_s = None
             if "_bk;t=" in text and (stamp := _BUILDKITE_STAMP.search(text)):
                 at_s, text = int(stamp[1]) / 1000, _BUILDKITE_STAMP.sub("", text)
@@ -56,36 +50,41 @@ class Prefixes:
                 text, *redrawn = _visible(text)
                 if job := _JOB.match(text):
                     text = text[job.end() :]
-                    if self._job not in (None, job[1]):
+                    if last_job not in (None, job[1]):
                         # The time between two jobs is no silence.
-                        lines.append((self._number, NO_TIME, ""))
-                    self._job = job[1]
+                        lines.append((number, NO_TIME, ""))
+                    last_job = job[1]
             if "[0m" in text or "[0K" in text:
                 text = _BROKEN_COLOUR.sub("", text)
+            continued = None
             if prefix := _PREFIX.match(text):
-                day, _, clock, fraction, continued = prefix.groups()
+                day, _, time, fraction, continued = prefix.groups()
                 text = text[prefix.end() :]
                 if at_s is None:
-                    at_s = self._seconds(day, clock, fraction)
-                if continued and lines and len(lines[-1][2]) < 4096:
-                    number, began_s, start = lines.pop()
-                    lines.append((number, began_s, start + text))
-                    lines.extend((self._number, at_s, part) for part in redrawn)
-                    continue
-            if (text[:1] in "[#" or " | " in text) and (label := _LABEL.match(text)):
-                text = text[label.end() :]
-            if text[:1] == "(" and (bazels := _PREFIX.match(text)):
-                text = text[bazels.end() :]
-            lines.append((self._number, at_s, text))
+                    at_s = clock.seconds(day, time, fraction)
+            if continued and lines and len(lines[-1][2]) < 4096:
+                first_number, began_s, start = lines.pop()
+                lines.append((first_number, began_s, start + text))
+            else:
+                if (text[:1] in "[#" or " | " in text) and (label := _LABEL.match(text)):
+                    text = text[label.end() :]
+                if text[:1] == "(" and (bazels := _PREFIX.match(text)):
+                    text = text[bazels.end() :]
+                lines.append((number, at_s, text))
             if redrawn:
-                lines.extend((self._number, at_s, part) for part in redrawn)
-        self._held = [lines.pop()] if lines else []
-        return lines
+                lines.extend((number, at_s, part) for part in redrawn)
+        # The last line is kept back, in case the next one continues it.
+        yield lines[:-1]
+        del lines[:-1]
+    yield lines
 
-    def rest(self) -> list[Line]:
-        return self._held
 
-    def _seconds(self, day: str | None, clock: str, fraction: str | None) -> float | None:
+class _Clock:
+    def __init__(self) -> None:
+        self._clock_s = 0.0
+        self._midnights = 0
+
+    def seconds(self, day: str | None, clock: str, fraction: str | None) -> float | None:
         seconds = _clock_s(clock) + (float("." + fraction[1:]) if fraction else 0.0)
         if day is not None:
             start_s = _day_s(day)

@@ -8,9 +8,8 @@ from typing import Any
 
 from gputop_tests.commands.explain.dumps import Dump
 from gputop_tests.commands.explain.logbook import CRASHED, MAX_TESTS, RUNNING, Started, quoted
-from gputop_tests.commands.explain.messages import ABORT, JOB_ENDED, RETRY_LOOP, Cause
+from gputop_tests.commands.explain.messages import ABORT, JOB_ENDED, MESSAGES, RETRY_LOOP, Cause
 from gputop_tests.commands.explain.scan import LogReport
-from gputop_tests.logformats.ci_prefixes import Line
 from gputop_tests.logformats.faulthandler import parse_line
 from gputop_tests.model.text import duration, one_line, plain, plural
 
@@ -34,16 +33,16 @@ def as_json(jobs: Sequence[LogReport], notes: Sequence[str] = ()) -> dict[str, A
     """``notes`` are for an input of several files. With any, each finding is given with its log's name."""
 
     def where(job: LogReport) -> dict[str, str]:
-        return {"log": job.name} if notes else {}
+        return {"log": job.log.name} if notes else {}
 
-    summaries = (" ".join([f"In {job.name}:", *_sentences(job)] if notes else _sentences(job)) for job in jobs)
+    summaries = (" ".join([f"In {job.log.name}:", *_sentences(job)] if notes else _sentences(job)) for job in jobs)
     return {
         "summary": " ".join([*summaries, *notes]),
         "tests": list(dict.fromkeys(test.name for job in jobs for test in _unfinished(job))),
         "causes": [
             {"kind": cause.kind.name, "line": cause.line, "text": cause.text} | where(job)
             for job in jobs
-            for cause in job.causes
+            for cause in _in_order(job)
         ],
         "silences": [
             {"seconds": each.seconds, "line": each.line} | where(job) for job in jobs for each in job.silences
@@ -52,7 +51,7 @@ def as_json(jobs: Sequence[LogReport], notes: Sequence[str] = ()) -> dict[str, A
 
 
 def as_text(jobs: Sequence[LogReport], notes: Sequence[str] = ()) -> str:
-    sections = [f"In {one_line(job.name)}:\n{_section(job)}" if notes else _section(job) for job in jobs]
+    sections = [f"In {one_line(job.log.name)}:\n{_section(job)}" if notes else _section(job) for job in jobs]
     return "\n\n".join([*sections, *map(one_line, notes)])
 
 
@@ -76,7 +75,7 @@ def _section(report: LogReport) -> str:
                 lines.append(f"    ended by {quoted(silence.after, 120)}")
     elif report.last_words and not report.timed:
         lines += ["", "The lines have no times, so silences cannot be measured."]
-    if advice := [cause.kind.advice for cause in report.causes if cause.kind.advice]:
+    if advice := [cause.kind.advice for cause in _in_order(report) if cause.kind.advice]:
         lines += ["", "What to try:", *(f"  {line}" for line in advice)]
     return plain("\n".join(lines))
 
@@ -86,16 +85,17 @@ def _unfinished(report: LogReport) -> list[Started]:
     return sorted(report.logbook.unfinished.values(), key=lambda test: (test.fate != RUNNING, test.line))
 
 
+def _in_order(report: LogReport) -> list[Cause]:
+    return [report.causes[kind] for kind in MESSAGES if kind in report.causes]
+
+
 def _sentences(report: LogReport) -> Iterator[str]:
-    logbook, causes = report.logbook, report.causes
-    if report.last_words is None and not (causes or logbook.runners):
+    logbook = report.logbook
+    if report.last_words is None and not (report.causes or logbook.runners):
         yield "The log is empty, so it has no tests."
         return
     tests = _unfinished(report)
-
-    def is_left_behind(test: Started) -> bool:
-        return test.fate == RUNNING and test.line < logbook.progress_line
-
+    running = [test for test in tests if test.fate == RUNNING]
     for test in tests[:_NAMED_IN_SUMMARY]:
         yield f"{test.name} {test.fate}{_whereabouts(test)}."
         yield from filter(None, [test.remark])
@@ -106,7 +106,7 @@ def _sentences(report: LogReport) -> Iterator[str]:
     if any(test.from_stack for test in tests):
         yield "A name taken from a stack dump lacks the test's class and parameters, if it has any."
     yield from logbook.stalls
-    if report.pace_s and logbook.stopped_short and not any(map(is_left_behind, tests)):
+    if report.pace_s and logbook.stopped_short and all(test.line >= logbook.progress_line for test in running):
         since, longest_gap = map(duration, report.pace_s)
         yield (
             f"The run may have been slow, not stuck: a test began or ended {since} before the job was ended, "
@@ -120,31 +120,33 @@ def _sentences(report: LogReport) -> Iterator[str]:
         yield "If tests ran, explain does not know their format, and cannot tell whether they finished."
         if report.last_words and re.fullmatch(r"\.[.sFExX]*", dots := report.last_words[2]):
             yield f"If its last row of dots is from pytest -q, {plural(len(dots), 'test')} had finished."
-    elif not logbook.stalls and not any(test.fate == RUNNING for test in tests):
+    elif not logbook.stalls and not running:
         yield from _aftermath(report)
     if not tests and logbook.failed:
         yield _failures(list(logbook.failed.values()))
-    yield from _causes(causes, report.before_loop)
-    ended = any(cause.kind is JOB_ENDED for cause in causes)
+    yield from _causes(report)
+    yield from _ending(report)
+
+
+def _ending(report: LogReport) -> Iterator[str]:
+    logbook, ended = report.logbook, JOB_ENDED in report.causes
     longest = report.silences[0] if report.silences else None
-    if longest and longest.seconds >= _NOTABLE_SILENCE_S:
-        length = duration(longest.seconds)
-        yield f"The longest silence, {length}, follows line {longest.line}: {quoted(longest.before)}."
-    if (
-        report.last_words
-        and not (logbook.stopped_short or report.before_loop)
-        and (ended or not (causes or logbook.runners))
-    ):
+    notable = longest if longest and longest.seconds >= _NOTABLE_SILENCE_S else None
+    if notable:
+        length = duration(notable.seconds)
+        yield f"The longest silence, {length}, follows line {notable.line}: {quoted(notable.before)}."
+    is_placed = logbook.stopped_short or report.before_loop
+    if report.last_words and not is_placed and (ended or not (report.causes or logbook.runners)):
         line, _, text = report.last_words
         if report.last_step:
             yield f"The last step was {quoted(report.last_step, 120)}."
-        if not (longest and longest.seconds >= _NOTABLE_SILENCE_S and longest.line == line):
+        if not (notable and notable.line == line):
             yield f"The last output is on line {line}: {quoted(text)}."
     if ended and logbook.unfired_timeout:
         timeout_s, sentence = logbook.unfired_timeout
         if not report.timed or (longest and longest.seconds > timeout_s):
             yield sentence
-    if report.damaged:
+    if report.log.damaged:
         yield "The compressed data is cut short or damaged, so the job may have gone on past this point."
 
 
@@ -158,7 +160,8 @@ def _failures(failed: Sequence[Started]) -> str:
     return f"{count} failed: {', '.join(names)}{' and others' if len(failed) > len(names) else ''}."
 
 
-def _causes(causes: Sequence[Cause], before_loop: Line | None) -> Iterator[str]:
+def _causes(report: LogReport) -> Iterator[str]:
+    causes, before_loop = _in_order(report), report.before_loop
     for cause in causes:
         yield f"Line {cause.line} shows {cause.kind.meaning}{cause.detail}: {quoted(cause.text, 330)}."
         if cause.kind is RETRY_LOOP and before_loop:
@@ -177,7 +180,7 @@ def _aftermath(report: LogReport) -> Iterator[str]:
     yield f"{totals.runner} printed its totals on line {totals.line}: {quoted(totals.text)}."
     lines = report.after_totals or []
     foreign = [text for text in lines if not _is_part_of_an_exit(text)]
-    cut_off = any(cause.kind is JOB_ENDED and cause.line > totals.line for cause in report.causes)
+    cut_off = JOB_ENDED in report.causes and report.causes[JOB_ENDED].line > totals.line
     waited = not report.timed or any(silence.line >= totals.line for silence in report.silences)
     lingered = (cut_off or dump or any(map(_KILLED.search, lines))) and waited
     if report.after_totals is None or len(foreign) > _MAX_DOUBTFUL_LINES or (foreign and not lingered):

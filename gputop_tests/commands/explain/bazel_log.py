@@ -28,7 +28,6 @@ _INTERRUPTED = re.compile(r"Bazel (?:received an interrupt|caught \w+ signal)|ER
 class BazelLog:
     def __init__(self, logbook: Logbook) -> None:
         self._logbook = logbook
-        self._inner_run: InnerRun | None = None
         self._reset()
 
     def _reset(self) -> None:
@@ -62,7 +61,6 @@ class BazelLog:
             self._take_result(text)
 
     def close(self) -> None:
-        self._end_inner_run()
         for test in self._troubled.values():
             (self._logbook.never_finished if test.fate == TIMED_OUT else self._logbook.fail)(test)
         for test in self._running.values():
@@ -88,7 +86,7 @@ class BazelLog:
     def _take_result(self, text: str) -> None:
         if output := _OUTPUT.match(text):
             test = self._troubled.get(output[1]) or self._logbook.start(output[1])
-            self._inner_run, self._logbook.diverted = InnerRun(test), self._take_inner_line
+            self._logbook.inner_run = InnerRun(self._logbook, test, _printed_by_test)
             return
         if attempt := _ATTEMPT.match(text):
             status, label = attempt.groups()
@@ -111,14 +109,6 @@ class BazelLog:
         elif status != "PASS":
             self._troubled.pop(label, None)
 
-    def _take_inner_line(self, text: str) -> None:
-        if text == _END_OF_OUTPUT or _ROW.match(text):
-            self._end_inner_run()
-            self.take(text)
-        elif self._inner_run:
-            self._inner_run.take(self._logbook.line, text)
 
-    def _end_inner_run(self) -> None:
-        if self._inner_run:
-            self._inner_run.close()
-            self._inner_run = self._logbook.diverted = None
+def _printed_by_test(text: str) -> str | None:
+    return None if text == _END_OF_OUTPUT or _ROW.match(text) else text

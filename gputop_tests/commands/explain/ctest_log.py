@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from gputop_tests.commands.explain import unittest_log
 from gputop_tests.commands.explain.logbook import CRASHED, MAX_TEXT, TIMED_OUT, Logbook, Started, put
 from gputop_tests.logformats import ctest, gtest
 from gputop_tests.model.text import duration, plural
@@ -13,7 +14,7 @@ _FAILED_LIST = "The following tests FAILED:"
 # A row of that list. The test's labels may follow.
 _FAILED_ROW = re.compile(r"\s*\d{1,9} - (.{1,1000}?) \((Timeout|Failed|[A-Z_]{3,20}|\w+ aborted|\w+ killed)\)(?:\s|$)")
 # absltest marks its cases as gtest does, and ends as unittest does.
-_ABSL_OPENING, _ABSL_TOTALS = "Running tests under Python ", re.compile(r"\s*Ran \d+ tests? in ")
+_ABSL_OPENING = "Running tests under Python "
 
 
 @dataclass(slots=True)
@@ -76,7 +77,7 @@ class CtestLog:
             self._last_case, self._framework = "", "gtest"
         elif text.startswith(_ABSL_OPENING):
             self._framework = "absltest"
-        elif self._last_case and _ABSL_TOTALS.match(text):
+        elif self._last_case and unittest_log.TOTALS.match(text):
             self._last_case = ""
         elif text.endswith(_FAILED_LIST):
             self._in_failed_list = True
@@ -122,12 +123,11 @@ class CtestLog:
 
     def _take_failed_row(self, name: str, status: str) -> None:
         """The list repeats the results, which a log that was cut may lack."""
-        logbook, test = self._logbook, self._logbook.start(name)
+        logbook = self._logbook
         if status not in ("Failed", "BAD_COMMAND"):
-            test.fate = TIMED_OUT if status == "Timeout" else CRASHED
-            logbook.never_finished(test)
+            logbook.never_finished(logbook.start(name, TIMED_OUT if status == "Timeout" else CRASHED))
         elif name not in logbook.failed and name not in logbook.unfinished:
-            logbook.fail(test)
+            logbook.fail(logbook.start(name))
 
     def _pace(self, test: Started) -> _Pace:
         put(self._paces, test.name, self._paces.get(test.name) or _Pace())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from gputop_tests.commands.explain.ctest_log import CtestLog
 from gputop_tests.commands.explain.dumps import LastDump
 from gputop_tests.commands.explain.logbook import Logbook, Reader, Started
@@ -9,20 +11,28 @@ from gputop_tests.commands.explain.pytest_log import PytestLog
 from gputop_tests.commands.explain.unittest_log import UnittestLog
 
 
-class InnerRun:
-    def __init__(self, test: Started) -> None:
+class InnerRun(Reader):
+    """``printed`` gives the part of a line that the test printed, or None for the first line after its output."""
+
+    def __init__(self, outer: Logbook, test: Started, printed: Callable[[str], str | None]) -> None:
+        self._outer = outer
         self._test = test
+        self._printed = printed
         self._logbook = logbook = Logbook()
         self._dumps = LastDump(logbook)
         self._readers: list[Reader] = [PytestLog(logbook), CtestLog(logbook), UnittestLog(logbook), self._dumps]
 
-    def take(self, line: int, text: str) -> None:
-        self._logbook.line = line
-        for reader in self._readers:
-            reader.take(text)
+    def take(self, text: str) -> None:
+        self._logbook.line = self._outer.line
+        if (printed := self._printed(text)) is None:
+            self.close()
+        elif printed:
+            for reader in self._readers:
+                reader.take(printed)
 
     def close(self) -> None:
         """Record on the outer test where the run inside it stopped."""
+        self._outer.inner_run = None
         for reader in self._readers:
             reader.close()
         test, logbook = self._test, self._logbook

@@ -54,11 +54,12 @@ class JuliaLog:
         if not cued:
             return
         for ended in _TERMINATED.finditer(text):
-            if test := self._running.pop(int(ended[1] or ended[2]), None):
-                self._lose(test, int(ended[1] or ended[2]), CRASHED)
+            worker = int(ended[1] or ended[2])
+            if test := self._running.pop(worker, None):
+                self._lose(test, worker)
         if self._active and (over := _OVER.search(text)):
             self._logbook.run_ended("Julia", text[over.start() :][:80])
-            self._done, self._last_words, self._active = 0, {}, False
+            self._active = False
             self.close()
         elif "Test Summary:" in text:
             # A serial run prints one for each top-level test set, so it ends nothing but the workers' part.
@@ -70,7 +71,7 @@ class JuliaLog:
             test.place = self._places.get(worker, "")
             self._logbook.never_finished(test)
         if self._active and not self._running and (self._last_words or self._places or not self._timed_out):
-            self._logbook.runners["Julia"] = None
+            self._logbook.runners.add("Julia")
             self._logbook.stalls.append(self._position())
         self._reset()
 
@@ -103,14 +104,14 @@ class JuliaLog:
         self._done += 1
         put(self._last_words, row.worker, f"finished {name} on line {self._logbook.line}")
         if name in self._timed_out:
-            self._lose(self._timed_out[name], row.worker, TIMED_OUT)
+            self._lose(self._timed_out[name], row.worker)
         elif row.crashed or row.worker in self._places:
-            self._lose(test, row.worker, CRASHED)
+            self._lose(test, row.worker)
         elif row.outcome == "failed":
             self._logbook.fail(test)
 
-    def _lose(self, test: Started, worker: int, fate: str) -> None:
-        test.fate = TIMED_OUT if test.name in self._timed_out else fate
+    def _lose(self, test: Started, worker: int) -> None:
+        test.fate = TIMED_OUT if test.name in self._timed_out else CRASHED
         test.within, test.place = f"worker {worker}", self._places.pop(worker, test.place)
         self._logbook.never_finished(test)
 

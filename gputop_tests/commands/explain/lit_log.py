@@ -10,6 +10,7 @@ from gputop_tests.logformats import lit
 from gputop_tests.model.text import plural
 
 _RULE = "*" * 20
+_OUTPUT_MARK = re.compile(r"^# \| ?")
 _GROUP = re.compile(r"(Timed Out|Failed|Failing) Tests \(\d+\):$")
 _TOTALS = re.compile(r"Testing Time: |Total Discovered Tests: ")
 _CUT_SHORT = re.compile(r"(?:interrupted by user|reached timeout), skipping remaining tests")
@@ -18,7 +19,6 @@ _CUT_SHORT = re.compile(r"(?:interrupted by user|reached timeout), skipping rema
 class LitLog:
     def __init__(self, logbook: Logbook) -> None:
         self._logbook = logbook
-        self._inner_run: InnerRun | None = None
         self._reset(None)
 
     def _reset(self, total: int | None) -> None:
@@ -56,7 +56,6 @@ class LitLog:
             self._take_other(text)
 
     def close(self) -> None:
-        self._end_inner_run()
         if self._total is not None:
             self._logbook.stalls.append(self._position(self._total))
 
@@ -70,26 +69,14 @@ class LitLog:
 
     def _take_other(self, text: str) -> None:
         if self._test and text.startswith(f"{_RULE} TEST '"):
-            self._inner_run, self._logbook.diverted = InnerRun(self._test), self._take_inner_line
+            self._logbook.inner_run = InnerRun(self._logbook, self._test, _printed_by_test)
         self._succinct |= text.startswith("Testing: ")
         self._cut_short |= bool(_CUT_SHORT.search(text))
-
-    def _take_inner_line(self, text: str) -> None:
-        if text == _RULE or lit.result(text):
-            self._end_inner_run()
-            self.take(text)
-        elif self._inner_run and (printed := text.removeprefix("# |").removeprefix(" " * text.startswith("# |"))):
-            self._inner_run.take(self._logbook.line, printed)
-
-    def _end_inner_run(self) -> None:
-        if self._inner_run:
-            self._inner_run.close()
-            self._inner_run = self._logbook.diverted = None
 
     def _record(self, name: str, timed_out: bool) -> Started:
         logbook = self._logbook
         test = logbook.failed.get(name[:MAX_TEXT]) or logbook.start(name)
-        logbook.runners["lit"] = None
+        logbook.runners.add("lit")
         logbook.fail(test)
         if timed_out:
             test.fate = TIMED_OUT
@@ -106,3 +93,7 @@ class LitLog:
             count = f"with {'at least ' * self._succinct}{done} of {plural(total, 'test')} finished"
         last = f" The last result was for {self._last.test}." if self._last else ""
         return f"lit stopped {count}.{last} lit names a test only once it has ended; --timeout would end a stuck one."
+
+
+def _printed_by_test(text: str) -> str | None:
+    return None if text == _RULE or lit.result(text) else _OUTPUT_MARK.sub("", text)

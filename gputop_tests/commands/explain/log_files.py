@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import re
 import tempfile
@@ -75,7 +76,7 @@ class LogFiles(contextlib.ExitStack):
                 self.passed_over.append(f"{parent} is a recording, not a log: give it to gputop-tests report.")
                 continue
             for path in filter(Path.is_file, (Path(parent, each) for each in files if not each.startswith("."))):
-                yield from self._file(PurePosixPath(path), partial(_opened, path), 0)
+                yield from self._file(PurePosixPath(path), partial(io.FileIO, path), 0)
 
     def _file(self, name: PurePosixPath, opener: Opener, nesting: int) -> _Files:
         """The file itself, or its members if it is a zip file."""
@@ -127,10 +128,6 @@ class LogFiles(contextlib.ExitStack):
                 f"{self._name} is past the limit of {size(MAX_BYTES)}, {MAX_LINES:,} lines or {MAX_FILES:,} files "
                 "when unpacked. Give one job's log, or its end: tail -n 1000000 LOG | gputop-tests explain -"
             )
-
-
-def _opened(path: Path) -> IO[bytes]:
-    return path.open("rb")
 
 
 def _rewound(stream: IO[bytes]) -> contextlib.nullcontext[IO[bytes]]:

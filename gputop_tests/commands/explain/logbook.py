@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
+from gputop_tests.logformats.ci_prefixes import Line
 from gputop_tests.model.text import one_line
 
 # No table of tests grows past this; the oldest entry makes room.
@@ -54,8 +54,8 @@ class Totals:
 class Logbook:
     # The number of the line being read.
     line: int = 0
-    # The latest lines before this one that were not blank, as (number, time, text).
-    recent: deque[tuple[int, float | None, str]] = field(default_factory=lambda: deque(maxlen=RECENT_LINES))
+    # The latest lines before this one that were not blank.
+    recent: deque[Line] = field(default_factory=lambda: deque(maxlen=RECENT_LINES))
     # The last line on which a test began or ended.
     progress_line: int = 0
     # The last command that a shell or the CI service echoed.
@@ -63,11 +63,11 @@ class Logbook:
     step_line: int = 0
     # The totals of the last run that printed any.
     totals: Totals | None = None
-    # While a runner prints again what one of its tests printed, each line goes here and to no other reader.
-    diverted: Callable[[str], None] | None = None
+    # The run inside a test whose output is being printed. While there is one, no other reader gets a line.
+    inner_run: Reader | None = None
     # The monitor has ended a test. pytest may then print its dots anew, so they cannot be counted.
     resumed: bool = False
-    runners: dict[str, None] = field(default_factory=dict)
+    runners: set[str] = field(default_factory=set)
     unfinished: dict[str, Started] = field(default_factory=dict)
     # More tests were unfinished than the table holds.
     overflowed: bool = False
@@ -82,11 +82,11 @@ class Logbook:
     def stopped_short(self) -> bool:
         return bool(self.unfinished or self.stalls)
 
-    def start(self, name: str, within: str = "") -> Started:
-        return Started(name[:MAX_TEXT], self.line, within=within)
+    def start(self, name: str, fate: str = RUNNING, within: str = "") -> Started:
+        return Started(name[:MAX_TEXT], self.line, fate, within)
 
     def progress(self, runner: str) -> None:
-        self.runners[runner] = None
+        self.runners.add(runner)
         self.progress_line = self.line
 
     def run_ended(self, runner: str, text: str) -> None:
@@ -105,6 +105,7 @@ class Reader(Protocol):
 
     def wants(self, block: str) -> bool:
         """Whether any line in this block can matter. If not, ``take`` is skipped for the whole block."""
+        return True
 
     def take(self, text: str) -> None:
         """Read the next line that is not blank."""
@@ -113,11 +114,11 @@ class Reader(Protocol):
         """Record what was still running, since the log is over."""
 
 
-def put(table: dict[_Key, _Value], key: _Key, value: _Value) -> bool:
+def put(table: dict[_Key, _Value], key: _Key, value: _Value, most: int = MAX_TESTS) -> bool:
     """Add an entry as the table's newest. Returns whether the oldest was dropped to make room."""
     table.pop(key, None)
     table[key] = value
-    if len(table) <= MAX_TESTS:
+    if len(table) <= most:
         return False
     del table[next(iter(table))]
     return True

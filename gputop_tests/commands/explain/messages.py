@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gputop_tests.commands.explain.logbook import MAX_TEXT
 from gputop_tests.logformats import crashes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Message:
     name: str
     # Completes "Line 12 shows ...".
@@ -23,7 +24,6 @@ class Cause:
     kind: Message
     line: int
     text: str
-    count: int = 1
     # Like ", repeated 5 times over 53 s".
     detail: str = ""
 
@@ -102,25 +102,8 @@ def signs_in(block: str) -> list[_Sign]:
     return [({cue: pattern}, kind) for kind in MESSAGES for cue, pattern in kind.signs.items() if cue in block]
 
 
-class Causes:
-    """Keeps the first line that shows each kind of cause, and counts the lines that do."""
-
-    def __init__(self) -> None:
-        self.found: dict[str, Cause] = {}
-
-    def take(self, number: int, text: str, signs: list[_Sign]) -> bool:
-        """Note the causes that a line shows. Returns whether it is the first line to say that the job was ended."""
-        matched: dict[str, tuple[Message, str]] = {}
-        for sign, kind in signs:
-            if (at := crashes.find(text, sign)) is not None and not _MENTION.search(text[:MAX_TEXT]):
-                near = text if len(text) <= MAX_TEXT else text[max(at - 60, 0) : at + 120]
-                matched.setdefault(kind.name, (kind, near))
-        for kind, near in matched.values():
-            if kind.name in self.found:
-                self.found[kind.name].count += 1
-            else:
-                self.found[kind.name] = Cause(kind, number, near.removeprefix("##[error]"))
-        return JOB_ENDED.name in matched and self.found[JOB_ENDED.name].count == 1
-
-    def in_order(self) -> list[Cause]:
-        return [self.found[kind.name] for kind in MESSAGES if kind.name in self.found]
+def causes_in(number: int, text: str, signs: list[_Sign]) -> Iterator[Cause]:
+    for sign, kind in signs:
+        if (at := crashes.find(text, sign)) is not None and not _MENTION.search(text[:MAX_TEXT]):
+            near = text if len(text) <= MAX_TEXT else text[max(at - 60, 0) : at + 120]
+            yield Cause(kind, number, near.removeprefix("##[error]"))

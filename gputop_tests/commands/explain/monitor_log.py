@@ -97,13 +97,8 @@ class MonitorLog:
         said = f": {quoted(incident.summary, 600)}" if incident.summary else ""
         report = f"gputop-tests reported {incident.label or 'it'} on line {incident.line}"
         if not _NO_TEST.fullmatch(incident.subject):
-            test = logbook.start(incident.subject)
-            test.line, test.fate, test.place, test.remark = (
-                incident.line,
-                incident.fate,
-                incident.place,
-                f"{report}{said}.",
-            )
+            test = logbook.start(incident.subject, incident.fate)
+            test.line, test.place, test.remark = incident.line, incident.place, f"{report}{said}."
             logbook.overflowed |= put(logbook.unfinished, test.name, test)
         elif incident.label:
             never_exited = " The tests were over, but their process never exited." * (
@@ -112,7 +107,7 @@ class MonitorLog:
             logbook.stalls.append(f"{report}, in {incident.subject}{said}.{never_exited}")
         else:
             return
-        logbook.runners["gputop-tests"] = None
+        logbook.runners.add("gputop-tests")
 
     def _take_heading(self, text: str) -> None:
         if found := _VERDICT.match(text) or _WAS_IN.match(text):

@@ -6,7 +6,7 @@ import re
 
 from gputop_tests.commands.explain import sugar
 from gputop_tests.commands.explain.dumps import Dump
-from gputop_tests.commands.explain.logbook import CRASHED, MAX_TEXT, RUNNING, TIMED_OUT, Logbook, Started, put
+from gputop_tests.commands.explain.logbook import CRASHED, MAX_TEXT, RUNNING, TIMED_OUT, Logbook, Reader, Started, put
 from gputop_tests.commands.explain.pytest_session import Session
 from gputop_tests.logformats.faulthandler import FrameLine
 from gputop_tests.model.stacks import Frame
@@ -49,7 +49,9 @@ _ENTRY = re.compile(r"(\S.{0,1000}?\.py):(\d{1,9}):(?: in (\S+)| Failed)?$")
 _FAILED = re.compile(rf"(?:FAILED|ERROR) (?:\[[\d.]+s\] )?({_ID})")
 
 
-class PytestLog:
+class PytestLog(Reader):
+    """It wants every block, since a bare row of dots has no cue to search for."""
+
     def __init__(self, logbook: Logbook) -> None:
         self._logbook = logbook
         self._session: Session | None = None
@@ -65,10 +67,6 @@ class PytestLog:
         self._doubtful = ""
         # What a wrapper has put before every line of the session.
         self._indent = ""
-
-    def wants(self, block: str) -> bool:
-        # A bare row of dots has no cue to search for, so every block is read.
-        return True
 
     def take(self, text: str) -> None:
         if "= test session starts =" in text:
@@ -108,7 +106,7 @@ class PytestLog:
             return
         if session.xdist:
             session.running.pop(self._doubtful, None)
-        self._logbook.runners["pytest"] = None
+        self._logbook.runners.add("pytest")
         session.stopped_short(self._logbook)
 
     def _take_frame(self, text: str) -> bool:
@@ -154,10 +152,7 @@ class PytestLog:
             session.last_result = row.name[:MAX_TEXT]
         elif row.name:
             session.file = row.name
-        if not session.xdist:
-            session.dumps.clear()
-            self._dump = None
-        self._logbook.progress("pytest")
+        self._went_on(session)
         return True
 
     def _take_verbose(self, text: str) -> bool:
@@ -197,29 +192,34 @@ class PytestLog:
     def _result(self, session: Session, name: str, outcome: str, text: str) -> None:
         if not session.xdist:
             session.running.clear()
-            session.dumps.clear()
         # An error in its teardown gives a test a second result.
         session.done += outcome != "RERUN" and name != session.last_result
         session.last_result = name if outcome != "RERUN" else session.last_result
-        self._read_gauge(session, (_GAUGE_ANYWHERE if session.xdist else _GAUGE_LAST).search(text))
+        session.read_gauge((_GAUGE_ANYWHERE if session.xdist else _GAUGE_LAST).search(text))
         if outcome in ("FAILED", "ERROR"):
             self._logbook.fail(self._logbook.start(name))
+        self._went_on(session)
+
+    def _went_on(self, session: Session) -> None:
+        """Note a result. The dumps before it show no stuck test, unless other workers may have printed them."""
         self._logbook.progress("pytest")
-        self._dump = self._dump if session.xdist else None
+        if not session.xdist:
+            session.dumps.clear()
+            self._dump = None
 
     def _take_dots(self, text: str) -> bool:
         session = self._session
         gauge = _GAUGE_LAST.search(text[-30:]) if text[-1] == "]" else None
-        if (session is None and not gauge and text[0] not in ".sFExX") or (
-            session is not None and (session.running or session.last_result)
-        ):
+        if session is None and not gauge and text[0] not in ".sFExX":
+            return False
+        if session is not None and (session.running or session.last_result):
             return False
         found = _DOTS.match(text)
         assert found is not None
         file, marks, rest = found[1], found[2], text[found.end() :]
-        if rest[:1].islower():
+        if rest[:1].islower() and marks[-1:].isalpha():
             # The last letter begins a word.
-            marks, rest = (marks[:-1], marks[-1] + rest) if marks[-1:].isalpha() else (marks, rest)
+            marks, rest = marks[:-1], marks[-1] + rest
         padding = rest[: -len(gauge[0])] if gauge else rest
         clean = not padding.strip() or bool(_LAST_WORDS.match(rest))
         if not (file or (marks and (clean or marks[0] == ".")) or (gauge and clean and session)):
@@ -239,11 +239,11 @@ class PytestLog:
         session.done_in_file += done
         # pytest pads the line when a file ends; a line that merely wraps is full.
         session.file_ended = bool(gauge) and padding.endswith("  ")
-        self._read_gauge(session, gauge)
-        if not session.xdist and (marks or file):
-            session.dumps.clear()
-            self._dump = None
-        self._logbook.progress("pytest")
+        session.read_gauge(gauge)
+        if marks or file:
+            self._went_on(session)
+        else:
+            self._logbook.progress("pytest")
         return True
 
     def _take_other(self, session: Session, text: str) -> None:
@@ -278,9 +278,7 @@ class PytestLog:
         elif self._traceback and (entry := _ENTRY.match(text)):
             self._traceback.take_frame(FrameLine(Frame(entry[3] or "", entry[1], int(entry[2])), outermost_first=True))
         elif "crashed while" in text and (crash := _CRASHED_WHILE.match(text)):
-            test = self._logbook.start(crash[3], within=f"worker {crash[1]}")
-            test.fate = CRASHED
-            self._logbook.never_finished(test)
+            self._logbook.never_finished(self._logbook.start(crash[3], CRASHED, f"worker {crash[1]}"))
         if failed := _FAILED.match(text):
             test = self._logbook.start(failed[1])
             self._logbook.fail(test)
@@ -322,11 +320,6 @@ class PytestLog:
         before = " ".join(text for _, _, text in self._logbook.recent)
         commands = re.split(r"\bpy\.?test ", before)
         return [word for word in commands[-1].split() if word.endswith(".py")] if len(commands) > 1 else []
-
-    @staticmethod
-    def _read_gauge(session: Session, gauge: re.Match[str] | None) -> None:
-        if gauge:
-            session.percent = int(gauge["percent"] or int(gauge["done"]) * 100 // int(gauge["of"]))
 
 
 def _heading(test_id: str) -> str:

@@ -41,6 +41,10 @@ class Session:
     reporting: bool = False
     interrupted: bool = False
 
+    def read_gauge(self, gauge: re.Match[str] | None) -> None:
+        if gauge:
+            self.percent = int(gauge["percent"] or int(gauge["done"]) * 100 // int(gauge["of"]))
+
     def stopped_short(self, logbook: Logbook) -> None:
         if self.sugar and self.collected and self.percent and abs(100 * self.done / self.collected - self.percent) >= 1:
             # The log holds only the last state of each row.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from gputop_tests.alerts import wording
-from gputop_tests.commands.explain.logbook import MAX_TEXT, Logbook, quoted
+from gputop_tests.commands.explain.logbook import MAX_TEXT, Logbook, put, quoted
 from gputop_tests.commands.explain.messages import RETRY_LOOP, Cause
 from gputop_tests.diagnosis.progress.repeats import shape, weight
 from gputop_tests.logformats.ci_prefixes import Line
@@ -55,14 +55,12 @@ class Loops:
         if logbook.progress_line == logbook.line or not _RETRYING.search(text) or text.lstrip().startswith("File "):
             return
         key = shape(text)
-        loop = self._open.pop(key, None)
+        loop = self._open.get(key)
         if loop is None or loop.last_line < max(logbook.progress_line, logbook.line - _MAX_LINES_BETWEEN):
             loop = _Loop(text, logbook.step, logbook.line, at_s, logbook.line, at_s, shapes=frozenset([key]))
         else:
             loop.count, loop.last_line, loop.last_s = loop.count + 1, logbook.line, at_s
-        self._open[key] = loop
-        if len(self._open) > _MAX_LOOPS:
-            del self._open[next(iter(self._open))]
+        put(self._open, key, loop, _MAX_LOOPS)
         if loop.count >= _MIN_RETRIES:
             self._last = loop
 
@@ -114,4 +112,4 @@ class Loops:
             detail += f" over {duration(loop.last_s - loop.first_s)}"
         if loop.step:
             detail += f" in the step {quoted(loop.step, 120)}"
-        return Cause(RETRY_LOOP, loop.first_line, loop.text, loop.count, detail)
+        return Cause(RETRY_LOOP, loop.first_line, loop.text, detail)

@@ -11,7 +11,7 @@ _STARTED = re.compile(r"\s*(test\w{0,400}) \((\w[\w.]{0,500})\)(?: \.\.\.|$)")
 _RESULT = re.compile(
     r"(?:^\s*|\.\.\. )(ok|FAIL|ERROR|skip(?:ped)?\b.*|expected failure|unexpected success)(?: \(.*s\))?$"
 )
-_TOTALS = re.compile(r"\s*Ran \d+ tests? in ")
+TOTALS = re.compile(r"\s*Ran \d+ tests? in ")
 
 
 class UnittestLog:
@@ -29,7 +29,7 @@ class UnittestLog:
             method, owner = started.groups()
             self._running = self._logbook.start(owner if owner.endswith(f".{method}") else f"{owner}.{method}")
             self._logbook.progress("unittest")
-        if "Ran " in text and _TOTALS.match(text):
+        if "Ran " in text and TOTALS.match(text):
             self._running, self._last = None, ""
             self._logbook.run_ended("unittest", text)
         elif self._running is not None and (result := _RESULT.search(text[-500:])):
