@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gputop_tests.commands.repro.recorded import Recorded
 from gputop_tests.commands.repro.spot import BUSY, Sighting, Spot
@@ -11,10 +11,13 @@ from gputop_tests.model import events as ev
 from gputop_tests.model.ports import Command
 from gputop_tests.model.settings import PATIENCE_FACTOR, Settings
 from gputop_tests.model.state import RunState, Worker
+from gputop_tests.model.text import location, one_line
 
 # Native stacks can follow their verdict by a moment.
 _NATIVE_PATIENCE_S = 3.0
 _DUMP_EVERY_S = 2.0
+_OUTPUT_CHARACTERS = 4000
+_VERBS = {ev.Hang: "hung", ev.Crash: "crashed"}
 
 TRIAL_HANG_AFTER_S, ANY_HANG_AFTER_S = 3.0, 10.0
 LONGEST_CONFIRMATION_S = 300.0
@@ -32,6 +35,34 @@ class Rules:
     patience_s: float | None = None
 
 
+@dataclass
+class Outcome:
+    # Where the command stuck or died. None if it ended by itself.
+    sighting: Sighting | None = None
+    # That is the place that was looked for.
+    hit: bool = False
+    # The test stood in that place for about this long, and then went on.
+    recovered_s: float | None = None
+    exit_code: int | None = None
+    started: list[str] = field(default_factory=list)
+    # The end of the command's output, which is shown if the command never runs the test.
+    output: str = ""
+    environment: dict[str, dict[str, str]] = field(default_factory=dict)
+    survivors: tuple[int, ...] = ()
+
+    @property
+    def place(self) -> str:
+        frame = self.sighting.place if self.sighting else None
+        return f"{location(frame)} in {frame.function}" if frame else ""
+
+    def __str__(self) -> str:
+        if self.sighting is None:
+            return "ran through" if self.exit_code == 0 else f"ended with exit code {self.exit_code}"
+        verb = _VERBS.get(type(self.sighting), "stuck")
+        where = self.place or self.sighting.test or "no test"
+        return verb if self.hit else one_line(f"{verb} in another place ({where})", 200)
+
+
 class Referee:
     """A sink that judges one trial, and calls ``stop`` once the trial is decided."""
 
@@ -40,21 +71,21 @@ class Referee:
         self._send = send
         self._stop = stop
         self._asked_at = 0.0
-        self.started: list[str] = []
-        self.last_test_s = 0.0
-        self.decider: Sighting | None = None
-        self.hit = False
+        self._last_test_s = 0.0
         # The test was seen at the spot, though perhaps not for long enough to be a hit.
-        self.seen_there = False
+        self._seen_there = False
+        self.outcome = Outcome()
 
     def handle(self, event: ev.Event, state: RunState) -> None:
-        spot = self._rules.spot
-        if self.decider:
+        spot, outcome = self._rules.spot, self.outcome
+        if outcome.sighting:
             return
         if isinstance(event, ev.TestStart):
-            self.started.append(event.test)
+            outcome.started.append(event.test)
+        elif isinstance(event, ev.Output) and event.worker is None:
+            outcome.output = (outcome.output + event.text)[-_OUTPUT_CHARACTERS:]
         elif isinstance(event, ev.TestEnd) and spot and spot.is_test_of(event.test, "call"):
-            self.last_test_s = event.duration_s
+            self._last_test_s = event.duration_s
         elif isinstance(event, ev.Crash):
             self._decide(event, spot is None or spot.matches(event))
         elif isinstance(event, ev.Dump) and event.reason == "user" and spot:
@@ -67,13 +98,13 @@ class Referee:
                     self._watch_overrun(worker, event.time)
 
     def close(self) -> None:
-        pass
+        if self._seen_there and not self.outcome.sighting:
+            self.outcome.recovered_s = max(self._last_test_s, self._rules.hang_after_s)
 
     def _judge_verdict(self, verdict: ev.Verdict, worker: Worker, now: float) -> None:
         rules = self._rules
         completed = worker.dump if worker.dump and worker.dump.time >= verdict.time else None
         quiet_s = verdict.quiet_s + now - verdict.time
-        certain = isinstance(verdict, ev.Hang) and verdict.confidence == "certain"
         has_native = any(frame.native for group in verdict.stacks for frame in group.frames)
         if not (completed or has_native or now - verdict.time > _NATIVE_PATIENCE_S):
             return
@@ -81,10 +112,10 @@ class Referee:
             if isinstance(verdict, ev.Hang) or quiet_s >= rules.give_up_s:
                 self._decide(verdict, True)
         elif rules.spot.matches(completed or verdict):
-            self.seen_there = True
-            if certain or quiet_s >= rules.hold_s:
+            self._seen_there = True
+            if is_certain(verdict) or quiet_s >= rules.hold_s:
                 self._decide(verdict, True)
-        elif certain or quiet_s >= rules.give_up_s:
+        elif is_certain(verdict) or quiet_s >= rules.give_up_s:
             self._decide(verdict, False)
 
     def _watch_overrun(self, worker: Worker, now: float) -> None:
@@ -92,7 +123,7 @@ class Referee:
         spot, running = self._rules.spot, worker.running
         if not spot or spot.kind != BUSY or not running or not spot.is_test_of(running.test, "call"):
             return
-        self.seen_there |= now - running.time >= self._rules.hang_after_s
+        self._seen_there |= now - running.time >= self._rules.hang_after_s
         if now - running.time >= self._rules.hold_s and now - self._asked_at >= _DUMP_EVERY_S:
             self._asked_at = now
             self._send(Command("dump", worker.start.worker))
@@ -104,9 +135,13 @@ class Referee:
             self._decide(dump, False)
 
     def _decide(self, event: Sighting, hit: bool) -> None:
-        if self.decider is None:
-            self.decider, self.hit = event, hit
+        if self.outcome.sighting is None:
+            self.outcome.sighting, self.outcome.hit = event, hit
             self._stop()
+
+
+def is_certain(sighting: Sighting) -> bool:
+    return isinstance(sighting, ev.Crash) or (isinstance(sighting, ev.Hang) and sighting.confidence == "certain")
 
 
 def rules_for_recorded(recorded: Recorded, hang_after_s: float | None) -> tuple[Rules, float]:

@@ -20,7 +20,7 @@ from gputop_tests.commands.repro.recorded import Recorded
 from gputop_tests.commands.repro.referee import Rules, rules_for_any_hang, rules_for_recorded
 from gputop_tests.commands.repro.result import Result
 from gputop_tests.commands.repro.session import Session
-from gputop_tests.commands.repro.trials import Progress, Series, Stopped, Trials, run_series
+from gputop_tests.commands.repro.trials import Progress, Series, Stopped, Trials
 from gputop_tests.model import exit_codes
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.project import project_folder
@@ -37,8 +37,8 @@ class Request:
     test: str | None
     repeat: int
     jobs: int
-    budget_s: float | None
-    hang_after_s: float | None
+    budget: float | None
+    hang_after: float | None
     sysfs: Path
     out: Path | None
     json: bool
@@ -49,20 +49,21 @@ def reproduce(request: Request) -> int:
 
     work: Callable[[Trials], Result]
     if request.folder is None:
-        invocation, rules = Invocation(tuple(request.command), os.getcwd()), rules_for_any_hang(request.hang_after_s)
+        invocation, rules = Invocation(tuple(request.command), os.getcwd()), rules_for_any_hang(request.hang_after)
         progress.say(f"Command    {join(request.command)}")
-        work = partial(hunt, invocation, rules, request.repeat, progress=progress)
+        work = partial(_hunt, invocation, rules, request.repeat)
     else:
         work = _from_recording(request.folder, request, progress)
     progress.say()
 
     with _workplace(request.out) as folder:
-        trials = Trials(folder, request.jobs, request.budget_s, request.sysfs, progress.tick)
-        signals = _stop_on_signals(trials)
+        trials = Trials(folder, request.jobs, request.budget, request.sysfs, progress)
+        on_signals(trials.signals.append)
         try:
             result = work(trials)
         finally:
             progress.say()
+    result.trials = trials.count
     if trials.survivors:
         result.notes.append(f"Still there after SIGKILL: pid {', '.join(map(str, trials.survivors))}.")
     if request.json:
@@ -70,11 +71,11 @@ def reproduce(request: Request) -> int:
         print(json.dumps(result.to_json(), indent=2).replace("##", "#\\u0023"), flush=True)
     for line in result.lines():
         progress.say(line)
-    return exit_codes.for_signal(signals[0]) if signals else 0 if result.hit else exit_codes.FAILED
+    return exit_codes.for_signal(trials.signals[0]) if trials.signals else 0 if result.hit else exit_codes.FAILED
 
 
 def _from_recording(given: Path, request: Request, progress: Progress) -> Callable[[Trials], Result]:
-    command, repeat, hang_after_s = request.command, request.repeat, request.hang_after_s
+    command, repeat, hang_after_s = request.command, request.repeat, request.hang_after
     with Downloads() as downloads:
         found = downloads.recordings(given)[0]
         if Path(found.name) != given:
@@ -93,13 +94,12 @@ def _from_recording(given: Path, request: Request, progress: Progress) -> Callab
 
     def work(trials: Trials) -> Result:
         if stage.can_order and (recorded.spot.test or recorded.earlier):
-            result = Session(recorded, stage, rules, confirm_s, repeat, trials, progress).run()
+            result = Session(recorded, stage, rules, confirm_s, repeat, trials).run()
         else:
             # No later trial confirms this search's first hit, so each waits in full.
-            result = hunt(stage.whole, replace(rules, hold_s=confirm_s), repeat, trials, progress)
-            result.notes += ["Only the tests of a pytest run can be reordered, so nothing was shrunk."] * bool(
-                result.tests
-            )
+            result = _hunt(stage.whole, replace(rules, hold_s=confirm_s), repeat, trials)
+            if result.tests:
+                result.notes.append("Only the tests of a pytest run can be reordered, so nothing was shrunk.")
         if result.hit is None:
             result.notes += recordings.differences(recorded, trials.environment)
         return result
@@ -153,28 +153,17 @@ def _workplace(out: Path | None) -> Iterator[Path]:
                 folder.rmdir()
 
 
-def _stop_on_signals(trials: Trials) -> list[int]:
-    received: list[int] = []
-
-    def stop(number: int) -> None:
-        received.append(number)
-        trials.stop_reason = "interrupted"
-
-    on_signals(stop)
-    return received
-
-
-def hunt(invocation: Invocation, rules: Rules, times: int, trials: Trials, progress: Progress) -> Result:
+def _hunt(invocation: Invocation, rules: Rules, times: int, trials: Trials) -> Result:
     series, result = Series(), Result()
     try:
-        run_series(trials, progress, "the command", invocation, rules, series, times, lambda each: each.hits > 0)
+        trials.repeat("the command", invocation, rules, series, times)
     except Stopped as stop:
         result.stopped = str(stop)
     if series.tries:
-        progress.step(f"the command: {series}")
-    result.hit, result.tally, result.trials = series.hit, series, trials.count
-    if series.hit and series.hit.outcome.test:
-        result.tests = (series.hit.outcome.test,)
+        trials.progress.step(f"the command: {series}")
+    result.hit, result.tally = series.hit, series
+    if series.hit and series.hit.sighting.test:
+        result.tests = (series.hit.sighting.test,)
         if rules.spot is None and len(series.hit.outcome.started) > 1:
             result.notes.append(f"To find the tests that it needs: gputop-tests repro {quote(str(series.hit.folder))}")
     return result

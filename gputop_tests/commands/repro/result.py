@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from gputop_tests.commands.repro.invocation import not_in_environment, quote
 from gputop_tests.commands.repro.search import Tally
-from gputop_tests.commands.repro.trials import Trial
+from gputop_tests.commands.repro.trials import Hit
+from gputop_tests.model import events as ev
 from gputop_tests.model.text import plural
 
 MAX_LISTED_TESTS = 20
@@ -17,7 +18,7 @@ MAX_LISTED_TESTS = 20
 @dataclass
 class Result:
     # The trial that stuck; None when none did.
-    hit: Trial | None = None
+    hit: Hit | None = None
     # The shortest order found, the stuck test last.
     tests: tuple[str, ...] = ()
     # The hits and tries of that order.
@@ -45,24 +46,23 @@ class Result:
 
     def lines(self) -> Iterator[str]:
         yield self._headline()
-        if self.hit is None:
+        if (hit := self.hit) is None:
             yield from self.notes
             return
-        outcome, folder = self.hit.outcome, self.hit.folder
         left_out = max(len(self.tests) - MAX_LISTED_TESTS, 0)
         yield from [f"  ... {plural(left_out, 'test')}, then"] * bool(left_out)
         yield from (f"  {test}" for test in self.tests[left_out:])
         yield from self.notes
         yield ""
-        yield outcome.summary
-        yield from [f"At {outcome.place}"] * bool(outcome.place)
-        yield f"Evidence: {folder / (outcome.evidence or '')}"
+        yield hit.sighting.summary
+        yield from [f"At {hit.outcome.place}"] * bool(hit.outcome.place)
+        yield f"Evidence: {hit.folder / (hit.sighting.evidence or '')}"
         yield ""
         yield "To see it again:" if self.tally.hits == self.tally.tries else "To see it again, repeat:"
-        cwd = self.hit.invocation.cwd
+        cwd = hit.invocation.cwd
         change = "" if os.path.realpath(cwd) == os.getcwd() else f"cd {quote(cwd)} && "
-        yield f"  {change}{self.hit.invocation.shell(folder)}"
-        if names := not_in_environment(self.hit.invocation.words):
+        yield f"  {change}{hit.invocation.shell(hit.folder)}"
+        if names := not_in_environment(hit.invocation.words):
             yield f"Set {' and '.join(names)} first: secrets are not shown."
 
     def _headline(self) -> str:
@@ -76,7 +76,7 @@ class Result:
         rate = f"{hits} of {plural(tries, 'trial')}" + (
             f" (about 1 in {tries / hits:.0f})" if tries >= 2 * hits else ""
         )
-        what = "crash" if self.hit.outcome.kind == "crash" else "hang"
+        what = "crash" if isinstance(self.hit.sighting, ev.Crash) else "hang"
         return f"{stop}Reproduced the {what} in {rate}{self._needs()}"
 
     def _needs(self) -> str:

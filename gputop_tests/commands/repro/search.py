@@ -23,6 +23,10 @@ class Tally:
     hits: int = 0
     tries: int = 0
 
+    def add(self, other: Tally) -> None:
+        self.hits += other.hits
+        self.tries += other.tries
+
 
 # Called with (items, tries, hits): tries the list up to ``tries`` times, or until it has stuck ``hits`` times.
 Attempt = Callable[[Items, int, int], Tally]
@@ -33,7 +37,7 @@ class _Unsteady(Exception):
 
 
 class Search:
-    """The state of one search. ``best`` is the shortest list that has been seen to stick.
+    """The state of one search. ``best`` is the shortest list that has been seen to stick, once any has.
 
     ``most_tries`` limits how often a list is tried to learn whether it sticks.
     """
@@ -42,7 +46,7 @@ class Search:
         self._attempt = attempt
         self._most_tries = most_tries
         self.tallies: dict[Items, Tally] = {}
-        self.best: Items | None = None
+        self.best: Items = ()
 
     def sticks(self, items: Items, tries: int | None = None, hits: int = 1) -> bool:
         found = self._attempt(items, tries or self.tries_needed(), hits)
@@ -50,11 +54,9 @@ class Search:
         return found.hits > 0
 
     def note(self, items: Items, found: Tally) -> None:
-        tally = self.tallies.setdefault(items, Tally())
-        tally.hits += found.hits
-        tally.tries += found.tries
-        if found.hits and (self.best is None or len(items) <= len(self.best)):
+        if found.hits and (len(items) <= len(self.best) or not self.pooled().hits):
             self.best = items
+        self.tallies.setdefault(items, Tally()).add(found)
 
     def pooled(self) -> Tally:
         """Add up the hits and tries of every list that is known to stick."""
@@ -73,7 +75,6 @@ class Search:
         return min(math.ceil(math.log(RISK) / math.log(1 - rate)), self._most_tries)
 
     def shrink(self) -> Items:
-        assert self.best is not None
         if not self.is_rare():
             try:
                 self._narrow()
@@ -95,13 +96,11 @@ class Search:
         return self.best
 
     def _measure(self) -> None:
-        assert self.best is not None
         if (lacking := HITS_FOR_A_RATE - self.tallies[self.best].hits) > 0:
             self.sticks(self.best, self._most_tries * lacking, lacking)
 
     def _narrow(self) -> None:
         """Find the earliest item that is needed by bisection, then the next, until those found are enough."""
-        assert self.best is not None
         needed: Items = ()
         rest, was_first = self.best, False
         while rest:
@@ -122,7 +121,6 @@ class Search:
 
         If the list still sticks, that miss was luck, and _Unsteady is raised.
         """
-        assert self.best is not None
         best, tries = self.best, 1 if len(self.best) == 1 else 2
         for index in range(min(len(best), _MOST_DOUBTED)):
             if self.sticks(best[:index] + best[index + 1 :], tries):
@@ -130,6 +128,5 @@ class Search:
                 raise _Unsteady
 
     def _recheck(self) -> None:
-        assert self.best is not None
         if not self.sticks(self.best, 1):
             raise _Unsteady

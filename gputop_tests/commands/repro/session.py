@@ -10,13 +10,11 @@ from dataclasses import replace
 from gputop_tests.alerts.ci import harmless
 from gputop_tests.commands.repro.invocation import PLUGIN, Invocation
 from gputop_tests.commands.repro.recorded import Recorded
-from gputop_tests.commands.repro.referee import Rules
+from gputop_tests.commands.repro.referee import Outcome, Rules, is_certain
 from gputop_tests.commands.repro.result import Result
 from gputop_tests.commands.repro.search import Items, Search, Tally
-from gputop_tests.commands.repro.spot import CRASH
 from gputop_tests.commands.repro.stage import Stage, known_options
-from gputop_tests.commands.repro.trial import Outcome
-from gputop_tests.commands.repro.trials import Progress, Series, Stopped, Trials, discard, run_series
+from gputop_tests.commands.repro.trials import Series, Stopped, Trials, discard
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.test_ids import TestId
 from gputop_tests.model.text import duration, plain, plural
@@ -31,9 +29,6 @@ _MOST_BLOCKED = 3
 class _TooHasty(Exception):
     """The test stood in the place for longer than trials wait and then went on, so the hits so far prove nothing."""
 
-    def __init__(self, waited_s: float) -> None:
-        self.waited_s = waited_s
-
 
 class Session:
     """One search for the shortest order of tests that reproduces a recorded incident.
@@ -42,14 +37,7 @@ class Session:
     """
 
     def __init__(
-        self,
-        recorded: Recorded,
-        stage: Stage,
-        rules: Rules,
-        confirm_s: float,
-        repeat: int,
-        trials: Trials,
-        progress: Progress,
+        self, recorded: Recorded, stage: Stage, rules: Rules, confirm_s: float, repeat: int, trials: Trials
     ) -> None:
         self._recorded = recorded
         self._stage = stage
@@ -57,7 +45,7 @@ class Session:
         self._confirm_s = confirm_s
         self._repeat = repeat
         self._trials = trials
-        self._progress = progress
+        self._progress = trials.progress
         self._last: Items = (recorded.spot.test,) if recorded.spot.test else ()
         self._options: tuple[str, ...] | None = None
         # True when a plugin sets the order inside the recorded command, because naming the tests does not work.
@@ -72,23 +60,20 @@ class Session:
         try:
             self._learn_options()
             while True:
-                try:
+                with contextlib.suppress(_TooHasty):
                     self._search()
                     break
-                except _TooHasty as hasty:
-                    self._start_again(hasty.waited_s)
         except Stopped as stop:
             self._result.stopped = str(stop)
             self._result.tests = self._result.tests or (*self._recorded.earlier, *self._last)
-        self._result.trials = self._trials.count
         self._explain()
         return self._result
 
     def _learn_options(self) -> None:
         if pytest := self._stage.pytest:
-            self._progress.doing = "asking pytest for its options"
             patient = Rules(None, self._recorded.start.hang_after_s, 0, self._rules.give_up_s)
-            known = known_options(plain(self._trials.output_of(pytest.help(), patient)))
+            help_text = self._trials.output_of("asking pytest for its options", pytest.help(), patient)
+            known = known_options(plain(help_text))
             self._options = pytest.options(known, self._recorded.random_seed) if known else None
             self._wrapped = not known
 
@@ -154,7 +139,7 @@ class Session:
     def _confirm(self, search: Search) -> None:
         """Check that the test stays stuck for ``confirm_s``, since the other trials were cut short to save time."""
         hit = self._result.hit
-        if hit is None or hit.outcome.kind == CRASH or hit.outcome.certain or self._confirm_s <= self._rules.hold_s:
+        if hit is None or is_certain(hit.sighting) or self._confirm_s <= self._rules.hold_s:
             return
         label = f"making sure that it stays stuck for {duration(self._confirm_s)}"
         order = self._result.tests[: len(self._result.tests) - len(self._last)]
@@ -188,9 +173,9 @@ class Session:
     def _attempt_wrapped(self, order: Items, tries: int, hits: int = 1) -> Tally:
         invocation = replace(self._stage.whole, forced_order=(*order, *self._last))
         series = self._series(f"{self._label(order)}, in the whole command", invocation, order, tries, hits)
-        last = series.last
+        last, is_test = series.last, self._last and self._recorded.spot.phase != "collection"
         ran = last and any(self._recorded.spot.is_test_of(test, "call") for test in last.started)
-        if last and not last.kind and self._is_test() and not ran and not self._result.hit:
+        if last and not last.sighting and is_test and not ran and not self._result.hit:
             output = "\n".join(harmless(last.output).strip().splitlines()[-15:])
             raise UserError(
                 f"The command ended with exit code {last.exit_code} without running {self._last[0]}. "
@@ -209,14 +194,15 @@ class Session:
 
         so_far = f" ({plural(self._trials.count, 'trial')} so far)" if self._quiet else ""
         try:
-            run_series(self._trials, self._progress, label + so_far, invocation, rules, series, tries, enough)
+            self._trials.repeat(label + so_far, invocation, rules, series, tries, enough)
         finally:
             self._keep(invocation, order, series)
         if series.hits or not (self._quiet or series.astray):
             self._progress.step(f"{label}: {series}")
         self._quiet &= not series.hits
         if self._is_hasty(series):
-            raise _TooHasty(series.recovered_s or 0.0)
+            self._start_again(series.recovered_s or 0.0)
+            raise _TooHasty
         return series
 
     def _keep(self, invocation: Invocation, order: Items, series: Series) -> None:
@@ -225,9 +211,9 @@ class Session:
             discard(series.hit.folder)
             series.hit, series.hits = None, 0
         tally, result = self._tallies.setdefault(invocation, Tally()), self._result
-        tally.hits, tally.tries = tally.hits + series.hits, tally.tries + series.tries
+        tally.add(series)
         if series.hit is None:
-            self._blocked[order] = self._blocked[order] + 1 if series.last and series.last.kind else 0
+            self._blocked[order] = self._blocked[order] + 1 if series.last and series.last.sighting else 0
             return
         tests = (*order, *self._last)
         better = result.hit is None or len(tests) <= len(result.tests)
@@ -246,11 +232,8 @@ class Session:
     def _strayed(self, outcome: Outcome | None, order: Items) -> bool:
         if outcome is None or self._recorded.spot.phase == "collection":
             return False
-        wanted = (*order, *self._last)
-        return outcome.started != (wanted[: len(outcome.started)] if outcome.kind and not outcome.hit else wanted)
-
-    def _is_test(self) -> bool:
-        return bool(self._last) and self._recorded.spot.phase != "collection"
+        wanted = [*order, *self._last]
+        return outcome.started != (wanted[: len(outcome.started)] if outcome.sighting and not outcome.hit else wanted)
 
     def _label(self, order: Items) -> str:
         if not self._last:

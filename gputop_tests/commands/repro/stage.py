@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from gputop_tests.commands.repro.invocation import Invocation, can_pass, knows_secrets, with_secrets
 from gputop_tests.commands.repro.recorded import PytestFacts, Recorded
@@ -170,9 +171,7 @@ def _find_rootdir(recorded: Recorded, cwd: str) -> str:
     """The folder that test ids start from."""
     facts = recorded.pytest
     file = TestId(recorded.spot.test or next(iter(recorded.earlier), "")).file
-    folders = [cwd]
-    while folders[-1] != os.path.dirname(folders[-1]):
-        folders.append(os.path.dirname(folders[-1]))
+    folders = [cwd, *map(str, Path(cwd).parents)]
     if facts and os.path.isabs(facts.rootdir) and os.path.isabs(facts.cwd):
         folders.insert(0, os.path.normpath(os.path.join(cwd, os.path.relpath(facts.rootdir, facts.cwd))))
     return next((folder for folder in folders if os.path.exists(os.path.join(folder, file))), cwd)
