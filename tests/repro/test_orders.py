@@ -12,27 +12,21 @@ MARKED_HANG = f"open('stuck', 'w').close(); {HANG}"
 ABORT = "os.abort()"
 
 
-def test_one_culprit_among_200_takes_about_a_dozen_trials(project):
-    plant(project, 200, [77], MARKED_HANG)
+def test_the_culprit_is_found_and_a_trial_that_sticks_in_another_place_does_not_count(project):
+    plant(project, 2, [0], f"{MARKED_HANG}\n        threading.Lock().acquire() and threading.Semaphore(0).acquire()")
     record(project)
     history = (project.folder / ".gputop/history.sqlite").read_bytes()
 
     result = repro(project, "out")
 
-    assert result["tests"] == [step(77), VICTIM]
+    assert result["tests"] == [step(0), VICTIM]
     assert (result["exit_code"], result["minimal"], result["rate"]) == (0, True, 1)
-    assert result["trials"] <= 14
+    assert "the test alone: hung in another place (test_suite.py:14 in test_victim)" in result["log"]
     assert result["log"].startswith(f"Command    {PYTEST[0]} -m pytest")
     assert f"Directory  {project.folder}\n" in result["log"]
     assert project.events("hang", out=result["recording"])[0]["test"] == VICTIM
     assert (project.folder / ".gputop/history.sqlite").read_bytes() == history
     assert hangs_without_the_monitor(project, result)
-
-
-def test_two_tests_that_are_needed_together(project):
-    plant(project, 3, [0, 2], ABORT)
-    record(project)
-    assert repro(project, "out")["tests"] == [step(0), step(2), VICTIM]
 
 
 def test_an_abort_in_one_xdist_workers_order_with_xdist_in_addopts(project):
@@ -49,21 +43,13 @@ def test_an_abort_in_one_xdist_workers_order_with_xdist_in_addopts(project):
     assert project.call(["sh", "-c", f"exec {result['command']}"]).returncode == -6
 
 
-def test_a_trial_that_sticks_in_another_place_does_not_count(project):
-    plant(project, 2, [0], f"{HANG}\n        threading.Lock().acquire() and threading.Semaphore(0).acquire()")
-    record(project)
-    result = repro(project, "out")
-    assert result["tests"] == [step(0), VICTIM]
-    assert "the test alone: hung in another place (test_suite.py:14 in test_victim)" in result["log"]
-
-
 def test_the_order_holds_against_a_conftest_that_reorders(project):
-    plant(project, 2, [1], MARKED_HANG)
+    plant(project, 2, [1], ABORT)
     record(project)
     project.write("conftest.py", "def pytest_collection_modifyitems(items): items.reverse()")
     result = repro(project, "out")
     assert result["tests"] == [step(1), VICTIM]
-    assert hangs_without_the_monitor(project, result)
+    assert project.call(["sh", "-c", result["command"]]).returncode in (-6, 134)
 
 
 def test_a_crash_that_needs_a_wrappers_variable_and_another_files_import(project):

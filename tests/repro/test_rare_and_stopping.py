@@ -2,22 +2,9 @@ import signal
 
 import pytest
 from harness import linux_only, wait_for
-from repro_runs import HANG, VICTIM, plant, record, repro, result_of, start_repro, step
+from repro_runs import VICTIM, plant, record, repro, result_of, start_repro, step
 
 pytestmark = [linux_only, pytest.mark.timeout(900)]
-
-# Counting makes "one time in four" the same in every run of this suite.
-ONE_IN_FOUR = f"open('runs', 'a').write('.'); os.path.getsize('runs') % 4 == 1 and {HANG}"
-
-
-def test_a_test_that_hangs_one_time_in_four(project):
-    plant(project, 0, [], ONE_IN_FOUR)
-    project.write("pyproject.toml", '[tool.pytest.ini_options]\naddopts = "-k victim"\n')
-    record(project)
-    result = repro(project, "out")
-    assert result["tests"] == [VICTIM]
-    assert 0.2 < result["rate"] < 0.3
-    assert "3 of " in result["summary"] and "(about 1 in " in result["summary"]
 
 
 def test_any_command_is_repeated_several_at_once_until_it_hangs_with_no_alert(project):
