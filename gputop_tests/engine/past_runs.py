@@ -17,6 +17,7 @@ from gputop_tests.model.stacks import Frame
 from gputop_tests.model.state import RunState
 from gputop_tests.recording import home
 from gputop_tests.recording.history import changes
+from gputop_tests.recording.history.summary import LiveSummary, summarise
 from gputop_tests.sources.proc import side_threads
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class ProjectPastRuns(PastRuns):
         self._journal = journal
         self._environment = EnvironmentRecorder(journal)
         self._history: History | None = None
+        self._live = LiveSummary(journal.state)
         recording = journal.recorder.folder
         self._held = home.hold(recording, not named_by_user and recording.parent == folder) if recording else None
         self._opening = self._in_background(self._open) if os.path.isdir(folder) else None
@@ -103,7 +105,7 @@ class ProjectPastRuns(PastRuns):
         if recording and (state.finished_tests or state.incidents):
             from gputop_tests.recording.history import index
 
-            index.add(self._folder, [recording])
+            index.add(self._folder, [recording], self._live.summarise if state.end else summarise)
         home.prune(self._folder)
 
     def _in_background(self, work: Callable[[], None]) -> Thread | None:

@@ -11,9 +11,12 @@ from made_nights import Night, write_all
 from made_recordings import ran, write
 
 from gputop_tests.model import events as ev
+from gputop_tests.model.state import RunState
 from gputop_tests.recording import home
 from gputop_tests.recording.history import index
 from gputop_tests.recording.history.index import History
+from gputop_tests.recording.history.summary import LiveSummary
+from gputop_tests.recording.reader import Recording
 
 
 def usual_s(folder, test):
@@ -149,3 +152,30 @@ def test_pruning_by_size_keeps_the_newest(tmp_path, monkeypatch):
         os.close(home.hold(write(tmp_path / name), disposable=True))
     home.prune(tmp_path)
     assert os.listdir(tmp_path) == ["3"]
+
+
+def test_a_run_that_is_summarised_as_it_goes_is_stored_like_its_recording(tmp_path):
+    night = Night(0, torch="2.1").ran("on a GPU", 40, gpus=(1,), busy_pct=0).hung("stuck")
+    for number in range(2500):
+        night.ran(f"t{number}", 0.0123)
+    recording, state = (
+        night.ran("bad", 1, "failed").start("crashes").crash("crashes").write(tmp_path / "run"),
+        RunState(),
+    )
+    live = LiveSummary(state)
+    for event in Recording(recording).read():
+        state.apply(event)
+
+    def stored(folder, *summariser):
+        assert index.add(folder, [recording], *summariser)
+        with closing(History(folder)) as known:
+            return known.summaries(), known.results(1), known.usual_s("t7")
+
+    summaries, results, usual = as_it_went = stored(tmp_path / "live", live.summarise)
+    assert as_it_went == stored(tmp_path / "read")
+    assert (len(summaries[0][1].losses), list(summaries[0][1].held), len(results), usual) == (
+        2,
+        ["on a GPU"],
+        2504,
+        0.0123,
+    )

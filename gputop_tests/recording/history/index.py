@@ -16,7 +16,7 @@ import threading
 import time
 import zlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,6 +53,8 @@ PRAGMA user_version = 2;
 """
 _WHOLE = "SELECT run FROM summaries WHERE whole"
 _RESULTS = "SELECT results FROM summaries WHERE run = ?"
+
+_Summarise = Callable[[Path, Summary], Iterator[Result]]
 
 
 @dataclass(frozen=True)
@@ -204,13 +206,13 @@ def _first_missing(history: History, recordings: Sequence[Path]) -> list[Path]:
     return missing
 
 
-def add(folder: Path, recordings: Sequence[Path]) -> bool:
+def add(folder: Path, recordings: Sequence[Path], read: _Summarise = summarise) -> bool:
     """Add recordings to the history. Returns whether that worked; a failure only loses history."""
     with contextlib.suppress(OSError, sqlite3.Error):
         home.prepare(folder)
         with _writing(folder), contextlib.closing(History(folder)) as history:
             if not history.too_new:
-                _replace(folder, recordings)
+                _replace(folder, recordings, read)
                 return True
     return False
 
@@ -233,23 +235,23 @@ def _writing(folder: Path) -> Iterator[None]:
         os.close(lock)
 
 
-def _replace(folder: Path, recordings: Sequence[Path]) -> None:
+def _replace(folder: Path, recordings: Sequence[Path], read: _Summarise) -> None:
     path, draft = folder / home.HISTORY, folder / f"{home.HISTORY}.draft"
     try:
         try:
-            _fill(draft, path if path.is_file() else None, recordings)
+            _fill(draft, path if path.is_file() else None, recordings, read)
         except (sqlite3.DatabaseError, ValueError, TypeError) as error:
             # A full or failing disk is no sign that the old file is damaged, so the file is kept.
             if "is full" in str(error) or "I/O" in str(error):
                 raise
             # The old file is damaged, so start afresh. Later runs add the recordings that are left.
-            _fill(draft, None, recordings)
+            _fill(draft, None, recordings, read)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def _fill(draft: Path, original: Path | None, recordings: Sequence[Path]) -> None:
+def _fill(draft: Path, original: Path | None, recordings: Sequence[Path], read: _Summarise) -> None:
     draft.unlink(missing_ok=True)
     os.close(open_private(draft))
     if original:
@@ -260,7 +262,7 @@ def _fill(draft: Path, original: Path | None, recordings: Sequence[Path]) -> Non
             database.executescript(_FORMAT_1)
         _migrate(database)
         for recording in recordings:
-            _insert(database, recording)
+            _insert(database, recording, read)
         _trim(database)
         summary_store.trim(database)
         database.commit()
@@ -275,12 +277,12 @@ def _migrate(database: sqlite3.Connection) -> None:
         raise sqlite3.DatabaseError("not a history")
 
 
-def _insert(database: sqlite3.Connection, folder: Path) -> None:
+def _insert(database: sqlite3.Connection, folder: Path, read: _Summarise) -> None:
     start = start_of(folder)
     if start is None:
         return
     summary, packer = Summary(folder=str(folder)), summary_store.Packer()
-    results = packer.through(summarise(folder, summary))
+    results = packer.through(read(folder, summary))
     query = "SELECT id FROM runs WHERE started = ? AND pid = ?"
     if known := database.execute(query, (start.time, start.pid)).fetchone():
         # The run's passes are already counted, so only its summary is replaced.
@@ -301,10 +303,10 @@ def _insert_passes(database: sqlite3.Connection, folder: Path, start: ev.RunStar
     run = database.execute("INSERT INTO runs (started, pid, folder) VALUES (?, ?, ?)", row).lastrowid or 0
     # A recording that comes late does not displace a test's later pass.
     database.executemany(
-        f"INSERT INTO tests (test, run, s1, longest_s) VALUES (:test, {run}, :s, :s) ON CONFLICT (test) DO UPDATE"
-        f" SET run = {run}, s1 = :s, s2 = s1, s3 = s2, s4 = s3, s5 = s4, longest_s = max(longest_s, :s)"
+        f"INSERT INTO tests (test, run, s1, longest_s) VALUES (?1, {run}, ?2, ?2) ON CONFLICT (test) DO UPDATE"
+        f" SET run = {run}, s1 = ?2, s2 = s1, s3 = s2, s4 = s3, s5 = s4, longest_s = max(longest_s, ?2)"
         f" WHERE run NOT IN ({', '.join(str(int(row[0])) for row in later)})",
-        ({"test": _key(test), "s": took_s} for test, outcome, took_s in results if outcome == "passed"),
+        ((_key(test), took_s) for test, outcome, took_s in results if outcome == "passed"),
     )
     return run
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import marshal
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from heapq import nlargest
@@ -19,7 +21,7 @@ from gputop_tests.recording.reader import Recording
 # A test's id, its outcome and its duration in seconds. A run may have several for one test; the worst counts.
 Result = tuple[str, str, float]
 
-_MAX_HELD_TESTS = 2000
+_MAX_HELD_TESTS, _BATCH = 2000, 1000
 _LEAST_QUIET_S = 1.0
 
 
@@ -67,38 +69,20 @@ def baseline(run: Summary, good_runs: Iterable[Summary]) -> Summary | None:
 def summarise(folder: Path, summary: Summary) -> Iterator[Result]:
     """Yield a recording's results as they come. ``summary`` is filled in by the time the last has been read."""
     attempts: list[Attempt] = []
-    losses: list[Loss] = []
     state = RunState(on_result=attempts.append)
-
-    def results() -> Iterator[Result]:
-        for each in attempts:
-            if each.fate:
-                losses.append(loss_of(each))
-            elif (use := each.use) and use.gpus:
-                summary.held[each.test] = Held(use.busy_pct.weight_s, use.idle_s, use.gpus)
-            if each.quiet_s >= _LEAST_QUIET_S and each.result in PASSING:
-                summary.quiet_s[each.test] = max(each.quiet_s, summary.quiet_s.get(each.test, 0.0))
-            if each.test or each.outcome:
-                yield each.test, each.result, each.lost_s if each.fate else each.duration_s
-        attempts.clear()
-
     try:
         events = Recording(folder, [layout.EVENTS, layout.SAMPLES])
         summary.recording_bytes = (events.folder / layout.EVENTS).stat().st_size
         for event in events.read():
             state.apply(event)
-            if len(attempts) > 1000:
-                yield from results()
+            if len(attempts) > _BATCH:
+                yield from _take(attempts, summary)
         state.finish()
-        yield from results()
+        yield from _take(attempts, summary)
     except (OSError, UserError) as error:
         summary.flaws = (f"it cannot be read ({getattr(error, 'strerror', error)})",)
         return
-    if state.start:
-        summary.started, summary.pid, summary.host = state.start.time, state.start.pid, state.start.host
-    summary.environment = {name: facts for name, facts in state.environment.items() if name in changes.SECTIONS}
-    summary.losses = tuple(losses)
-    summary.held = dict(nlargest(_MAX_HELD_TESTS, summary.held.items(), key=lambda each: each[1].held_s))
+    _conclude(summary, state)
     flaws = {
         "it is cut off in the middle of a line": events.torn,
         f"{plural(events.damaged_lines, 'line')} could not be read": events.damaged_lines,
@@ -106,3 +90,51 @@ def summarise(folder: Path, summary: Summary) -> Iterator[Result]:
         "it has no end": not state.end,
     }
     summary.flaws = tuple(flaw for flaw, holds in flaws.items() if holds)
+
+
+class LiveSummary:
+    """Summarises a run as it goes, so that the exit need not wait for the recording to be read again."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state, self._summary = state, Summary()
+        self._attempts: list[Attempt] = []
+        self._batches: list[bytes] = []
+        state.on_result = self._add
+
+    def summarise(self, folder: Path, summary: Summary) -> Iterator[Result]:
+        """Stands in for ``summarise`` once the run has ended."""
+        self._pack()
+        summary.losses, summary.held, summary.quiet_s = self._summary.losses, self._summary.held, self._summary.quiet_s
+        summary.recording_bytes = (folder / layout.EVENTS).stat().st_size
+        _conclude(summary, self._state)
+        return (result for batch in self._batches for result in marshal.loads(zlib.decompress(batch)))
+
+    def _add(self, attempt: Attempt) -> None:
+        if len(self._attempts) > _BATCH:
+            self._pack()
+        self._attempts.append(attempt)
+
+    def _pack(self) -> None:
+        self._batches.append(zlib.compress(marshal.dumps(_take(self._attempts, self._summary)), 1))
+
+
+def _take(attempts: list[Attempt], summary: Summary) -> list[Result]:
+    """Empty ``attempts`` into the summary, and return their results."""
+    summary.losses += tuple(loss_of(each) for each in attempts if each.fate)
+    results = []
+    for each in attempts:
+        if not each.fate and (use := each.use) and use.gpus:
+            summary.held[each.test] = Held(use.busy_pct.weight_s, use.idle_s, use.gpus)
+        if each.quiet_s >= _LEAST_QUIET_S and each.result in PASSING:
+            summary.quiet_s[each.test] = max(each.quiet_s, summary.quiet_s.get(each.test, 0.0))
+        if each.test or each.outcome:
+            results.append((each.test, each.result, each.lost_s if each.fate else each.duration_s))
+    attempts.clear()
+    return results
+
+
+def _conclude(summary: Summary, state: RunState) -> None:
+    if state.start:
+        summary.started, summary.pid, summary.host = state.start.time, state.start.pid, state.start.host
+    summary.environment = {name: facts for name, facts in state.environment.items() if name in changes.SECTIONS}
+    summary.held = dict(nlargest(_MAX_HELD_TESTS, summary.held.items(), key=lambda each: each[1].held_s))
