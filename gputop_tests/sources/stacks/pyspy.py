@@ -32,6 +32,8 @@ _NUMBERED_WORD = re.compile(r"[\w.:-]*\d[\w.:-]*")
 _CLOCKLIKE = re.compile(r"0x[\da-f]+|-?\d+\.\d+|\d{10,}")
 _FAILURES_THAT_LAST, _MAX_REMEMBERED = 3, 4096
 
+_Names = Callable[[str, str, int], LoopNames]
+
 # How often each pid's stacks could not be read. One success sets it to minus infinity for good.
 _failures: dict[int, float] = {}
 
@@ -110,7 +112,7 @@ def _stack(
     thread: dict[str, Any],
     tids: dict[int, int],
     annotate: Callable[[tuple[Frame, ...]], ThreadStack],
-    names: Callable[[str, int], LoopNames],
+    names: _Names,
 ) -> ThreadStack:
     return replace(
         annotate(tuple(map(_frame, thread["frames"]))),
@@ -140,13 +142,13 @@ def _state(pid: int, frames: list[dict[str, Any]]) -> int | None:
     return hash((*(frame["name"] for frame in frames), *(frame["line"] for frame in frames[1:]), *values))
 
 
-def _mark(pid: int, frames: list[dict[str, Any]], names: Callable[[str, int], LoopNames]) -> tuple[int, int] | None:
+def _mark(pid: int, frames: list[dict[str, Any]], names: _Names) -> tuple[int, int] | None:
     """Hashes of the functions that hold a sign of how far a loop has got, and of those signs. They keep no value."""
     signs = []
     for frame in frames[:_FRAMES_IN_STATE]:
         file = shortened(frame["filename"])
         if frame["locals"] and not (is_plumbing(file) or file.startswith(_RUNNER)):
-            loops, is_own = names(frame["filename"], frame["line"]), is_own_code(frame["filename"])
+            loops, is_own = names(frame["filename"], frame["name"], frame["line"]), is_own_code(frame["filename"])
             signs += [(frame["name"], sign) for each in frame["locals"] if (sign := _sign(pid, each, loops, is_own))]
     return (hash(frozenset(function for function, _ in signs)), hash(tuple(signs))) if signs else None
 

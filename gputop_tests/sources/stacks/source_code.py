@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import inspect
 import os
 import re
+import tokenize
 import warnings
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -64,13 +66,27 @@ def python_stack(pid: int, tid: int | None, name: str, raw: Iterable[Frame], run
     return ThreadStack(pid, tid, name, tuple(frames), loop=header, only_beats=only_beats, running=running)
 
 
-def loop_names(pid: int, file: str, line: int) -> LoopNames:
-    source = _read(pid, os.path.join(_cwd(pid), file))
-    # A library's file can be long, so it is parsed only if the line is in a loop.
-    if not (is_own_code(file) or loop_around(source.split("\n"), line)[0]):
+def loop_names(pid: int, file: str, function: str, line: int) -> LoopNames:
+    lines = _read(pid, os.path.join(_cwd(pid), file)).split("\n")
+    if not (is_own_code(file) or loop_around(lines, line)[0]):
         return LoopNames()
-    around = [names for lines, names in _loops(source) if line in lines]
+    source, skipped = _definition(lines, function, line)
+    around = [names for span, names in _loops(source) if line - skipped in span]
     return LoopNames(*(frozenset().union(*each) for each in zip(*around, strict=True)))
+
+
+def _definition(lines: list[str], function: str, line: int) -> tuple[str, int]:
+    """The source of the function that is at this line, and by how much its line numbers fall short of the file's.
+
+    Parsing a file of 10,000 lines takes 50 MB, so that is done only for code outside a named function.
+    """
+    header = re.compile(rf"\s*(async )?def {re.escape(function.rpartition('.')[2])}\b")
+    start = next((index for index in range(min(line, len(lines)) - 1, -1, -1) if header.match(lines[index])), None)
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):
+        block = [] if start is None else inspect.getblock([f"{each}\n" for each in lines[start:]])
+        if start is not None and line <= start + len(block):
+            return "".join(["if True:\n" if _indent(block[0]) else "\n", *block]), start - 1
+    return "\n".join(lines), 0
 
 
 @lru_cache(maxsize=64)
