@@ -74,6 +74,9 @@ class WaitGraph:
             # A guess that leads back says nothing, and neither does a helper that only waits for more work.
             if step.awaited is None and not step.for_gil and not self._promise(step, visited)[0]:
                 break
+            # Without stacks, a guess that is built on a guess could go through every thread.
+            if step.awaited is None and steps and steps[-1].awaited is None and self._processes[end.pid].stacks_failed:
+                break
             # A server's loop listens to all its clients, which is not waiting for one of them.
             if step.target.tid in visited and end.wait.call is Call.EVENT_LOOP:
                 break
@@ -215,6 +218,7 @@ class WaitGraph:
             target.wait.timed is False,
             fresh,
             target.pid not in self._case.family,
+            bool(target.wait.awaited),
         )
 
     def _is_sole_hope(self, step: Step) -> bool:
