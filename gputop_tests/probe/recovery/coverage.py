@@ -12,7 +12,7 @@ import os
 import sys
 from collections import defaultdict
 from itertools import chain, compress, count, repeat
-from operator import ne
+from operator import getitem, ne
 from typing import Any
 
 from ..channel import Channel, PrivateFile
@@ -31,10 +31,11 @@ class Log:
     def __init__(self, channel: Channel, session: int, collector: Any) -> None:
         self._collector, self._form = collector, _form(collector)
         self._file = PrivateFile(channel.path(f"{_LOG}{session}-{channel.key}"), os.O_CREAT)
-        # The files, their lines and how many those were, in groups. Comparing each file by itself would cost too much.
         self._files: list[str] = []
-        self._lines: list[list[set[Any]]] = []
+        self._lines: list[set[Any]] = []
+        # How many lines each file had, in groups. Comparing each file by itself would cost too much.
         self._sizes: list[list[int]] = []
+        self._groups: list[slice] = []
         self._logged: dict[str, set[Any]] = defaultdict(set)
 
     def save(self) -> None:
@@ -42,10 +43,10 @@ class Log:
         if len(data) != len(self._files):
             # Other threads add to the data meanwhile, but not during one call into C.
             now = data.copy()
-            self._files, lines = list(now), list(now.values())
-            self._lines = [lines[at : at + _GROUP] for at in range(0, len(self._files), _GROUP)]
-            old += [[]] * (len(self._lines) - len(old))
-        self._sizes = sizes = list(map(list, map(map, repeat(len), self._lines)))
+            self._files, self._lines = list(now), list(now.values())
+            self._groups = [slice(at, at + _GROUP) for at in range(0, len(now), _GROUP)]
+            old += [[]] * (len(self._groups) - len(old))
+        self._sizes = sizes = list(map(getitem, repeat(list(map(len, self._lines))), self._groups))
         news = []
         for group in compress(count(), map(ne, sizes, old)):
             for at in compress(count(group * _GROUP), map(ne, sizes[group], chain(old[group], repeat(0)))):
