@@ -152,8 +152,10 @@ def _last_output(output: str, count: int) -> list[str]:
 
 
 def _that_matter(groups: Sequence[StackGroup]) -> list[StackGroup]:
-    others = (each for each in groups[1:] if each.frames and (each.involved or _in_own_code(each)))
-    return [*groups[:1], *others][:MAX_GROUPS]
+    others = [each for each in groups[1:] if each.frames and (each.involved or _in_own_code(each))]
+    # Where the test's own code runs in its ranks, the first stack is only that of their launcher.
+    is_launcher = any(each.ranks for each in others) and not (groups[0].ranks or _in_own_code(groups[0]))
+    return (others if is_launcher else [*groups[:1], *others])[:MAX_GROUPS]
 
 
 def _in_own_code(group: StackGroup) -> bool:

@@ -1,5 +1,6 @@
+from gputop_tests.alerts.log_text import brief_stacks
 from gputop_tests.diagnosis.words import stacks
-from gputop_tests.model.stacks import Frame, ThreadStack
+from gputop_tests.model.stacks import Frame, StackGroup, ThreadStack
 
 OWN = Frame("test_it", "test_it.py", 3, own=True)
 RUNNER = [
@@ -27,3 +28,10 @@ def test_identical_stacks_are_grouped_with_the_odd_one_first():
     groups = stacks.group([rank(n, "recv" if n == 2 else "all_reduce") for n in range(8)], {}, {}, None)
     assert [(len(group.members), group.frames[0].function) for group in groups] == [(1, "recv"), (7, "all_reduce")]
     assert groups[0].members[0].startswith("rank 2")
+
+
+def test_an_alert_leaves_out_a_launcher_that_runs_none_of_the_users_code():
+    joining, own = Frame("_join_processes", "torch/testing/run.py", 7), Frame("test_it", "test_it.py", 3, own=True)
+    rank = StackGroup(("rank 1",), (own,), ranks=(1,))
+    assert "_join_processes" not in "".join(brief_stacks([StackGroup(("gw0",), (joining,)), rank]))
+    assert "_join_processes" in "".join(brief_stacks([StackGroup(("gw0",), (joining, own)), rank]))

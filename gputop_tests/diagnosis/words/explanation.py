@@ -64,7 +64,7 @@ def explain(case: Case, finding: Finding) -> Explanation:
         phrases = [
             *_coroutines(say),
             *(clue_phrases.death(each, say.where) for each in deaths),
-            *_asides(seen, finding, ruling.about, say),
+            *_asides(seen, finding, ruling.about, say, are_placed=bool(culprit)),
             *(_native_asides(seen, ruling.about, say) if is_stuck else []),
             *([_fork(fork, say)] if fork else []),
             *(_children(seen, finding, deaths, say) if is_stuck and not (fork or culprit) else []),
@@ -156,13 +156,16 @@ def _fork(fork: causes.Fork, say: Phrases) -> str:
     return f"{say.who(fork.child, brief=True)} was forked while its parent had {threads}, and a fork copies no threads"
 
 
-def _asides(seen: Situation, finding: Finding, about: Thread, say: Phrases) -> list[str]:
+def _asides(seen: Situation, finding: Finding, about: Thread, say: Phrases, are_placed: bool) -> list[str]:
     case, chain, kind = seen.case, seen.chain, finding.kind
     told = {chain.end.tid, *(step.waiter.tid for step in chain.steps)}
 
     def of(threads: Iterable[Thread], most: int = 1) -> list[str]:
         untold = islice((each for each in threads if each.tid not in told), most)
-        return [f"{say.who(each)} {_state(seen, kind, about, each, say)}" for each in untold]
+        return [
+            f"{say.who(each, are_placed and each.tid == each.pid)} {_state(seen, kind, about, each, say)}"
+            for each in untold
+        ]
 
     asides = of([about]) if finding.grade is not Grade.STIRRING else []
     asides += of(each for each in seen.family if each.wait.call is Call.DEVICE)

@@ -283,7 +283,8 @@ class Phrases:
     def _timeout(self, thread: Thread) -> str:
         trail = self._case.trail(thread)
         if thread.wait.timed and (trail.looping or self._graph.role(thread) in _RENEWING):
-            return " that keeps timing out and being made again"
+            is_loop = thread.wait.call is Call.EVENT_LOOP
+            return " but wake on a timer" if is_loop else " that keeps timing out and being made again"
         if thread.wait.timed is False and thread.wait.call in (Call.FUTEX, Call.POLL):
             return " with no timeout"
         left_s = (trail.expires_s or math.inf) - self._case.scene.at_s
