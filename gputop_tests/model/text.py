@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from functools import lru_cache
+from itertools import islice
 from typing import TYPE_CHECKING
 
 # This module loads before the test command starts, so it avoids imports that would delay that.
@@ -72,6 +74,11 @@ def size(count: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}{'es' if noun.endswith(('s', 'sh')) else 's'}"
+
+
+def listed(names: Collection[str], most: int = 10) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(islice(names, most)) + more
 
 
 def location(frame: Frame) -> str:
