@@ -15,7 +15,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 from gpu_trees import AmdTree
 
-from gputop_tests.sources.gpus import GpuWatcher
+from gputop_tests.sources.gpus.watcher import GpuWatcher
 
 INTERVAL_S, TICKS = 1.0, 15
 

@@ -57,7 +57,7 @@ distributed() {
     dpkg -x python3-distributed_2022.12.1*.deb debian
     cp -r debian/usr/lib/python3/dist-packages/distributed/tests "$packages/distributed"
     compare -n3 -p distributed.utils_test -m "not slow" \
-        "$packages"/distributed/tests/test_{client,scheduler,worker,nanny,actor,locks,queues,semaphore,failed_workers}.py
+        "$packages"/distributed/tests/test_{nanny,actor,locks,queues,semaphore,failed_workers,as_completed}.py
 }
 
 [ $# != 0 ] || set -- cpython trio joblib numpy accelerate dask distributed
