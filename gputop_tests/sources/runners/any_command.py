@@ -50,7 +50,7 @@ class AnyCommand(Runner):
         if claimed:
             self._alone_since = time.monotonic()
             return
-        client = next(_awaited_clients(tree), None)
+        client, has_pytest = _survey(tree)
         if client and not self._told_of_client and (client == tree.root or tree.age_s(client) > _BRIEF_CLIENT_S):
             self._told_of_client = True
             yield Notice(kind="container", summary=_BEHIND_A_CLIENT.format(container_client(tree.command(client))))
@@ -60,7 +60,7 @@ class AnyCommand(Runner):
         if self._info:
             self._info.exempt = client is not None
             # A pytest that no runner has taken up yet may be in a marked test.
-            self._info.markers_unseen = any(is_pytest(tree.command(pid)) for pid in tree.parents)
+            self._info.markers_unseen = has_pytest
             if is_new:
                 yield self._info
 
@@ -81,8 +81,19 @@ class AnyCommand(Runner):
         self._info, self._alone_since = None, time.monotonic()
 
 
-def _awaited_clients(tree: ProcessTree) -> Iterator[int]:
-    """The container clients in the command, apart from any that a script has left behind to run a service."""
+def _survey(tree: ProcessTree) -> tuple[int | None, bool]:
+    """A container client that the command waits for, and whether the command has a pytest."""
+    client, has_pytest = None, False
+    for pid in tree.parents:
+        command = tree.command(pid)
+        has_pytest = has_pytest or is_pytest(command)
+        if client is None and container_client(command) and _is_awaited(tree, pid):
+            client = pid
+    return client, has_pytest
+
+
+def _is_awaited(tree: ProcessTree, client: int) -> bool:
+    """Whether the command waits for the client, and has not left it behind to run a service."""
 
     def is_beside_a_step(job: int) -> bool:
         siblings = children_by_parent(tree)[tree.parents[job]]
@@ -90,11 +101,8 @@ def _awaited_clients(tree: ProcessTree) -> Iterator[int]:
         steps = (each for each in siblings if program(tree, each) not in ("sleep", "tail"))
         return not _is_in_foreground(tree, job) and any(_is_in_foreground(tree, each) for each in steps)
 
-    for pid in tree.parents:
-        if container_client(tree.command(pid)):
-            *jobs, top = pid, *ancestors(tree, pid)
-            if top == tree.root and not any(map(is_beside_a_step, jobs)):
-                yield pid
+    *jobs, top = client, *ancestors(tree, client)
+    return top == tree.root and not any(map(is_beside_a_step, jobs))
 
 
 def stuck_step(tree: ProcessTree, awaited: Sequence[int]) -> int | None:
