@@ -14,20 +14,32 @@ from gputop_tests.sources.proc import memory, procfs, ptrace
 
 MAX_POLLED_FILES = 1024
 
-# name: (x86-64, aarch64)
-_NUMBERS = {
-    "read": (0, 63), "readv": (19, 65), "recvfrom": (45, 207), "recvmsg": (47, 212), "recvmmsg": (299, 243),
-    "write": (1, 64), "writev": (20, 66), "sendto": (44, 206), "sendmsg": (46, 211), "sendfile": (40, 71),
-    "accept": (43, 202), "accept4": (288, 242), "connect": (42, 203), "ioctl": (16, 29),
-    "poll": (7, None), "ppoll": (271, 73), "select": (23, None), "pselect6": (270, 72),
-    "epoll_wait": (232, None), "epoll_pwait": (281, 22), "epoll_pwait2": (441, 441), "io_uring_enter": (426, 426),
-    "nanosleep": (35, 101), "clock_nanosleep": (230, 115), "futex": (202, 98), "restart_syscall": (219, 128),
-    "wait4": (61, 260), "waitid": (247, 95), "vfork": (58, None), "clone": (56, 220), "clone3": (435, 435),
-    "flock": (73, 32), "fcntl": (72, 25), "open": (2, None), "openat": (257, 56),
-    "pause": (34, None), "rt_sigsuspend": (130, 133), "rt_sigtimedwait": (128, 137),
+# The system calls of each kind, with their numbers on x86-64 and aarch64.
+_NUMBERS: dict[Call, dict[str, tuple[int, int | None]]] = {
+    Call.READ: {
+        "read": (0, 63), "readv": (19, 65), "recvfrom": (45, 207), "recvmsg": (47, 212), "recvmmsg": (299, 243),
+    },
+    Call.WRITE: {"write": (1, 64), "writev": (20, 66), "sendto": (44, 206), "sendmsg": (46, 211), "sendfile": (40, 71)},
+    Call.ACCEPT: {"accept": (43, 202), "accept4": (288, 242)},
+    Call.CONNECT: {"connect": (42, 203)},
+    Call.POLL: {"poll": (7, None), "ppoll": (271, 73), "select": (23, None), "pselect6": (270, 72)},
+    Call.EVENT_LOOP: {
+        "epoll_wait": (232, None), "epoll_pwait": (281, 22), "epoll_pwait2": (441, 441), "io_uring_enter": (426, 426),
+    },
+    Call.SLEEP: {"nanosleep": (35, 101), "clock_nanosleep": (230, 115)},
+    Call.FUTEX: {"futex": (202, 98)},
+    Call.CHILD: {
+        "wait4": (61, 260), "waitid": (247, 95), "vfork": (58, None), "clone": (56, 220), "clone3": (435, 435),
+    },
+    Call.FILE_LOCK: {"flock": (73, 32), "fcntl": (72, 25)},
+    Call.SIGNAL: {"pause": (34, None), "rt_sigsuspend": (130, 133), "rt_sigtimedwait": (128, 137)},
+    # The name alone does not say what these wait for.
+    Call.UNKNOWN: {"ioctl": (16, 29), "open": (2, None), "openat": (257, 56), "restart_syscall": (219, 128)},
 }  # fmt: skip
+_CALLS = {name: call for call, names in _NUMBERS.items() for name in names}
 _COLUMN = {"x86_64": 0, "aarch64": 1}.get(platform.machine())
-_NAMES = {} if _COLUMN is None else {numbers[_COLUMN]: name for name, numbers in _NUMBERS.items()}
+_NAMES = {} if _COLUMN is None else {_NUMBERS[call][name][_COLUMN]: name for name, call in _CALLS.items()}
+_ON_ONE_FILE = (Call.READ, Call.WRITE, Call.ACCEPT, Call.CONNECT, Call.EVENT_LOOP, Call.FILE_LOCK)
 
 # Fragments of kernel function names, which vary between versions. The first match counts.
 _KERNEL_CALLS = {
@@ -128,18 +140,6 @@ def _call_and_files(
     if guess in (Call.GPU, Call.SUSPENDED):
         return guess, ()
     match name:
-        case "futex":
-            return Call.FUTEX, ()
-        case "nanosleep" | "clock_nanosleep":
-            return Call.SLEEP, ()
-        case "read" | "readv" | "recvfrom" | "recvmsg" | "recvmmsg":
-            return Call.READ, ((fd, False),)
-        case "write" | "writev" | "sendto" | "sendmsg" | "sendfile":
-            return Call.WRITE, ((fd, True),)
-        case "accept" | "accept4":
-            return Call.ACCEPT, ((fd, False),)
-        case "connect":
-            return Call.CONNECT, ((fd, True),)
         case "poll" | "ppoll":
             if (count := signed(arguments[1])) > MAX_POLLED_FILES:
                 return Call.UNKNOWN, ()
@@ -149,17 +149,12 @@ def _call_and_files(
         case "select" | "pselect6":
             selected = _selected(pid, fd, arguments[1], arguments[2]) if fd <= MAX_POLLED_FILES else None
             return (Call.UNKNOWN, ()) if selected is None else (Call.POLL, selected)
-        case "epoll_wait" | "epoll_pwait" | "epoll_pwait2" | "io_uring_enter":
-            return Call.EVENT_LOOP, ((fd, False),)
-        case "wait4" | "waitid" | "vfork" | "clone" | "clone3":
-            return Call.CHILD, ()
-        case "flock" | "fcntl":
-            return Call.FILE_LOCK, ((fd, False),)
-        case "pause" | "rt_sigsuspend" | "rt_sigtimedwait":
-            return Call.SIGNAL, ()
         case "ioctl":
             return Call.GPU if is_gpu_device(procfs.link(f"/proc/{pid}/fd/{fd}")) else Call.UNKNOWN, ()
-    return Call.FIFO_OPEN if guess is Call.FIFO_OPEN else Call.UNKNOWN, ()
+        case "open" | "openat" if guess is Call.FIFO_OPEN:
+            return guess, ()
+    call = _CALLS[name]
+    return call, ((fd, call in (Call.WRITE, Call.CONNECT)),) if call in _ON_ONE_FILE else ()
 
 
 def is_gpu_device(path: str) -> bool:
