@@ -62,6 +62,13 @@ def cpu_clock_s(pid: int) -> float | None:
         return None
 
 
+def cpu_time_s(pid: int) -> float | None:
+    """A process's CPU time on any system, as exactly as it can be read."""
+    with contextlib.suppress(psutil.Error, OSError):
+        return cpu_clock_s(pid) or float(sum(psutil.Process(pid).cpu_times()[:2]))
+    return None
+
+
 def read_counters(process: psutil.Process, before: Counters | None) -> Counters | None:
     """Read the process's counters. Returns ``before`` itself if it has not run since, and None if it is gone."""
     cpu_s = cpu_clock_s(process.pid)

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import psutil
@@ -48,13 +48,14 @@ class ProcessTable:
     """``keeper`` is the subreaper to which the run's orphans fall, if there is one."""
 
     def __init__(self, root: int, keeper: int | None = None) -> None:
-        self._root = root
+        self.root = root
         self._keeper = keeper
         self._machine: dict[int, int] = {}
         self._last_pid = ""
         self.tracked: dict[int, Tracked] = {}
         self._just_dead: deque[Tracked] = deque(maxlen=256)
-        self._parents: dict[int, int] = {}
+        # Each live process of the run, and its parent.
+        self.parents: dict[int, int] = {}
         self._exit_codes = ExitCodes()
         # The run's processes that have lately ended, if their exit codes are known.
         self.exits: deque[Exit] = deque(maxlen=256)
@@ -63,14 +64,6 @@ class ProcessTable:
         if first := self._track(root):
             self._join(first, None)
         self.discover()
-
-    @property
-    def root(self) -> int:
-        return self._root
-
-    @property
-    def parents(self) -> Mapping[int, int]:
-        return self._parents
 
     def command(self, pid: int) -> tuple[str, ...]:
         process = self.tracked.get(pid)
@@ -108,13 +101,13 @@ class ProcessTable:
                 self._machine[pid] = parent
                 born.append(pid)
         # A child may be listed before its parent.
-        while joining := [pid for pid in born if self._machine[pid] in self._parents or self._is_orphan(pid)]:
+        while joining := [pid for pid in born if self._machine[pid] in self.parents or self._is_orphan(pid)]:
             born = sorted(set(born).difference(joining))
             for pid in joining:
-                if pid not in self._parents and (process := self._track(pid, counts_from_birth=bool(known))):
+                if pid not in self.parents and (process := self._track(pid, counts_from_birth=bool(known))):
                     process.is_orphan = self._is_orphan(pid)
                     self._join(process, self.tracked.get(self._machine[pid]) or self._worker_of_orphan(process))
-                elif pid not in self._parents and (fields := procfs.stat(f"/proc/{pid}")):
+                elif pid not in self.parents and (fields := procfs.stat(f"/proc/{pid}")):
                     # It has ended before it was first seen.
                     origin = self.tracked.get(self._machine[pid])
                     self._note_exit(pid, fields[procfs.NAME], procfs.age_s(fields[procfs.STARTED]), origin)
@@ -124,22 +117,22 @@ class ProcessTable:
 
         One that does not descend from the run, as under srun, counts only if it has inherited this monitor's variable.
         """
-        if pid in self._parents or not (0 < pid <= _HIGHEST_PID and psutil.pid_exists(pid)):
-            return pid in self._parents
+        if pid in self.parents or not (0 < pid <= _HIGHEST_PID and psutil.pid_exists(pid)):
+            return pid in self.parents
         self._last_pid = ""
         self.discover()
-        monitor = (
-            None if pid in self._parents else live_environment.initial_environment(pid).get(protocol.MONITOR_VARIABLE)
-        )
+        if pid in self.parents:
+            return True
+        monitor = live_environment.initial_environment(pid).get(protocol.MONITOR_VARIABLE)
         if monitor == str(os.getpid()) and (process := self._track(pid)):
             self._join(process, self.tracked.get(process.counters.parent))
-        return pid in self._parents
+        return pid in self.parents
 
     def trace_to(self, worker: int, pids: Iterable[int], within_s: float) -> None:
         """Assign these orphans to the worker, if their origin is unknown and they are young enough to be its own."""
         for pid in pids:
             process = self.tracked.get(pid)
-            is_stray = process and process.in_run and process.origin is None and pid != self._root
+            is_stray = process and process.in_run and process.origin is None and pid != self.root
             if process and is_stray and self.age_s(pid) <= within_s:
                 process.origin = self.tracked.get(worker)
                 self.version += 1
@@ -171,7 +164,7 @@ class ProcessTable:
                 process.bequeathed_s = 0.0
             process.counters = reading
             if process.in_run:
-                self._parents[pid] = reading.parent
+                self.parents[pid] = reading.parent
         self.discover()
         for pid in outsiders:
             self._track(pid)
@@ -186,21 +179,16 @@ class ProcessTable:
         busy = [p.usage for pid in pids if (p := self.tracked.get(pid)) and p.usage is not _IDLE]
         if len(busy) < 2:
             return busy[0] if busy else _IDLE
-        return Usage(
-            sum(each.cpu_s for each in busy),
-            sum(each.io_bytes for each in busy),
-            sum(each.io_calls for each in busy),
-            sum(each.disk_read_bytes for each in busy),
-        )
+        return Usage._make(map(sum, zip(*busy, strict=True)))
 
     def families(self, heads: Collection[int]) -> dict[int, list[int]]:
         """Each head with the processes that descend from it and from no nearer head. A head need not be alive."""
         families: dict[int, list[int]] = {head: [] for head in heads}
-        for pid in self._parents:
+        for pid in self.parents:
             ancestor: Ancestor | None = self.tracked[pid]
             while ancestor and ancestor.pid not in families:
                 ancestor = ancestor.origin
-            head = ancestor.pid if ancestor else self._root
+            head = ancestor.pid if ancestor else self.root
             if head in families:
                 families[head].append(pid)
         return families
@@ -227,7 +215,7 @@ class ProcessTable:
 
         def is_detached(process: Tracked) -> bool:
             parent = process.origin.pid if process.origin else 0
-            is_left = process.is_orphan or (parent != worker and parent not in self._parents)
+            is_left = process.is_orphan or (parent != worker and parent not in self.parents)
             return is_left or _session(process.pid) != session
 
         family = (self.tracked[pid] for pid in self.families({worker})[worker] if pid != worker)
@@ -299,7 +287,7 @@ class ProcessTable:
 
     def _join(self, process: Tracked, origin: Ancestor | None) -> None:
         process.in_run, process.origin = True, origin
-        self._parents[process.pid] = process.counters.parent
+        self.parents[process.pid] = process.counters.parent
         self._exit_codes.follow(process.pid)
         self.version += 1
 
@@ -309,7 +297,7 @@ class ProcessTable:
         self._machine.pop(pid, None)
         if parent := self.tracked.get(process.counters.parent):
             parent.bequeathed_s += process.counters.total_cpu_s
-        if self._parents.pop(pid, None) is not None:
+        if self.parents.pop(pid, None) is not None:
             self.version += 1
             self._note_exit(pid, process.counters.name, process.counters.age_s() or 0.0, process.origin)
 
@@ -324,17 +312,14 @@ class ProcessTable:
 
 def _exists(pid: int) -> bool:
     """Whether the pid exists, even as a zombie. Unlike a reading in /proc, this does not walk the process's threads."""
-    try:
-        os.getpgid(pid)
-    except OSError:
-        return False
-    return True
+    return _session(pid) is not None
 
 
 def _session(pid: int) -> int | None:
-    with contextlib.suppress(OSError, OverflowError):
+    try:
         return os.getsid(pid)
-    return None
+    except (OSError, OverflowError):
+        return None
 
 
 def starter(pid: int) -> str:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+import time
+import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Generic, TypeVar
 
 _Value = TypeVar("_Value")
@@ -38,31 +42,27 @@ class SideThreads:
 
 
 class Background(Generic[_Value]):
-    """Steps through ``readings`` on a thread of its own, and keeps the latest."""
+    """Steps through ``readings`` on a thread of its own, and keeps the latest. To stop it, drop the object."""
 
     def __init__(self, readings: Iterator[_Value], every_s: float = 0.0) -> None:
         self.latest: _Value | None = None
-        self.done = False
-        self._stop = threading.Event()
-        self._thread = start("runner", lambda: self._read(readings, every_s))
-        if self._thread is None:
-            self.done = True
+        self._readings = readings
+        self._thread = start("runner", partial(Background._read, weakref.proxy(self), every_s))
 
     @classmethod
-    def once(cls, read: Callable[[], _Value]) -> Background[_Value]:
-        return cls(each() for each in (read,))
+    def once(cls, read: Callable[[], _Value], wait_s: float = 0.0) -> Background[_Value]:
+        background = cls(each() for each in (read,))
+        if background._thread:
+            background._thread.join(wait_s)
+        return background
 
-    def wait(self, timeout_s: float) -> None:
-        if self._thread:
-            self._thread.join(timeout_s)
+    @property
+    def done(self) -> bool:
+        return not (self._thread and self._thread.is_alive())
 
-    def stop(self) -> None:
-        self._stop.set()
-
-    def _read(self, readings: Iterator[_Value], every_s: float) -> None:
-        try:
-            for self.latest in readings:
-                if self._stop.wait(every_s):
-                    break
-        finally:
-            self.done = True
+    def _read(self, every_s: float) -> None:
+        # ``self`` is a weak proxy here, which raises ReferenceError once the object has been dropped.
+        with contextlib.suppress(StopIteration, ReferenceError):
+            while True:
+                self.latest = next(self._readings)
+                time.sleep(every_s)

@@ -14,12 +14,9 @@ from gputop_tests.probe.launchers import Membership
 class ProcessTree(Protocol):
     """The processes of the run, as of this tick."""
 
-    @property
-    def root(self) -> int: ...
-
-    @property
-    def parents(self) -> Mapping[int, int]:
-        """Each live process of the run, the root and orphans included, and its parent."""
+    root: int
+    # Each live process of the run, the root and orphans included, and its parent.
+    parents: dict[int, int]
 
     def command(self, pid: int) -> tuple[str, ...]:
         """The process's arguments, or nothing if it is gone."""

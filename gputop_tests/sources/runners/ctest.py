@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import signal
 import time
@@ -16,17 +15,8 @@ import psutil
 from gputop_tests.logformats import ctest, gtest
 from gputop_tests.model.events import Collected
 from gputop_tests.sources.proc.side_threads import Background
-from gputop_tests.sources.runners import gtest_memory
-from gputop_tests.sources.runners.base import (
-    Died,
-    Printed,
-    ProcessTree,
-    Runner,
-    TestBegan,
-    TestFinished,
-    Update,
-    WorkerInfo,
-)
+from gputop_tests.sources.runners import gtest_memory, outside
+from gputop_tests.sources.runners.base import Died, Printed, ProcessTree, Runner, Update, WorkerInfo
 from gputop_tests.sources.runners.ctest_files import TestList
 from gputop_tests.sources.runners.outside import Current, Lines, family, program, program_and_script, unclaimed
 
@@ -89,9 +79,8 @@ class CtestRunner(Runner):
         now_s = time.monotonic()
         for pid in unclaimed(tree, claimed):
             if program(tree, pid) == "ctest" and tree.parents[pid] not in self._runs:
-                info = WorkerInfo("ctest", pid, "ctest", _ON_KILL_CTEST, coordinator=True, phase="call", finished=True)
-                self._runs[pid] = _Ctest(info)
-                yield info
+                self._runs[pid] = _Ctest(outside.coordinator("ctest", pid, "ctest", _ON_KILL_CTEST))
+                yield self._runs[pid].info
         for run in list(self._runs.values()):
             if len(self._runs) == 1:
                 for line in self._lines.take(output):
@@ -106,45 +95,34 @@ class CtestRunner(Runner):
 
     def forget(self, info: WorkerInfo) -> None:
         for run in self._runs.values():
-            if test := run.tests.pop(info.pid, None):
-                if test.memory:
-                    test.memory.stop()
-                if not test.over and test.current.test in run.started.values():
-                    run.recorded.add(test.current.test or "")
-        if gone := self._runs.pop(info.pid, None):
-            _stop_reading(gone)
+            test = run.tests.pop(info.pid, None)
+            if test and not test.over and test.current.test in run.started.values():
+                run.recorded.add(test.current.test or "")
+        self._runs.pop(info.pid, None)
 
     def close(self) -> None:
-        for run in self._runs.values():
-            _stop_reading(run)
+        self._runs.clear()
 
     def _find_tests(
         self, run: _Ctest, tree: ProcessTree, claimed: Mapping[int, WorkerInfo], now_s: float
     ) -> Iterator[WorkerInfo]:
         for pid in sorted(pid for pid, parent in tree.parents.items() if parent == run.info.pid and pid not in claimed):
             taken = {test.current.info.name for each in self._runs.values() for test in each.tests.values()}
-            name = next(name for slot in itertools.count(1) if (name := f"job{slot}") not in taken)
-            info = WorkerInfo(name, pid, "ctest", _ON_KILL_TEST, phase="call", finished=True)
+            info = WorkerInfo(outside.free_row(taken), pid, "ctest", _ON_KILL_TEST, phase="call", finished=True)
             run.tests[pid] = _Test(Current(info), now_s)
             run.info.steps += 1
             yield info
 
     def _add_case(self, test: _Test, tree: ProcessTree, now_s: float) -> None:
-        info, name = test.current.info, test.current.test
-        if name is None or test.over or info.pid not in tree.parents:
+        info = test.current.info
+        if test.current.test is None or test.over or info.pid not in tree.parents:
             return
         if test.binary not in tree.parents and now_s - test.looked_s >= _LOOK_EVERY_S:
             # A script may run the binary, or several in turn.
-            if test.memory:
-                test.memory.stop()
             test.binary, test.looked_s = next(filter(self._programs.is_gtest, family(tree, info.pid)), None), now_s
             test.memory = gtest_memory.follow(test.binary) if test.binary else None
         reading = test.memory.latest if test.memory else None
-        case = reading.case if reading else test.heard_case
-        # gtest_discover_tests names each test after its case.
-        full_name = name if case is None or case in name else f"{name}::{case}"
-        info.steps += info.test != full_name
-        info.test = full_name
+        test.current.show_case(reading.case if reading else test.heard_case)
 
 
 def _hear(run: _Ctest, line: str) -> Iterator[Update]:
@@ -180,9 +158,7 @@ def _record(run: _Ctest, result: ctest.Result) -> Iterator[Update]:
             info.finished = True
             yield from test.current.finish(result.outcome, result.duration_s)
     else:
-        # The test was over before its process was seen.
-        yield TestBegan(run.info, result.name, time.time() - result.duration_s)
-        yield TestFinished(run.info, result.name, time.time(), result.outcome, result.duration_s)
+        yield from outside.unseen_test(run.info, result.name, result.outcome, result.duration_s)
 
 
 def _name_tests(run: _Ctest, tree: ProcessTree, now_s: float) -> Iterator[Update]:
@@ -215,12 +191,6 @@ def _name_tests(run: _Ctest, tree: ProcessTree, now_s: float) -> Iterator[Update
         # If ctest is going to print this test's result, the engine should wait for that line.
         info.finished = name not in waiting
         yield from test.current.begin(name, tree.age_s(info.pid))
-
-
-def _stop_reading(run: _Ctest) -> None:
-    for test in run.tests.values():
-        if test.memory:
-            test.memory.stop()
 
 
 def _read_listing(pid: int) -> TestList | None:

@@ -58,11 +58,10 @@ class GtestRunner(Runner):
             binary.current.info.finished = binary.heard_s is None or binary.current.test is None
 
     def forget(self, info: WorkerInfo) -> None:
-        self._binaries.pop(info.pid).memory.stop()
+        del self._binaries[info.pid]
 
     def close(self) -> None:
-        for binary in self._binaries.values():
-            binary.memory.stop()
+        self._binaries.clear()
 
     def _discover(self, tree: ProcessTree, claimed: Mapping[int, WorkerInfo]) -> Iterator[Update]:
         if time.monotonic() - self._looked_s < _LOOK_EVERY_S:
@@ -86,9 +85,9 @@ class GtestRunner(Runner):
             while self._marks:
                 mark, binary.heard_s = self._marks.popleft(), time.monotonic()
                 binary.has_failed |= mark.outcome == "failed"
-                if mark.outcome is None and mark.case != binary.current.test:
-                    yield from binary.current.begin(mark.case)
-                elif mark.outcome is not None and mark.case == binary.current.test:
+                if mark.outcome is None:
+                    yield from binary.current.move_to(mark.case)
+                elif mark.case == binary.current.test:
                     yield from binary.current.finish(mark.outcome, mark.duration_s)
 
     def _read_memory(self, binary: _Binary) -> Iterator[Update]:
@@ -97,4 +96,4 @@ class GtestRunner(Runner):
             return
         if binary.heard_s is None or reading.at_s > binary.heard_s + _OUTPUT_LAG_S:
             binary.heard_s = None
-            yield from binary.current.begin(reading.case) if reading.case else binary.current.finish()
+            yield from binary.current.move_to(reading.case)

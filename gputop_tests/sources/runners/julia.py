@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ipaddress
 import os
 import signal
@@ -11,15 +10,13 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-import psutil
-
 from gputop_tests.logformats import julia
 from gputop_tests.model.processes import Call
 from gputop_tests.sources.proc import memory, procfs
-from gputop_tests.sources.proc.counters import cpu_clock_s
+from gputop_tests.sources.proc.counters import cpu_time_s
 from gputop_tests.sources.proc.side_threads import Background
 from gputop_tests.sources.runners.base import Printed, ProcessTree, Runner, Update, WorkerInfo
-from gputop_tests.sources.runners.outside import Current, Lines, program, unclaimed
+from gputop_tests.sources.runners.outside import Current, Lines, coordinator, program, unclaimed
 from gputop_tests.sources.waits import syscalls
 
 _ON_KILL_MASTER = "Julia ends, with all its workers."
@@ -59,7 +56,7 @@ class _Master:
     # Julia holds back what it writes to a file, so the table there may be out of date.
     table_is_live: bool
     # For each worker that has yet to join: the number that it should get, and a reader of the one in its memory.
-    joining: dict[int, tuple[int | None, Background[int | None] | None]] = field(default_factory=dict)
+    joining: dict[int, tuple[int | None, Background[int | None]]] = field(default_factory=dict)
     workers: dict[int, _Worker] = field(default_factory=dict)
     early_lines: list[str] = field(default_factory=list)
 
@@ -73,9 +70,7 @@ class JuliaRunner(Runner):
     def poll(self, tree: ProcessTree, claimed: Mapping[int, WorkerInfo], output: str) -> Iterator[Update]:
         for pid in unclaimed(tree, claimed):
             if program(tree, pid).startswith("julia") and not _is_worker(tree, pid) and _workers_of(tree, pid):
-                info = WorkerInfo(
-                    "master", pid, "julia", _ON_KILL_MASTER, coordinator=True, phase="call", finished=True
-                )
+                info = coordinator("master", pid, "julia", _ON_KILL_MASTER)
                 info.stack_signal = _STACK_SIGNAL
                 live = not os.path.isfile(f"/proc/{pid}/fd/1")
                 seen_from_birth = tree.age_s(pid) < time.monotonic() - self._began_s + _YOUNG_S
@@ -96,25 +91,23 @@ class JuliaRunner(Runner):
         for master in self._masters.values():
             master.info.steps += master.workers.pop(info.pid, None) is not None
 
+    def close(self) -> None:
+        self._masters.clear()
+
     def _welcome(self, master: _Master, tree: ProcessTree, claimed: Mapping[int, WorkerInfo]) -> Iterator[Update]:
         for pid in _workers_of(tree, master.info.pid):
             if pid not in claimed and pid not in master.joining and pid not in master.workers:
                 # Workers are numbered in the order in which they were started.
-                master.joining[pid] = (master.next_number, None)
+                master.joining[pid] = (master.next_number, Background(_numbers_in_memory(pid), every_s=0.1))
                 master.next_number = master.next_number and master.next_number + 1
         for pid, (expected, reading) in list(master.joining.items()):
             if pid not in tree.parents:
                 del master.joining[pid]
-            elif reading is None:
-                if _is_listening(pid):
-                    master.joining[pid] = (expected, Background(_numbers_in_memory(pid), every_s=0.1))
             elif reading.done:
                 del master.joining[pid]
                 number = reading.latest or expected
-                info = WorkerInfo(
-                    f"worker{number}" if number else f"pid{pid}", pid, "julia", _ON_KILL_WORKER, phase="call"
-                )
-                info.stack_signal = _STACK_SIGNAL
+                name = f"worker{number}" if number else f"pid{pid}"
+                info = WorkerInfo(name, pid, "julia", _ON_KILL_WORKER, phase="call", stack_signal=_STACK_SIGNAL)
                 master.workers[pid] = _Worker(Current(info), number)
                 master.info.steps += 1
                 yield info
@@ -154,8 +147,7 @@ def _is_worker(tree: ProcessTree, pid: int) -> bool:
 
 def _workers_of(tree: ProcessTree, master: int) -> list[int]:
     """Return the master's local workers. An ssh to a remote worker has --worker inside a longer argument."""
-    children = [pid for pid, parent in tree.parents.items() if parent == master and _is_worker(tree, pid)]
-    return sorted(children)
+    return sorted(pid for pid, parent in tree.parents.items() if parent == master and _is_worker(tree, pid))
 
 
 def _is_listening(pid: int) -> bool:
@@ -165,10 +157,7 @@ def _is_listening(pid: int) -> bool:
 
 def _watch_event_loop(worker: _Worker) -> None:
     pid, now_s = worker.current.info.pid, time.monotonic()
-    cpu_s = cpu_clock_s(pid)
-    if cpu_s is None:
-        with contextlib.suppress(psutil.Error, OSError):
-            cpu_s = sum(psutil.Process(pid).cpu_times()[:2])
+    cpu_s = cpu_time_s(pid)
     before_s, since_s = worker.cpu_s, now_s - worker.looked_s
     worker.cpu_s, worker.looked_s = cpu_s, now_s
     if cpu_s is not None and before_s is not None and cpu_s - before_s > _BUSY_SHARE * since_s:
@@ -188,6 +177,8 @@ def _numbers_in_memory(pid: int) -> Iterator[int | None]:
 
     Nothing but its memory says what ``myid()`` is.
     """
+    while not _is_listening(pid):
+        yield None
     address = next(_local_processes(pid), None)
     while address and (number := memory.words(pid, address, 1)):
         yield number[0]

@@ -6,7 +6,6 @@ lit waits for ever for a pool process that has died, so a kill ends the test's c
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -19,8 +18,8 @@ from gputop_tests.logformats import command_lines, lit
 from gputop_tests.model.events import Collected
 from gputop_tests.sources.proc import procfs
 from gputop_tests.sources.proc.side_threads import Background
-from gputop_tests.sources.runners import gtest_memory
-from gputop_tests.sources.runners.base import ProcessTree, Runner, TestBegan, TestFinished, Update, WorkerInfo
+from gputop_tests.sources.runners import gtest_memory, outside
+from gputop_tests.sources.runners.base import ProcessTree, Runner, Update, WorkerInfo
 from gputop_tests.sources.runners.outside import Current, Lines, children_by_parent, unclaimed
 from gputop_tests.sources.stacks import pyspy, tools
 
@@ -51,11 +50,6 @@ class _Worker:
     confirmed_s: float = 0.0
     gtest: Background[gtest_memory.Reading | None] | None = None
 
-    def stop_reading(self) -> None:
-        if self.gtest:
-            self.gtest.stop()
-        self.name = self.gtest = None
-
 
 @dataclass
 class _Lit:
@@ -80,9 +74,7 @@ class LitRunner(Runner):
     def poll(self, tree: ProcessTree, claimed: Mapping[int, WorkerInfo], output: str) -> Iterator[Update]:
         for pid in unclaimed(tree, claimed):
             if is_lit(tree.command(pid)) and not is_lit(tree.command(tree.parents[pid])):
-                self._runs[pid] = _Lit(
-                    WorkerInfo("lit", pid, "lit", _ON_KILL_LIT, coordinator=True, phase="call", finished=True)
-                )
+                self._runs[pid] = _Lit(outside.coordinator("lit", pid, "lit", _ON_KILL_LIT))
                 yield self._runs[pid].info
         lines, self._early = self._early + self._lines.take(output), []
         if not self._runs:
@@ -110,10 +102,8 @@ class LitRunner(Runner):
         below = set(family) - {info.pid}
         commands = {pid for pid in below if tree.parents.get(pid) not in below}
         # A daemon that holds the test's output may have lost its parent before either was seen.
-        orphans = {pid for pid in awaited if pid in tree.parents and tree.parents[pid] not in tree.parents} - {
-            tree.root
-        }
-        for candidates in (commands, orphans, set(procfs.children(info.pid))):
+        orphans = {pid for pid in awaited if pid in tree.parents and tree.parents[pid] not in tree.parents}
+        for candidates in (commands, orphans - {tree.root}, set(procfs.children(info.pid))):
             if fresh := candidates - self._ended:
                 self._ended |= fresh
                 return fresh
@@ -123,15 +113,11 @@ class LitRunner(Runner):
     def forget(self, info: WorkerInfo) -> None:
         for run in self._runs.values():
             if worker := run.workers.pop(info.pid, None):
-                worker.stop_reading()
                 run.recorded += filter(None, [worker.current.test])
-        if gone := self._runs.pop(info.pid, None):
-            for worker in gone.workers.values():
-                worker.stop_reading()
+        self._runs.pop(info.pid, None)
 
     def close(self) -> None:
-        for run in list(self._runs.values()):
-            self.forget(run.info)
+        self._runs.clear()
 
     def _hear(self, line: str) -> Iterator[Update]:
         if (total := lit.total(line)) is not None:
@@ -141,26 +127,22 @@ class LitRunner(Runner):
         for run in self._runs.values():
             for worker in run.workers.values():
                 if worker.current.test and is_same_test(worker.current.test, result.test):
-                    worker.stop_reading()
+                    worker.name = worker.gtest = None
                     yield from worker.current.finish(result.outcome)
                     return
             if known := next((each for each in run.recorded if is_same_test(each, result.test)), None):
                 run.recorded.remove(known)
                 return
-        # The test was over before any worker was seen to run it.
         info = next(iter(self._runs.values())).info
         info.steps += 1
-        yield TestBegan(info, result.test, time.time())
-        yield TestFinished(info, result.test, time.time(), result.outcome, 0.0)
+        yield from outside.unseen_test(info, result.test, result.outcome, 0.0)
 
     def _find_workers(self, run: _Lit, tree: ProcessTree, children: Mapping[int, list[int]]) -> Iterator[WorkerInfo]:
         for pid in _pool(run.info.pid, tree, children):
             if pid not in run.workers:
                 taken = {row for each in self._runs.values() for row in each.rows.values()}
-                free = (row for slot in itertools.count(1) if (row := f"job{slot}") not in taken)
-                info = WorkerInfo(
-                    run.rows.setdefault(pid, next(free)), pid, "lit", _ON_KILL_TEST, phase="call", finished=True
-                )
+                row = run.rows.setdefault(pid, outside.free_row(taken))
+                info = WorkerInfo(row, pid, "lit", _ON_KILL_TEST, phase="call", finished=True)
                 run.workers[pid] = _Worker(Current(info))
                 yield info
 
@@ -170,12 +152,11 @@ class LitRunner(Runner):
         info.idle = not commands
         if commands != worker.commands:
             worker.commands = commands
-            worker.stop_reading()
+            worker.name = worker.gtest = None
             info.steps += 1
             run.info.steps += 1
             if not self._ended.issuperset(commands):
-                worker.name = Background.once(partial(_test_name, info.pid, commands, run.info.pid))
-                worker.name.wait(_QUICK_NAME_S)
+                worker.name = Background.once(partial(_test_name, info.pid, commands, run.info.pid), _QUICK_NAME_S)
         if worker.name and not worker.name.done:
             return
         name = worker.name.latest if worker.name else None
@@ -190,15 +171,13 @@ class LitRunner(Runner):
                 worker.confirmed_s = now_s
                 yield from current.begin(name)
         if name and name == current.test:
-            self._add_case(worker, name)
+            self._add_case(worker)
 
-    def _add_case(self, worker: _Worker, name: str) -> None:
+    def _add_case(self, worker: _Worker) -> None:
         if not worker.gtest and (binary := next(filter(self._programs.is_gtest, worker.commands), None)):
             worker.gtest = gtest_memory.follow(binary)
-        info, reading = worker.current.info, worker.gtest.latest if worker.gtest else None
-        full_name = f"{name}::{reading.case}" if reading and reading.case else name
-        info.steps += info.test != full_name
-        info.test = full_name
+        reading = worker.gtest.latest if worker.gtest else None
+        worker.current.show_case(reading.case if reading else None)
 
 
 def _pool(lit_pid: int, tree: ProcessTree, children: Mapping[int, list[int]]) -> Iterator[int]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from gputop_tests.model.text import plain
 from gputop_tests.sources.runners.base import ProcessTree, TestBegan, TestFinished, Update, WorkerInfo
@@ -34,7 +35,7 @@ class Lines:
 
 
 class Current:
-    """Tracks a job's current test, and yields the updates for each test that begins or finishes."""
+    """Tracks a worker's current test, and yields the updates for each test that begins or finishes."""
 
     def __init__(self, info: WorkerInfo) -> None:
         self.info = info
@@ -54,6 +55,31 @@ class Current:
             self.info.test, self.info.phase = None, "teardown"
             self.info.steps += 1
             yield TestFinished(self.info, test, now, outcome, now - self._began if duration_s is None else duration_s)
+
+    def move_to(self, test: str | None) -> Iterator[Update]:
+        if test != self.test:
+            yield from self.begin(test) if test else self.finish()
+
+    def show_case(self, case: str | None) -> None:
+        """Add the running gtest case to the test's name, unless gtest_discover_tests has named the test after it."""
+        name = f"{self.test}::{case}" if self.test and case and case not in self.test else self.test
+        self.info.steps += self.info.test != name
+        self.info.test = name
+
+
+def coordinator(name: str, pid: int, runner: str, on_kill: str) -> WorkerInfo:
+    """The row of a runner's own process, whose exit is never a crash."""
+    return WorkerInfo(name, pid, runner, on_kill, coordinator=True, phase="call", finished=True)
+
+
+def free_row(taken: Container[str]) -> str:
+    return next(row for slot in itertools.count(1) if (row := f"job{slot}") not in taken)
+
+
+def unseen_test(info: WorkerInfo, test: str, outcome: str, duration_s: float) -> Iterator[Update]:
+    """Record a test that was over before any worker was seen to run it."""
+    yield TestBegan(info, test, time.time() - duration_s)
+    yield TestFinished(info, test, time.time(), outcome, duration_s)
 
 
 def program(tree: ProcessTree, pid: int) -> str:

@@ -74,9 +74,8 @@ class LivePytest(Runner):
             if process.pid not in tree.parents or process.pid not in self._processes:
                 continue
             if process.info or self._is_ready(process, tree, now):
-                own = (
-                    [] if process.is_worker else [each for each in workers if tree.parents.get(each.pid) == process.pid]
-                )
+                candidates = [] if process.is_worker else workers
+                own = [each for each in candidates if tree.parents.get(each.pid) == process.pid]
                 yield from self._follow(process, own, tree)
 
     def forget(self, info: WorkerInfo) -> None:
@@ -117,10 +116,8 @@ class LivePytest(Runner):
             info = claimed.get(ancestor)
             if info and info.runner != "ctest":
                 at_work = info.test is not None and info.phase != "collection"
-                hires = (
-                    depth == 1 and info.runner == "pytest" and (info.coordinator or info.name == "main") and not at_work
-                )
-                return not (hires and command_lines.is_xdist_worker(tree.command(pid)))
+                hires = info.runner == "pytest" and (info.coordinator or info.name == "main") and not at_work
+                return not (depth == 1 and hires and command_lines.is_xdist_worker(tree.command(pid)))
         return False
 
     def _consider(self, pid: int, tree: ProcessTree) -> None:
@@ -191,7 +188,7 @@ class LivePytest(Runner):
         hires = bool(workers) or (info.coordinator if info else command_lines.asks_for_workers(process.command))
         coordinates = not process.is_worker and not position.in_test and hires
         if info is None or info.coordinator != coordinates:
-            info = process.info = self._new_job(process, coordinates, tree)
+            info = process.info = self._new_info(process, coordinates, tree)
             info.phase, info.idle, process.position = position.phase, position.idle, None
             yield info
         yield from self._warn(process.reader)
@@ -217,7 +214,7 @@ class LivePytest(Runner):
             process.began = now
             yield TestBegan(info, begun, now)
 
-    def _new_job(self, process: _Process, coordinates: bool, tree: ProcessTree) -> WorkerInfo:
+    def _new_info(self, process: _Process, coordinates: bool, tree: ProcessTree) -> WorkerInfo:
         if coordinates:
             return WorkerInfo("controller", process.pid, "pytest", _CONTROLLER, coordinator=True)
         if not process.is_worker and (membership := launchers.membership(initial_environment(process.pid))):

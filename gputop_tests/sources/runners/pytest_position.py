@@ -16,7 +16,7 @@ from gputop_tests.logformats import command_lines
 from gputop_tests.model.stacks import Frame, ThreadStack
 from gputop_tests.model.test_ids import TestId
 from gputop_tests.sources.proc import procfs
-from gputop_tests.sources.proc.counters import cpu_clock_s
+from gputop_tests.sources.proc.counters import cpu_clock_s, cpu_time_s
 from gputop_tests.sources.proc.live_environment import LiveEnvironment
 from gputop_tests.sources.stacks import pyspy
 from gputop_tests.sources.stacks.tools import StackError
@@ -217,11 +217,7 @@ class Reader:
         """
         tid = (self._found and self._found.tid) or self._pid
         nanoseconds = sum(map(int, procfs.read(f"/proc/{self._pid}/task/{tid}/schedstat").split()[:2]))
-        if nanoseconds:
-            return nanoseconds / 1e9
-        with contextlib.suppress(psutil.Error, OSError):
-            return float(sum(psutil.Process(self._pid).cpu_times()[:2]))
-        return None
+        return nanoseconds / 1e9 if nanoseconds else cpu_time_s(self._pid)
 
     def _guess(self) -> Position:
         """Guess the position with no test name and no stack.

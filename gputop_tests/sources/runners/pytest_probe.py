@@ -63,6 +63,7 @@ _PHASES = frozenset(["setup", "call", "teardown"])
 _REPLACED = "Its test fails, xdist starts another worker, and the run goes on."
 _RESUMED = "Its test fails, and pytest resumes with the next one."
 _FINAL = "pytest ends there, and its remaining tests do not run."
+_GARBLED = "A line from the pytest probe was garbled and has been skipped. A test may be missing from the counts."
 
 
 @dataclass
@@ -131,7 +132,8 @@ class ProbedPytest(Runner):
         self._ramping: dict[int, float] = {}
         self._uncollected: set[tuple[int, str]] = set()
         self._counted: set[int] = set()
-        self._told_of_obstacle = self._garbled = self._lost = self._expects_files = False
+        self._told: set[str] = set()
+        self._lost = self._expects_files = False
 
     def poll(self, tree: ProcessTree, claimed: Mapping[int, WorkerInfo], output: str) -> Iterable[Update]:
         updates: list[Update] = []
@@ -150,7 +152,7 @@ class ProbedPytest(Runner):
                 else:
                     updates += self._message(_checked(int, key), kind, at, values)
             except (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError, OverflowError):
-                updates += self._warn_garbled()
+                updates += self._tell_once("probe", _GARBLED)
         for key, until in list(self._ramping.items()):
             is_ramping = time.time() < until
             if controller := self._processes.get(key):
@@ -164,11 +166,8 @@ class ProbedPytest(Runner):
                 f"pytest can no longer write to {self._folder}; is that disk full? Watching from outside instead. "
                 "Markers cannot be seen from there, so no test that may have one is ended before --deadline."
             )
-            return [
-                *updates,
-                ev.Notice(kind="probe", summary=summary),
-                *(Retired(p.info) for p in self._processes.values()),
-            ]
+            updates.append(ev.Notice(kind="probe", summary=summary))
+            updates += (Retired(each.info) for each in self._processes.values())
         return updates
 
     def before_kill(self, info: WorkerInfo, report: str) -> None:
@@ -189,10 +188,8 @@ class ProbedPytest(Runner):
         return True
 
     def before_interrupt(self, info: WorkerInfo, report: str, variables: str) -> None:
-        report = _with(report, variables)
-        self._write(
-            f"{protocol.INTERRUPT}{self._process(info).key}", {"aim": (info.test, info.phase), "report": report}
-        )
+        note = {"aim": (info.test, info.phase), "report": _with(report, variables)}
+        self._write(f"{protocol.INTERRUPT}{self._process(info).key}", note)
 
     def release(self, info: WorkerInfo, retire: str | None) -> None:
         self._write(f"{protocol.INTERRUPT}{self._process(info).key}", {"aim": (), "retire": retire})
@@ -241,11 +238,8 @@ class ProbedPytest(Runner):
         spent_s = max(0.0, time.time() - process.began) if process.began else 0.0
         session = protocol.RANKS_SESSION if info.membership else process.session
         note = {"session": session, "test": info.test, "phase": info.phase, "seconds": spent_s, "report": report}
-        self._write(
-            f"{kind}{process.key}",
-            note
-            | {"fixture": info.fixture, "time": time.time(), "properties": process.properties, "worker": info.name},
-        )
+        more = {"fixture": info.fixture, "time": time.time(), "properties": process.properties, "worker": info.name}
+        self._write(f"{kind}{process.key}", note | more)
 
     def _write(self, name: str, note: Mapping[str, object]) -> None:
         path = Path(self._folder, name)
@@ -281,10 +275,8 @@ class ProbedPytest(Runner):
 
     def _message(self, key: int, kind: str, at: float, values: list[Any]) -> Iterable[Update]:
         if kind == "died":
-            dead = self._processes.get(values[0])
-            return (
-                [Died(dead.info, -values[1] if -signal.NSIG < _checked(int, values[1]) < 0 else None)] if dead else []
-            )
+            dead, code = self._processes.get(values[0]), _checked(int, values[1])
+            return [Died(dead.info, -code if -signal.NSIG < code < 0 else None)] if dead else []
         process = self._processes.get(key)
         if process is None:
             return ()
@@ -378,14 +370,13 @@ class ProbedPytest(Runner):
             # A script has called pytest.main again.
             self._counted.discard(earlier.session)
         self._processes[key], self._keys[pid] = _Process(info, key, session, lead_pid, is_worker), key
-        if not facts.get("obstacle") or self._told_of_obstacle:
+        if not facts.get("obstacle"):
             return [info]
-        self._told_of_obstacle = True
         summary = f"This pytest cannot be resumed, since {facts['obstacle']}. Without xdist, a kill or a crash ends it."
-        return [info, ev.Notice(kind="no-resume", summary=summary)]
+        return [info, *self._tell_once("no-resume", summary)]
 
     def _coordinate(self, process: _Process) -> list[Update]:
-        """Replace the process's job with a coordinator's, now that it has turned out to be xdist's controller."""
+        """Replace the process's info with a coordinator's, now that it has turned out to be xdist's controller."""
         serial, process.session, process.lead_pid = process.info, process.key, process.info.pid
         self._ranks.leave(serial)
         process.info = WorkerInfo("controller", serial.pid, "pytest", "The whole pytest run ends.", coordinator=True)
@@ -448,12 +439,10 @@ class ProbedPytest(Runner):
             self._connections.remove(connection)
             connection.close()
 
-    def _warn_garbled(self) -> list[Update]:
-        first, self._garbled = not self._garbled, True
-        summary = (
-            "A line from the pytest probe was garbled and has been skipped. A test may be missing from the counts."
-        )
-        return [ev.Notice(kind="probe", summary=summary)] if first else []
+    def _tell_once(self, kind: str, summary: str) -> list[Update]:
+        is_new = kind not in self._told
+        self._told.add(kind)
+        return [ev.Notice(kind=kind, summary=summary)] if is_new else []
 
 
 def _note(process: _Process, kind: str, at: float, values: list[Any]) -> None:

@@ -16,6 +16,7 @@ from gputop_tests.sources.proc.counters import cpu_clock_s
 from gputop_tests.sources.proc.side_threads import Background
 from gputop_tests.sources.runners.base import ProcessTree, Runner, Update, WorkerInfo
 from gputop_tests.sources.runners.outside import Current, program, unclaimed
+from gputop_tests.sources.runners.pytest_position import Position
 from gputop_tests.sources.stacks import pyspy, tools
 
 _ON_KILL = "The test fails and this process's remaining tests do not run."
@@ -35,12 +36,6 @@ _PHASES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Position:
-    test: str | None
-    phase: str
-
-
 @dataclass
 class _Process:
     positions: Background[Position | None]
@@ -58,21 +53,22 @@ class UnittestRunner(Runner):
                 self._processes[pid] = _Process(Background(_positions(pid), _LOOK_EVERY_S))
         for pid, process in list(self._processes.items()):
             if process.current is None and pid not in free:
-                self._processes.pop(pid).positions.stop()
+                del self._processes[pid]
             elif position := process.positions.latest:
                 if process.current is None:
                     name = "main" if pid == tree.root else _script(tree.command(pid))
                     # From outside, an exit in the middle of a test looks like any other.
                     process.current = Current(WorkerInfo(name, pid, "unittest", _ON_KILL, finished=True))
                     yield process.current.info
-                yield from _move(process.current, position)
+                yield from process.current.move_to(position.test)
+                process.current.info.steps += process.current.info.phase != position.phase
+                process.current.info.phase = position.phase
 
     def forget(self, info: WorkerInfo) -> None:
-        self._processes.pop(info.pid).positions.stop()
+        del self._processes[info.pid]
 
     def close(self) -> None:
-        for process in self._processes.values():
-            process.positions.stop()
+        self._processes.clear()
 
 
 def position_in(frames: list[dict[str, Any]], folder: str) -> Position | None:
@@ -92,19 +88,12 @@ def position_in(frames: list[dict[str, Any]], folder: str) -> Position | None:
     tests = [frame for frame in (*own, *inner) if frame["name"].startswith("test") or frame["name"] == "runTest"]
     frame = next(iter((tests if phase == "call" else []) or own), None)
     if frame is None or (case is None and phase == "call"):
-        return Position(None, phase)
+        return Position(phase)
     # The test's class may have inherited the method, or been generated, as PyTorch's are for each device.
     variables = frames[case]["locals"] if case is not None else frame["locals"]
     owner = next((_OBJECT.match(each["repr"] or "") for each in variables or () if each["name"] == "self"), None)
     parts = [_module(frame["filename"], folder), owner[1] if owner else "", frame["name"]]
-    return Position(".".join(filter(None, parts)), phase)
-
-
-def _move(current: Current, position: Position) -> Iterator[Update]:
-    if position.test != current.test:
-        yield from current.begin(position.test) if position.test else current.finish()
-    current.info.steps += current.info.phase != position.phase
-    current.info.phase = position.phase
+    return Position(phase, ".".join(filter(None, parts)))
 
 
 def _may_run_tests(tree: ProcessTree, pid: int) -> bool:
@@ -146,12 +135,12 @@ def _positions(pid: int) -> Iterator[Position | None]:
             found = next(filter(None, (position_in(thread["frames"][::-1], folder) for thread in threads)), None)
         except (tools.StackError, ValueError, KeyError, TypeError) as error:
             # The stack probably changed while it was read. No name is better than an old one.
-            position, cpu_when_read_s = position and Position(None, "call"), None
+            position, cpu_when_read_s = position and Position("call"), None
             if isinstance(error, tools.StackError) and error.refused:
                 yield position
                 return
         else:
-            position = found or (position and Position(None, "exit"))
+            position = found or (position and Position("exit"))
 
 
 def _module(file: str, folder: str) -> str:

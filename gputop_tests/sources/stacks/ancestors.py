@@ -22,7 +22,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
-from gputop_tests.sources.proc import own_code
+from gputop_tests.sources.proc import own_code, procfs
 
 COUNT = 4
 
@@ -74,12 +74,10 @@ _turn = threading.Lock()
 
 
 def are_needed() -> bool:
-    with contextlib.suppress(OSError), open("/proc/sys/kernel/yama/ptrace_scope") as scope:
-        if scope.read().strip() == "1":
-            with open("/proc/self/status") as status:
-                capabilities = next((line.split()[1] for line in status if line.startswith("CapEff:")), "0")
-            return not int(capabilities, 16) >> _CAP_SYS_PTRACE & 1
-    return False
+    if procfs.read("/proc/sys/kernel/yama/ptrace_scope").strip() != "1":
+        return False
+    capabilities = procfs.field(procfs.read_all("/proc/self/status"), "CapEff")
+    return not int(capabilities or "0", 16) >> _CAP_SYS_PTRACE & 1
 
 
 def can_read() -> bool:
