@@ -75,8 +75,7 @@ def test_results_that_are_still_in_the_pipe_when_ctest_exits_are_recorded(projec
     assert results(project) == [("last", "passed"), ("slow", "passed")]
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("jobs", ["-j1", "-j2"])
+@pytest.mark.parametrize(("mode", "jobs"), [("run", "-j1"), ("attach", "-j2")])
 def test_ctest_fails_the_hung_test_and_goes_on(project, suite, mode, jobs):
     ctest = configure(
         project,

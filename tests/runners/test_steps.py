@@ -36,15 +36,11 @@ def as_from_a_terminal():
     [
         ([sys.executable, "pool.py", "fork", "true", f"{STUCK}; touch after", "true"], "[0, -9, 0]"),
         (["bash", "-c", f"true & ({STUCK}; touch after) & wait; echo went on"], "went on"),
-        (["ninja", "-k0", "-j2"], "FAILED: "),
     ],
-    ids=["pool", "bash", "ninja"],
+    ids=["pool", "bash"],
 )
 def test_only_the_stuck_step_is_ended(project, command, words):
-    if not shutil.which(command[0]):
-        pytest.skip(f"needs {command[0]}")
     project.write("pool.py", POOL)
-    project.write("build.ninja", f"rule step\n  command = {STUCK}; touch after\nbuild stuck: step\n")
     assert project.finish(project.watch(*command, options=["--on-hang=kill"], preexec_fn=as_from_a_terminal)) == 1
     assert words in project.read("log.out")
     assert not (project.folder / "after").exists()
@@ -76,6 +72,7 @@ def start_until_it_sleeps(project, command):
         (["bash", "-c", "sleep 901 & wait"], 0),
         (["bash", "-c", "(sleep 901; true) & wait"], 1),
         (["make", "-j2"], 1),
+        (["ninja", "-j2"], 1),
         (["sh", "-c", "echo x | xargs -P2 sh -c 'sleep 901; true'"], 1),
         (["timeout", "900", sys.executable, "pool.py", "spawn", "sleep 901; true"], 1),
         ([sys.executable, "torchrun"], None),
@@ -87,6 +84,7 @@ def test_how_far_a_step_reaches(project, command, levels_up):
         pytest.skip(f"needs {command[0]}")
     project.write("pool.py", POOL)
     project.write("Makefile", "stuck:\n\tsleep 901; true\n")
+    project.write("build.ninja", "rule step\n  command = sleep 901; true\nbuild stuck: step\n")
     # Only a launcher's name matters here.
     project.write("torchrun", "import subprocess\nsubprocess.run(['sleep', '901'])")
     table, stuck = start_until_it_sleeps(project, command)

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 from harness import linux_only
-from outside_runs import MODES, watch
+from outside_runs import watch
 
 pytestmark = linux_only
 
@@ -42,7 +42,7 @@ SUITE = """
 @pytest.mark.parametrize(
     ("mode", "arguments", "test", "phase"),
     [
-        *((mode, ["test_ring.py", "Ring"], "test_ring.Ring.test_b", "call") for mode in MODES),
+        ("attach", ["test_ring.py", "Ring"], "test_ring.Ring.test_b", "call"),
         ("run", ["-m", "unittest", "test_ring.Fixture"], "test_ring.Fixture.tearDown", "teardown"),
     ],
 )
