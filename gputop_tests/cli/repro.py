@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from gputop_tests.cli.options import Parser, count
+from gputop_tests.cli.options import Parser, positive
 from gputop_tests.commands.repro.reproduce import Request, reproduce
 from gputop_tests.model.durations import seconds
 from gputop_tests.model.errors import UserError
 
 MAX_JOBS = 256
 
+_PARSERS = {"repeat": positive, "jobs": positive, "budget": seconds, "hang_after": seconds}
 _EXAMPLES = """\
 gputop-tests repro .gputop/20260114-093012-4121
 gputop-tests repro ci-artifact --budget 30m -- pytest --with-flux-data
@@ -25,7 +26,7 @@ def main(arguments: list[str]) -> int:
         raise UserError("Give a recording, or a command after --. See 'gputop-tests repro --help'.")
     if flags.folder is None and flags.test:
         raise UserError("--test chooses among a recording's hangs, so it needs a recording.")
-    for name, parse in {"repeat": _positive, "jobs": _positive, "budget": seconds, "hang_after": seconds}.items():
+    for name, parse in _PARSERS.items():
         if (text := getattr(flags, name)) is not None:
             try:
                 setattr(flags, name, parse(text))
@@ -64,9 +65,3 @@ def _parser() -> Parser:
         "--json", action="store_true", help="print the result as one JSON object; the rest goes to stderr"
     )
     return parser
-
-
-def _positive(text: str) -> int:
-    if not count(text):
-        raise ValueError("it must be at least 1.")
-    return count(text)
