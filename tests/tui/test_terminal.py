@@ -5,6 +5,7 @@ import os
 import pty
 import select
 import signal
+import subprocess
 import sys
 import termios
 
@@ -62,12 +63,18 @@ class Terminal:
 
 
 @pytest.fixture
-def terminal(project):
-    with contextlib.closing(Terminal(project)) as terminal:
+def terminal(project, request):
+    """The viewer, with the streams that the test's parameter replaces."""
+    with contextlib.closing(Terminal(project, **getattr(request, "param", {}))) as terminal:
         yield terminal
 
 
-@pytest.mark.parametrize("ending", ["q", "SIGTERM", "crash"])
+@pytest.mark.parametrize(
+    ("ending", "terminal"),
+    # Keys must work even when stdin is not the terminal.
+    [("q", {"stdin": subprocess.DEVNULL}), ("SIGTERM", {}), ("crash", {})],
+    indirect=["terminal"],
+)
 def test_the_terminal_is_restored(project, terminal, ending):
     terminal.expect(b"\x1b]9;gputop-tests: likely hang: tests/test_flux.py")
     assert termios.tcgetattr(terminal.slave) != terminal.settings
@@ -96,10 +103,3 @@ def test_it_closes_although_the_terminal_takes_no_output(project, terminal):
     terminal.process.send_signal(signal.SIGTERM)
     assert project.finish(terminal.process) == 0
     assert project.read("outcome") == "returned"
-
-
-def test_keys_work_when_stdin_is_not_the_terminal(project):
-    with open(os.devnull) as nothing, contextlib.closing(Terminal(project, stdin=nothing)) as terminal:
-        os.write(terminal.master, b"q")
-        terminal.expect(b"\x1b[?1049l")
-        assert project.finish(terminal.process) == 0
