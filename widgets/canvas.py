@@ -13,6 +13,7 @@ from textual.widget import Widget
 
 from gputop_tests.widgets.lines import Line, centred, fit, paragraph, width_of
 from gputop_tests.widgets.palette import palette_for
+from gputop_tests.widgets.view import View
 
 # Control characters are removed here as a last guard. Widgets clean the run's text first, since they need its width.
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -21,8 +22,10 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 class Canvas(Widget):
     ALLOW_SELECT = False
 
-    def __init__(self) -> None:
+    def __init__(self, view: View | None = None) -> None:
         super().__init__()
+        # A widget that shows no single run has an empty view.
+        self.view = view or View("")
         self._drawn: list[Line] = []
         self._strips: dict[int, Strip] = {}
         self._drawn_for: tuple[int, int, str] | None = None
@@ -87,63 +90,66 @@ class Canvas(Widget):
 
 
 class Panel(Canvas):
-    """A canvas in a frame. ``body`` may set the frame's texts, and say which part of a longer list it shows."""
+    """A canvas in a frame. ``body`` may set the frame's texts, and show part of a longer list through ``window``."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    WHEEL_STEP = 3
+
+    def __init__(self, view: View | None = None) -> None:
+        super().__init__(view)
         self.heading: Line = []
         self.corner: Line = []
         self.footnote: Line = []
         self.frame_style = "line"
-        self.shown: tuple[int, int] | None = None
+        self.first = 0
+        # For the scroll bar: how many lines lie above the panel, and how many are out of view in all.
+        self.hidden = (0, 0)
 
     def body(self, width: int, height: int) -> list[Line]:
         raise NotImplementedError
 
-    def scroll_lines(self, count: int) -> None:
-        """Scroll by ``count`` lines, for the mouse wheel or a key that the page passes on."""
+    def action_move(self, step: int) -> None:
+        """Scroll, or move the cursor, for the mouse wheel or a key that the page passes on."""
+
+    def window(self, cursor: range, total: int, room: int) -> range:
+        """The part of a list to show, moved as little as possible to keep ``cursor`` in view."""
+        self.first = max(min(max(self.first, cursor.stop - room), cursor.start, total - room), 0)
+        self.hidden = (self.first, total - room)
+        return range(self.first, min(self.first + room, total))
 
     def draw(self, width: int, height: int) -> list[Line]:
         if width < 12 or height < 3:
             return []
-        self.shown = None
-        rows = self.body(width - 4, height - 2)
-        thumb = range(0)
-        if self.shown and self.shown[1] > height - 2:
-            (first, total), inner = self.shown, height - 2
-            length = max(inner * inner // total, 1)
-            top = min(round(first / (total - inner) * (inner - length)), inner - length)
+        self.hidden, inner, thumb = (0, 0), height - 2, range(0)
+        rows = self.body(width - 4, inner)
+        above, hidden = self.hidden
+        if hidden > 0:
+            length = max(inner * inner // (inner + hidden), 1)
+            top = min(round(above / hidden * (inner - length)), inner - length)
             thumb = range(top, top + length)
         return framed(rows, width, height, self.heading, self.corner, self.footnote, self.frame_style, thumb)
 
-    def on_mouse_scroll_down(self) -> None:
-        self.scroll_lines(3)
+    async def on_mouse_scroll_down(self) -> None:
+        await self.run_action(f"move({self.WHEEL_STEP})")
 
-    def on_mouse_scroll_up(self) -> None:
-        self.scroll_lines(-3)
+    async def on_mouse_scroll_up(self) -> None:
+        await self.run_action(f"move({-self.WHEEL_STEP})")
 
 
 class Document(Panel):
     """A panel of lines that scroll."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.first_line = 0
 
     def content(self, width: int) -> list[Line]:
         raise NotImplementedError
 
     def body(self, width: int, height: int) -> list[Line]:
         lines = self.content(width)
-        self.first_line = max(min(self.first_line, len(lines) - height), 0)
-        self.shown = (self.first_line, len(lines))
-        below = len(lines) - height - self.first_line
-        self.footnote = [(f"↓ {below} more", "faint")] if below > 0 else []
-        return lines[self.first_line : self.first_line + height]
+        shown = self.window(range(self.first, self.first), len(lines), height)
+        below = len(lines) - shown.stop
+        self.footnote = [(f"↓ {below} more", "faint")] if below else []
+        return lines[shown.start : shown.stop]
 
-    def scroll_lines(self, count: int) -> None:
-        self.first_line += count
-        self.redraw()
+    def action_move(self, step: int) -> None:
+        self.first += step
 
 
 def framed(
@@ -151,19 +157,19 @@ def framed(
     width: int,
     height: int,
     heading: Line,
-    corner: Line | None = None,
-    footnote: Line | None = None,
+    corner: Line,
+    footnote: Line,
     style: str = "line",
     thumb: range = range(0),
 ) -> list[Line]:
     rows = rows[: height - 2] + [[]] * (height - 2 - len(rows))
     return [
-        _edge("╭╮", heading, corner or [], width, style),
+        _edge("╭╮", heading, corner, width, style),
         *(
             [("│ ", style), *fit(row, width - 4), (" ┃", "faint") if y in thumb else (" │", style)]
             for y, row in enumerate(rows)
         ),
-        _edge("╰╯", [], footnote or [], width, style),
+        _edge("╰╯", [], footnote, width, style),
     ]
 
 
@@ -178,8 +184,3 @@ def placeholder(text: str, width: int, height: int) -> list[Line]:
     """What a panel says when it has nothing to show."""
     rows = [centred(row, width) for row in paragraph(text, min(width, 70), "faint")]
     return [*[[] for _ in range((height - len(rows)) // 2)], *rows]
-
-
-def window(first: int, cursor: range, total: int, height: int) -> int:
-    """The first line to show of a list, moved as little as possible to keep the cursor's lines in view."""
-    return max(min(max(first, cursor.stop - height), cursor.start, total - height), 0)

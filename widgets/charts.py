@@ -16,9 +16,9 @@ def heat(pct: float) -> str:
     return f"heat{min(max(round(pct / 10), 0), 10) * 10}"
 
 
-def bar(fraction: float, width: int, style: str, glyph: str = "━", track: str = "─") -> Line:
+def bar(fraction: float, width: int, style: str) -> Line:
     filled = round(min(max(fraction, 0.0), 1.0) * width)
-    return [(glyph * filled, style), (track * (width - filled), "line")]
+    return [("━" * filled, style), ("─" * (width - filled), "line")]
 
 
 def stacked_bar(parts: Sequence[tuple[int, str]], total: int, width: int) -> Line:
@@ -37,15 +37,15 @@ def sparkline(percents: Sequence[float | None], width: int, top: float = 100.0) 
     return "".join(glyphs).rjust(width) if width else ""
 
 
-def graph(percents: Sequence[float | None], height: int, style: str = "") -> list[Line]:
-    """An area graph of braille dots, two values to a cell, coloured by height unless ``style`` is given."""
+def graph(percents: Sequence[float | None], height: int) -> list[Line]:
+    """An area graph of braille dots, two values to a cell, coloured by height."""
     dots = [0 if pct is None else max(round(pct / 100 * height * 4), 1) for pct in percents]
     rows = []
     for row in reversed(range(height)):
         levels = [min(max(count - row * 4, 0), 4) for count in dots]
         cells = [_LEFT[left] | _RIGHT[right] for left, right in zip(levels[::2], levels[1::2], strict=False)]
         text = "".join([chr(0x2800 + cell) if cell else " " for cell in cells])
-        rows.append([(text, style or heat((row + 0.5) / height * 100))])
+        rows.append([(text, heat((row + 0.5) / height * 100))])
     return rows
 
 

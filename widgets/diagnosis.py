@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from gputop_tests.diagnosis.ranks import culprits
 from gputop_tests.diagnosis.words.jobs import positions, shortened
 from gputop_tests.model import events as ev
@@ -24,12 +26,10 @@ from gputop_tests.widgets.labels import (
     verdict_of,
     why_working,
 )
-from gputop_tests.widgets.lines import Line, as_text, clean, fit, folded, joined, paragraph
+from gputop_tests.widgets.lines import Line, as_text, clean, fit, folded, paragraph
 from gputop_tests.widgets.stacks import frame_lines, group_lines, why_no_stack
 from gputop_tests.widgets.verdict_text import as_of_now
 from gputop_tests.widgets.view import View
-
-Explained = ev.Verdict | ev.Dump
 
 
 def section(title: str, lines: list[Line], note: str = "") -> list[Line]:
@@ -41,14 +41,13 @@ def title_lines(badge: Badge, about: str, test: str | None, width: int) -> list[
     return [title, *(folded([(clean(test), "bold")], width) if test else []), []]
 
 
-def explained_lines(explained: Explained, state: RunState, width: int, facts_note: str = "") -> list[Line]:
+def explained_lines(explained: ev.Verdict | ev.Dump, state: RunState, width: int, facts_note: str = "") -> list[Line]:
     badge = label_of(explained)
     parts = parts_in(explained) if isinstance(explained, ev.Verdict) else []
     about = [explained.kind] if isinstance(explained, ev.Verdict) else []
     about += [f"{len(parts)} ranks"] if parts else [explained.worker, f"pid {explained.pid}"]
     about.append(explained.phase)
     lines = title_lines(badge, " · ".join(about), explained.test, width) + paragraph(explained.summary, width)
-    facts = [row for fact in explained.facts for row in paragraph(fact, width, "", ("• ", badge.style))]
     # A job's chain starts with where its ranks are, which has a section of its own.
     links = explained.chain[len(culprits.alike([part.rank for part in parts])) :]
     chain = [
@@ -56,12 +55,14 @@ def explained_lines(explained: Explained, state: RunState, width: int, facts_not
         for depth, link in enumerate(links)
         for row in paragraph(link, width, "", (f"{'  ' * min(depth - 1, 6)}╰─▶ " if depth else "● ", badge.style))
     ]
-    remedy = (
-        paragraph(explained.remedy, width, "good") if isinstance(explained, ev.Verdict) and explained.remedy else []
-    )
-    lines += section("Ranks", _rank_lines(parts, width)) + section("Facts", facts, facts_note)
+    remedy = explained.remedy if isinstance(explained, ev.Verdict) else None
+    lines += section("Ranks", _rank_lines(parts, width)) + _fact_lines(explained.facts, width, badge.style, facts_note)
     lines += section("Who waits for whom", chain, f"on {clean(explained.worker, 16)}" if parts else "")
-    return lines + section("What to do", remedy)
+    return lines + section("What to do", paragraph(remedy, width, "good") if remedy else [])
+
+
+def _fact_lines(facts: Sequence[str], width: int, colour: str, note: str = "") -> list[Line]:
+    return section("Facts", [row for fact in facts for row in paragraph(fact, width, "", ("• ", colour))], note)
 
 
 def _rank_lines(parts: list[Part], width: int) -> list[Line]:
@@ -135,22 +136,14 @@ def _no_verdict(view: View, worker: Worker, width: int) -> list[Line]:
     facts = []
     if (age_s := time_in_test_s(worker, view.state.now)) is not None:
         usual_s = worker.running and worker.running.usual_s
-        facts.append(
-            f"In this test for {duration(age_s)}" + (f"; it usually takes {duration(usual_s)}" if usual_s else "")
-        )
+        usually = f"; it usually takes {duration(usual_s)}" if usual_s else ""
+        facts.append(f"In this test for {duration(age_s)}{usually}")
     if sample and not worker.ended:
         limit = f"judged at {duration(sample.hang_after_s)}" if sample.hang_after_s else "exempt from verdicts"
         facts += [f"Quiet for {duration(sample.quiet_s)}; {limit}", f"Using {sample.cpu_pct:.0f}% of a core"]
         facts += [f"Blocked in {sample.wait}"] if sample.wait else []
-    return [
-        *title_lines(badge, about, test, width),
-        *paragraph(
-            (why_working(worker) or "There is no verdict.")
-            + " Press d for every thread's native stack." * view.can_dump,
-            width,
-        ),
-        *section("Facts", [row for fact in facts for row in paragraph(fact, width, "", ("• ", "accent"))]),
-    ]
+    text = (why_working(worker) or "There is no verdict.") + " Press d for every thread's native stack." * view.can_dump
+    return title_lines(badge, about, test, width) + paragraph(text, width) + _fact_lines(facts, width, "accent")
 
 
 def stack_lines(view: View, width: int) -> list[Line]:
@@ -181,10 +174,7 @@ def _stack_age(view: View) -> Line:
 class VerdictPanel(Document):
     """Explains a verdict. When ``alone`` is set there is no room for a second panel, so it shows the stacks too."""
 
-    def __init__(self, view: View) -> None:
-        super().__init__()
-        self.view = view
-        self.alone = False
+    alone = False
 
     def content(self, width: int) -> list[Line]:
         view, worker = self.view, self.view.subject
@@ -206,11 +196,7 @@ class VerdictPanel(Document):
 
 
 class Stacks(Document):
-    def __init__(self, view: View) -> None:
-        super().__init__()
-        self.view = view
-
     def content(self, width: int) -> list[Line]:
-        self.heading = joined([[("Stacks", "bold")], [("innermost first", "faint")]], (" ", ""))
+        self.heading = [("Stacks", "bold"), (" ", ""), ("innermost first", "faint")]
         self.corner = _stack_age(self.view)
         return stack_lines(self.view, width)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import lru_cache, partial
 
 from gputop_tests.model import events as ev
 from gputop_tests.model.state import RunState
 from gputop_tests.model.text import clock, duration
-from gputop_tests.widgets.canvas import Document, Panel, placeholder, window
+from gputop_tests.widgets.canvas import Document, Panel, placeholder
 from gputop_tests.widgets.diagnosis import evidence_lines, explained_lines, section, title_lines
 from gputop_tests.widgets.history.scrollback import Scrollback
-from gputop_tests.widgets.labels import Badge, label_of, outcome_badge, outcome_of, test_id
+from gputop_tests.widgets.labels import label_of, outcome_of, test_id
 from gputop_tests.widgets.lines import Line, as_text, clean, fit, folded, paragraph, under
 from gputop_tests.widgets.output import styled
 from gputop_tests.widgets.stacks import frame_lines, group_lines
@@ -33,64 +34,47 @@ def events_of(view: View) -> list[ev.Event]:
     return sorted(found, key=lambda event: -event.time) + ([state.start] if state.start else [])
 
 
-def _badge(event: ev.Event) -> Badge:
-    return outcome_badge(event.outcome) if isinstance(event, ev.TestEnd) else label_of(event)
-
-
 class EntryList(Panel):
-    def __init__(self, view: View, name: str, entries: Callable[[View], Sequence[ev.Event]], empty: str) -> None:
-        super().__init__()
-        self.view = view
-        self._label, self._entries, self._empty = name, entries, empty
+    WHEEL_STEP = 1
+
+    def __init__(self, view: View, name: str, entries: Callable[[View], list[ev.Event]], empty: str) -> None:
+        super().__init__(view)
+        self.heading = [(name, "bold")]
+        self.entries, self._empty = partial(entries, view), empty
         self._chosen: ev.Event | None = None
-        self._first = 0
 
     def chosen(self) -> ev.Event | None:
         """The selected entry, which stays selected while newer ones come in above it."""
-        entries = self._entries(self.view)
+        entries = self.entries()
         self._chosen = entries[self._position(entries)] if entries else None
         return self._chosen
-
-    def count(self) -> int:
-        return len(self._entries(self.view))
 
     def reset(self) -> None:
         self._chosen = None
 
-    def step(self, step: int) -> None:
-        self._choose(self._position(self._entries(self.view)) + step)
+    def action_move(self, step: int) -> None:
+        self.action_choose(self._position(self.entries()) + step)
 
-    def scroll_lines(self, count: int) -> None:
-        self.step(1 if count > 0 else -1)
-        self.call_later(self.run_action, "screen.redraw")
-
-    async def action_choose(self, position: int) -> None:
-        self._choose(position)
-        await self.run_action("screen.redraw")
+    def action_choose(self, position: int) -> None:
+        entries = self.entries()
+        self._chosen = entries[min(max(position, 0), len(entries) - 1)] if entries else None
 
     def body(self, width: int, height: int) -> list[Line]:
-        entries = self._entries(self.view)
-        self.heading = [(self._label, "bold")]
+        entries = self.entries()
         if not entries:
             return placeholder(self._empty, width, height)
         at = self._position(entries)
         self.corner = [(f"{at + 1} of {len(entries)}", "faint")]
-        self._first = window(self._first, range(at, at + 1), len(entries), height)
-        self.shown = (self._first, len(entries))
         return [
             under(f"@choose({number}) {'cursor' * (number == at)}", fit(self._row(entries[number], width), width))
-            for number in range(self._first, min(self._first + height, len(entries)))
+            for number in self.window(range(at, at + 1), len(entries), height)
         ]
 
-    def _choose(self, position: int) -> None:
-        entries = self._entries(self.view)
-        self._chosen = entries[min(max(position, 0), len(entries) - 1)] if entries else None
-
-    def _position(self, entries: Sequence[ev.Event]) -> int:
+    def _position(self, entries: list[ev.Event]) -> int:
         return next((number for number, entry in enumerate(entries) if entry is self._chosen), 0)
 
     def _row(self, event: ev.Event, width: int) -> Line:
-        badge = _badge(event)
+        badge = label_of(event)
         line = [(f"{clock(event.time - (self.view.history.timeline.start or 0)):>7} ", "faint")]
         label_width = 9 if isinstance(event, ev.TestEnd) else 15
         line += fit([(f"{badge.glyph} {badge.word}", badge.style)], label_width)
@@ -103,58 +87,51 @@ class EntryList(Panel):
 
 class EntryDetail(Document):
     def __init__(self, entries: EntryList) -> None:
-        super().__init__()
+        super().__init__(entries.view)
+        self.heading = [("Details", "bold")]
         self._entries = entries
-        self._shown_event: ev.Event | None = None
-        self._cached: tuple[object, list[Line]] = (None, [])
+        self._shown: ev.Event | None = None
 
     def text(self) -> str:
         event = self._entries.chosen()
-        return as_text(_details(event, self._entries.view, 4000 if isinstance(event, ev.TestEnd) else 200))
+        return as_text(_details(event, self.view, 4000 if isinstance(event, ev.TestEnd) else 200))
 
     def content(self, width: int) -> list[Line]:
-        event, view = self._entries.chosen(), self._entries.view
-        self.heading = [("Details", "bold")]
-        if event is not self._shown_event:
-            self._shown_event, self.first_line = event, 0
-        # A failure's report is long and never changes, so its lines are cached.
-        if not isinstance(event, ev.TestEnd) or self._cached[0] != (event, width):
-            self._cached = ((event, width), _details(event, view, width))
-        return self._cached[1]
+        event = self._entries.chosen()
+        if event is not self._shown:
+            self._shown, self.first = event, 0
+        return _details(event, self.view, width)
 
 
 def _details(event: ev.Event | None, view: View, width: int) -> list[Line]:
     state = view.state
     match event:
         case ev.TestEnd():
-            about = f"{event.worker} · {duration(event.duration_s)}"
-            return _titled(event, about, width) + _report(event.detail or "The runner gave no report.", width)
+            title = title_lines(label_of(event), f"{event.worker} · {duration(event.duration_s)}", event.test, width)
+            return title + _report(event.detail or "The runner gave no report.", width)
         case ev.Verdict() | ev.Dump():
             return _explained(event, view, width)
         case ev.Kill() | ev.Crash():
-            lines = _titled(event, event.worker, width) + paragraph(event.summary, width)
+            lines = _told(event, event.worker, event.summary, width)
             lines += section("Where", frame_lines([event.place], state, width, "bad") if event.place else [])
             lines += section("Last output", _report(event.output, width) if isinstance(event, ev.Crash) else [])
             return lines + evidence_lines(event.evidence, state, width)
         case ev.Slow():
-            lines = _titled(event, event.worker, width) + paragraph(event.summary, width)
-            stacks = section("Stacks", group_lines(event.stacks, state, width, "accent"), "innermost first")
-            return lines + evidence_lines(event.evidence, state, width) + stacks
+            lines = _told(event, event.worker, event.summary, width) + evidence_lines(event.evidence, state, width)
+            return lines + section("Stacks", group_lines(event.stacks, state, width, "accent"), "innermost first")
         case ev.Ending():
-            return _titled(event, event.worker, width) + paragraph(
-                f"Its process made way for a new one: {event.why}", width
-            )
+            return _told(event, event.worker, f"Its process made way for a new one: {event.why}", width)
         case ev.Notice() | ev.KernelMessage():
-            return _titled(event, event.kind, width) + paragraph(event.summary, width)
+            return _told(event, event.kind, event.summary, width)
         case ev.Cancel():
-            return _titled(event, "", width) + paragraph(f"The monitor got signal {event.signal}.", width)
+            return _told(event, "", f"The monitor got signal {event.signal}.", width)
         case ev.RunStart():
             return _environment(event, state, width)
     return []
 
 
-def _titled(event: ev.Event, about: str, width: int) -> list[Line]:
-    return title_lines(_badge(event), about, getattr(event, "test", None), width)
+def _told(event: ev.Event, about: str, text: str, width: int) -> list[Line]:
+    return title_lines(label_of(event), about, getattr(event, "test", None), width) + paragraph(text, width)
 
 
 def _explained(event: ev.Verdict | ev.Dump, view: View, width: int) -> list[Line]:
@@ -169,6 +146,8 @@ def _explained(event: ev.Verdict | ev.Dump, view: View, width: int) -> list[Line
     return lines + section("Stacks", group_lines(stacks, state, width, label_of(event).style), "innermost first")
 
 
+# A report is long and is drawn again and again.
+@lru_cache(2)
 def _report(text: str, width: int) -> list[Line]:
     lines = Scrollback(1 << 20)
     lines.write(text)

@@ -11,7 +11,6 @@ from gputop_tests.model.text import clock
 from gputop_tests.widgets.canvas import Canvas
 from gputop_tests.widgets.labels import label_of
 from gputop_tests.widgets.lines import Line, fit, joined, spread, under, width_of
-from gputop_tests.widgets.view import View
 
 _LABEL_WIDTH = 11
 # These stay at the right end however narrow the terminal is.
@@ -19,10 +18,7 @@ _ALWAYS = ("help", "quit")
 
 
 class Scrubber(Canvas):
-    def __init__(self, view: View) -> None:
-        super().__init__()
-        self.view = view
-        self._track = 1
+    _track = 1
 
     async def on_mouse_down(self, event: events.MouseDown) -> None:
         if event.x < _LABEL_WIDTH:

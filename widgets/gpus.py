@@ -14,7 +14,6 @@ from gputop_tests.widgets.health import open_verdicts
 from gputop_tests.widgets.jobs import parts_of
 from gputop_tests.widgets.labels import STATUSES, Badge, brief_size, label_of, percent
 from gputop_tests.widgets.lines import Line, clean, first_that_fits, fit, joined, spread, width_of
-from gputop_tests.widgets.view import View
 
 _CARD_WIDTH, _CARD_HEIGHT = 34, 5
 _ROW_WIDTH = 38
@@ -24,10 +23,6 @@ _GROUP = 8
 
 
 class GpuPanel(Canvas):
-    def __init__(self, view: View) -> None:
-        super().__init__()
-        self.view = view
-
     def wanted_height(self, width: int, limit: int) -> int:
         count = len(self.view.state.gpus)
         if not count:

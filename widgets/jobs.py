@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 from gputop_tests.diagnosis.ranks import culprits
@@ -36,7 +36,7 @@ class Part:
         verdict = STATUSES[self.verdict.type]
         if self.culprit is None:
             return verdict
-        return replace(STATUSES["held" if self.is_held_up else "culprit"], style=verdict.style)
+        return STATUSES["held" if self.is_held_up else "culprit"]._replace(style=verdict.style)
 
     @property
     def standing(self) -> object:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from gputop_tests.model import events as ev
 from gputop_tests.model.stacks import Frame, shortened
@@ -13,8 +13,7 @@ from gputop_tests.model.text import duration
 from gputop_tests.widgets.lines import Line, cell_len, clean
 
 
-@dataclass(frozen=True, slots=True)
-class Badge:
+class Badge(NamedTuple):
     glyph: str
     word: str
     style: str
@@ -47,6 +46,16 @@ OUTCOMES = {
     "unknown": Badge("·", "finished", "accent"),
     "running": Badge("●", "running", "accent"),
     "unfinished": Badge("✕", "unfinished", "warn"),
+}
+_EVENTS = {
+    ev.Suspect: Badge("▲", "suspect", "warn"),
+    ev.Ending: Badge("◆", "retired", "warn"),
+    ev.Slow: Badge("●", "slow", "accent"),
+    ev.Crash: Badge("✕", "crash", "bad"),
+    ev.KernelMessage: Badge("◆", "kernel", "violet"),
+    ev.Notice: Badge("▲", "warning", "warn"),
+    ev.Dump: Badge("●", "dump", "accent"),
+    ev.Cancel: Badge("✕", "cancelled", "warn"),
 }
 # The steps of ending a test.
 STEPS = {
@@ -112,25 +121,11 @@ def label_of(event: ev.Event) -> Badge:
     match event:
         case ev.Hang():
             return Badge("■", "certain hang" if event.confidence == "certain" else "likely hang", "bad")
-        case ev.Verdict():
-            return Badge("▲", "suspect", "warn")
         case ev.Kill():
             return Badge("✕", "interrupted" if event.how == "interrupt" else "killed", "bad")
-        case ev.Ending():
-            return Badge("◆", "retired", "warn")
-        case ev.Slow():
-            return Badge("●", "slow", "accent")
-        case ev.Crash():
-            return Badge("✕", "crash", "bad")
-        case ev.KernelMessage():
-            return Badge("◆", "kernel", "violet")
-        case ev.Notice():
-            return Badge("▲", "warning", "warn")
-        case ev.Dump():
-            return Badge("●", "dump", "accent")
-        case ev.Cancel():
-            return Badge("✕", "cancelled", "warn")
-    return Badge("·", "run", "muted")
+        case ev.TestEnd():
+            return outcome_badge(event.outcome)
+    return _EVENTS.get(type(event), Badge("·", "run", "muted"))
 
 
 def brief(seconds: float) -> str:

@@ -32,19 +32,15 @@ def styled(lines: Sequence[str]) -> list[Line]:
     result = []
     styles: dict[str, Style] = {}
     for raw in lines:
-        label, text = split_label(raw)
+        label, text = _split_label(raw)
         pieces, styles[label] = _decode(text, styles.get(label) or Style.null())
         result.append([(f"{label} ", "accent/70"), *pieces] if label else list(pieces))
     return result
 
 
-def split_label(raw: str) -> tuple[str, str]:
+def _split_label(raw: str) -> tuple[str, str]:
     label, mark, text = raw.partition("\0")
     return (plain(label), text) if mark and len(label) <= 20 else ("", raw)
-
-
-def visible_text(raw: str) -> str:
-    return plain(as_last_drawn(raw))
 
 
 @lru_cache(1024)
@@ -103,10 +99,6 @@ def _highlighted(line: Line, needle: str, current: bool) -> Line:
 class OutputTail(Panel):
     """The selected worker's last output, or the whole run's until that worker has printed something."""
 
-    def __init__(self, view: View) -> None:
-        super().__init__()
-        self.view = view
-
     def body(self, width: int, height: int) -> list[Line]:
         past = self.view.history.workers.get(self.view.selected or "")
         own = past.output if past and len(past.output) else None
@@ -120,8 +112,7 @@ class OutputTail(Panel):
 
 class OutputPager(Panel):
     def __init__(self, view: View) -> None:
-        super().__init__()
-        self.view = view
+        super().__init__(view)
         self.scope = SCOPES[0]
         self._needle = ""
         # While paused: a copy of the lines, which a flood cannot push away, and how many lie above the bottom edge.
@@ -140,7 +131,6 @@ class OutputPager(Panel):
 
     def follow(self) -> None:
         self._frozen, self._needle, self._matches = None, "", []
-        self.redraw()
 
     def pause(self) -> list[str]:
         if self._frozen is None:
@@ -158,7 +148,7 @@ class OutputPager(Panel):
         self._matches = [
             number
             for number, line in enumerate(lines if needle else ())
-            if wanted in (line if line.rstrip("\r").isprintable() else visible_text(line)).lower()
+            if wanted in (line if line.rstrip("\r").isprintable() else plain(as_last_drawn(line))).lower()
         ]
         self._match = len(self._matches) - 1
         self.step_match(0)
@@ -170,16 +160,15 @@ class OutputPager(Panel):
             below = self.pause()[self._end : self._end + self.size.height // 3]
             # Show what follows the match too, unless long lines would push it off the top.
             self._end += len(below) if all(len(line) < self.size.width for line in below) else 0
-        self.redraw()
 
-    def scroll_lines(self, count: int) -> None:
-        if count < 0 or self._frozen is not None:
-            lines = self.pause()
-            if count > 0 and self._end >= len(lines) and not self._needle:
-                self.follow()
-                return
-            self._end = min(max(self._end + count, self._screenful(lines)), len(lines))
-        self.redraw()
+    def action_move(self, step: int) -> None:
+        if step >= 0 and self.is_following:
+            return
+        lines = self.pause()
+        if step > 0 and self._end >= len(lines) and not self._needle:
+            self.follow()
+        else:
+            self._end = min(max(self._end + step, self._screenful(lines)), len(lines))
 
     def body(self, width: int, height: int) -> list[Line]:
         self._describe()
@@ -187,7 +176,7 @@ class OutputPager(Panel):
             rows = _last_rows(self._source().tail(height + LOOK_BACK), width, height)
             return rows or placeholder("Nothing has been printed here. Press a for other output.", width, height)
         end = max(self._end, self._screenful(self._frozen))
-        self.shown = (max(end - height, 0), len(self._frozen))
+        self.hidden = (max(end - height, 0), len(self._frozen) - height)
         cut = min(self._matches[self._match] + 1, end) if self._matches else end
         cut = cut if end - cut < height else end
         chosen = bool(self._matches) and cut == self._matches[self._match] + 1

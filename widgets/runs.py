@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 
 from gputop_tests.model.text import clock, natural, plural
 from gputop_tests.model.timeline import mean
-from gputop_tests.widgets.canvas import Canvas, Panel, window
+from gputop_tests.widgets.canvas import Canvas, Panel
 from gputop_tests.widgets.charts import sparkline
 from gputop_tests.widgets.health import FAILED, Health, health_of
 from gputop_tests.widgets.labels import label_of, percent, rough
 from gputop_tests.widgets.lines import Line, centred, clean, fit, joined, paragraph, spread, under, width_of
 from gputop_tests.widgets.summary import BRAND, command_of, done_of, name_of, pill, progress_bar
-from gputop_tests.widgets.view import View
+from gputop_tests.widgets.view import View, stepped
 
 _LOGO = (
     "┏━┓┏━┓╻ ╻╺┳╸┏━┓┏━┓   ╺┳╸┏━╸┏━┓╺┳╸┏━┓",
@@ -49,40 +49,35 @@ class RunList(Panel):
         super().__init__()
         self._views = views
         self._chosen: View | None = None
-        self._first = 0
-
-    def ordered(self) -> list[tuple[View, Health]]:
-        pairs = [(view, health_of(view)) for view in self._views()]
-        return sorted(pairs, key=lambda pair: (pair[1].order, natural(pair[0].label)))
 
     def chosen(self) -> View | None:
         """The selected run, which is the worst one until the person chooses another."""
-        views = [view for view, _ in self.ordered()]
-        return next((view for view in views if view is self._chosen), views[0] if views else None)
+        views = self._ordered()
+        return self._chosen if self._chosen in views else next(iter(views), None)
 
-    def scroll_lines(self, count: int) -> None:
-        views, chosen = [view for view, _ in self.ordered()], self.chosen()
-        if views:
-            at = next(number for number, view in enumerate(views) if view is chosen) + count
-            self._chosen = views[min(max(at, 0), len(views) - 1)]
-            self.redraw()
+    def action_move(self, step: int) -> None:
+        if views := self._ordered():
+            self._chosen = stepped(views, self.chosen(), step)
 
     async def action_open(self, position: int) -> None:
-        for view, _ in self.ordered()[position : position + 1]:
+        for view in self._ordered()[position : position + 1]:
             self._chosen = view
             await self.run_action("screen.open")
 
+    def _ordered(self) -> list[View]:
+        return sorted(self._views(), key=lambda view: (health_of(view).order, natural(view.label)))
+
     def body(self, width: int, height: int) -> list[Line]:
-        ordered, chosen = self.ordered(), self.chosen()
+        ordered = [(view, health_of(view)) for view in self._ordered()]
         self.heading = [(plural(len(ordered), "run"), "bold"), (" worst first", "faint")]
         words = [(health.word, health.style) for _, health in ordered]
         self.corner = joined([(f"{words.count(each)} {each[0]}", each[1])] for each in dict.fromkeys(words))
         pitch = 3 if 3 * len(ordered) - 1 <= height else 2
-        at = next((number for number, (view, _) in enumerate(ordered) if view is chosen), 0)
-        self._first = window(self._first, range(at, at + 1), len(ordered), (height + pitch - 2) // pitch)
-        self.shown = (self._first * pitch, len(ordered) * pitch - pitch + 2)
+        at = next((number for number, (view, _) in enumerate(ordered) if view is self._chosen), 0)
+        first = self.window(range(at, at + 1), len(ordered), (height + pitch - 2) // pitch).start
+        self.hidden = (first * pitch, (len(ordered) - 1) * pitch + 2 - height)
         lines: list[Line] = []
-        for number, (view, health) in list(enumerate(ordered))[self._first : self._first + height // 2]:
+        for number, (view, health) in list(enumerate(ordered))[first : first + height // 2]:
             tint = f"on:{health.style}/{20 if number == at else 10}" if health.order < FAILED else ""
             style = f"@open({number}) {'cursor' * (number == at)} {tint}"
             mark = ("▌ " if number == at else "  ", health.style)
@@ -106,10 +101,8 @@ def _rows(view: View, health: Health, width: int) -> list[Line]:
     name = [*fit(pill(health), 15), (name_of(view), "bold"), ("  ", "")]
     name.append((clean(command_of(state), width - width_of(name) - width_of(joined(figures, (" ", ""))) - 2), "muted"))
     if verdict := health.verdict:
-        story = [
-            (f"{clean(health.test or '', width // 2)}  ", "bold"),
-            (clean(verdict.headline), label_of(verdict).style),
-        ]
+        test = clean(health.test or "", width // 2)
+        story = [(f"{test}  ", "bold"), (clean(verdict.headline), label_of(verdict).style)]
     else:
         left_s = view.history.time_left_s() if health.order >= FAILED else None
         left = f" About {rough(left_s)} left." if left_s else f" {health.detail}"

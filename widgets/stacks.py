@@ -13,7 +13,6 @@ from gputop_tests.model.text import plural
 from gputop_tests.widgets.canvas import Panel, placeholder
 from gputop_tests.widgets.labels import label_of, place_of, status_of, test_of, verdict_of
 from gputop_tests.widgets.lines import Line, clean, fit, joined, under
-from gputop_tests.widgets.view import View
 
 _TOKEN = re.compile(
     r"""(?P<faint>\#.*)|(?P<good>"[^"]*"|'[^']*')|(?P<warn>\b\d[\w.]*)"""
@@ -66,10 +65,6 @@ def _members(group: StackGroup) -> str:
 
 class StackPanel(Panel):
     """The stack of the selected worker's test."""
-
-    def __init__(self, view: View) -> None:
-        super().__init__()
-        self.view = view
 
     def body(self, width: int, height: int) -> list[Line]:
         state, worker = self.view.state, self.view.worker

@@ -65,8 +65,7 @@ def pill(health: Health) -> Line:
 
 class Tabs(Canvas):
     def __init__(self, view: View, pages: Sequence[str]) -> None:
-        super().__init__()
-        self.view = view
+        super().__init__(view)
         self._pages = pages
         self.page = pages[0]
         # The other runs that are being watched.
@@ -108,10 +107,6 @@ class Tabs(Canvas):
 
 
 class Progress(Canvas):
-    def __init__(self, view: View) -> None:
-        super().__init__()
-        self.view = view
-
     def draw(self, width: int, height: int) -> list[Line]:
         state = self.view.state
         done: Line = [(done_of(state), "bold")]
@@ -146,8 +141,7 @@ class Banner(Canvas):
     """A line that says what is worst, and lines that say why; if ``is_padded``, half a line of colour around them."""
 
     def __init__(self, view: View, owns_run: bool) -> None:
-        super().__init__()
-        self.view = view
+        super().__init__(view)
         self._owns_run = owns_run
         self.is_padded = False
 
@@ -182,10 +176,8 @@ class Banner(Canvas):
         if not self.is_padded:
             return lines
         # Without colour or Unicode, half blocks would be noise.
-        top, bottom = (
-            [(" ", ""), (glyph * (width - 2), tint)] for glyph in ("  " if self.app.get_line_filters() else "▄▀")
-        )
-        return [top, *lines, bottom]
+        top, bottom = "  " if self.app.get_line_filters() else "▄▀"
+        return [[(" ", ""), (top * (width - 2), tint)], *lines, [(" ", ""), (bottom * (width - 2), tint)]]
 
     def _keys(self, health: Health) -> Line:
         view, worker = self.view, self.view.subject
@@ -205,10 +197,7 @@ class Banner(Canvas):
 class Notices(Canvas):
     """The latest warning of each kind, until it has been read in full on the events page."""
 
-    def __init__(self, view: View) -> None:
-        super().__init__()
-        self.view = view
-        self.read_until = float("-inf")
+    read_until = float("-inf")
 
     def messages(self) -> list[str]:
         state, playback = self.view.state, self.view.playback
@@ -228,9 +217,8 @@ class Notices(Canvas):
             messages = self.messages()
             if len(messages) > 1:
                 rows = [[(" ▲ ", "warn"), (clean(message), "warn")] for message in messages]
-            rows[height - 1 :] = [
-                spread(rows[min(height, len(rows)) - 1], [("6", "bold accent"), (" read ", "muted")], width)
-            ]
+            last = rows[min(height, len(rows)) - 1]
+            rows[height - 1 :] = [spread(last, [("6", "bold accent"), (" read ", "muted")], width)]
         return [under("@screen.show('events')", row) for row in rows]
 
     def _wrapped(self, width: int) -> list[Line]:

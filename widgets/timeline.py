@@ -17,12 +17,12 @@ from gputop_tests.model.results import Span
 from gputop_tests.model.test_ids import TestId
 from gputop_tests.model.text import clock, duration, natural, size
 from gputop_tests.model.timeline import Lane
-from gputop_tests.widgets.canvas import Panel, placeholder, window
+from gputop_tests.widgets.canvas import Panel, placeholder
 from gputop_tests.widgets.charts import bar, graph, resample
 from gputop_tests.widgets.jobs import job_name, parts_in
 from gputop_tests.widgets.labels import Badge, brief, label_of, outcome_badge, percent, test_id
 from gputop_tests.widgets.lines import Line, clean, fit, joined, under
-from gputop_tests.widgets.view import View
+from gputop_tests.widgets.view import View, stepped
 
 _START = attrgetter("start")
 _TICKS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 86400)
@@ -64,11 +64,11 @@ class _Stall:
 class TimelinePanel(Panel):
     """The timeline. With ``compact`` it is a picture for the overview, without a cursor or the GPUs."""
 
+    WHEEL_STEP = 1
+
     def __init__(self, view: View, compact: bool = False) -> None:
-        super().__init__()
-        self.view = view
+        super().__init__(view)
         self._compact = compact
-        self._first = 0
         self._zoom = 1
         # The chosen lane, and the cursor's time in it. With no time, the cursor stays on the lane's latest test.
         self.lane_name: str | None = None
@@ -105,20 +105,14 @@ class TimelinePanel(Panel):
             spans, at = chosen[0].spans, max(chosen[1] + step, 0)
             self.cursor_at = spans[at].start if at < len(spans) else None
 
-    def step_lane(self, step: int) -> None:
+    def action_move(self, step: int) -> None:
         names = [lane.worker for lane in self.lanes()]
-        if (chosen := self.chosen()) and names:
-            at = names.index(chosen[0].worker) + step if chosen[0].worker in names else 0
-            self.lane_name = names[min(max(at, 0), len(names) - 1)]
+        if (chosen := self.chosen()) and names and not self._compact:
+            self.lane_name = stepped(names, chosen[0].worker, step)
 
     def zoom(self, factor: float) -> None:
         if factor < 1 or self._scale.end - self._scale.start > 1:
             self._zoom = max(round(self._zoom * factor), 1)
-
-    def scroll_lines(self, count: int) -> None:
-        if not self._compact:
-            self.step_lane(1 if count > 0 else -1)
-            self.call_later(self.run_action, "screen.redraw")
 
     async def on_mouse_down(self, event: events.MouseDown) -> None:
         if self._compact:
@@ -135,18 +129,17 @@ class TimelinePanel(Panel):
             return placeholder("No test has started.", width, height)
         self._gutter = min(max(6, *(len(lane.worker) for lane in lanes)), 14) + 2
         chosen = self.chosen()
-        scale = self._scale = self._scaled(timeline.start, width - self._gutter, chosen)
+        scale = self._scale = self._scaled(timeline.start, width - self._gutter)
         top = [self._axis(scale, timeline.start), *([] if self._compact else [self._marks(scale)])]
         room = height - len(top)
         loads = [] if self._compact else self._loads(scale, max(room - 2 * len(lanes), room // 4))
         room -= len(loads)
         pitch = 2 if 2 * len(lanes) - 1 <= room else 1
         at = next((y for y, lane in enumerate(lanes) if chosen and lane is chosen[0]), 0)
-        self._first = window(self._first, range(at, at + 1), len(lanes), room)
-        self.shown = (self._first, len(lanes) + height - room)
         lines, self._lanes_by_line = top, {}
         verdicts = _verdicts_by_lane(timeline.lanes.values())
-        for lane in lanes[self._first : self._first + room]:
+        shown = self.window(range(at, at + 1), len(lanes), room)
+        for lane in lanes[shown.start : shown.stop]:
             self._lanes_by_line[len(lines)] = lane.worker
             is_chosen = chosen is not None and lane is chosen[0]
             cursor = lane.spans[chosen[1]] if chosen and is_chosen and lane.spans and self.cursor_at else None
@@ -157,12 +150,10 @@ class TimelinePanel(Panel):
             lines += [[]] * (pitch - 1)
         return lines[: height - len(loads)] + loads
 
-    def _scaled(self, start: float, columns: int, chosen: tuple[Lane, int] | None) -> _Scale:
+    def _scaled(self, start: float, columns: int) -> _Scale:
         end = max(self.view.history.timeline.end, start + 1)
         length = (end - start) / self._zoom
-        focus = self.view.state.now
-        if self.cursor_at is not None and chosen:
-            focus = self.cursor_at
+        focus = self.view.state.now if self.cursor_at is None else self.cursor_at
         left = min(max(focus - length / 2, start), end - length)
         return _Scale(left, max(left + length, left + 1e-3, left * (1 + 1e-15)), columns)
 
@@ -178,18 +169,17 @@ class TimelinePanel(Panel):
 
     def _marks(self, scale: _Scale) -> Line:
         """A sign above each incident and kernel message, with its word where there is room."""
-        signs: dict[int, tuple[str, str, str]] = {}
+        signs: dict[int, Badge] = {}
         for mark in self.view.history.timeline.marks:
-            badge = label_of(mark.event)
             for column in scale.cells(mark.event.time, mark.event.time):
-                signs.setdefault(column, (badge.glyph, badge.word, badge.style))
+                signs.setdefault(column, label_of(mark.event))
         if self.view.playback and not self.view.playback.at_end:
             for column in scale.cells(self.view.state.now, self.view.state.now):
-                signs[column] = ("▼", signs[column][1] if column in signs else "", "bold text")
+                signs[column] = Badge("▼", signs[column].word if column in signs else "", "bold text")
         line: Line = [(" " * self._gutter, "")]
         columns, done = sorted(signs), 0
         for column, limit in zip(columns, [*columns[1:], scale.columns + 1], strict=False):
-            glyph, word, style = signs[column]
+            glyph, word, style, _ = signs[column]
             text = f"{glyph} {word}" if len(word) + 3 <= limit - column else glyph
             if text == glyph and len(word) + 2 <= column - done:
                 text, column = f"{word} {glyph}", column - len(word) - 1
@@ -283,11 +273,11 @@ def _short_name(test: str) -> str:
 
 class Predecessors(Panel):
     def __init__(self, timeline: TimelinePanel) -> None:
-        super().__init__()
+        super().__init__(timeline.view)
         self._timeline = timeline
 
     def body(self, width: int, height: int) -> list[Line]:
-        chosen, whole = self._timeline.chosen(), self._timeline.view.history.timeline
+        chosen, whole = self._timeline.chosen(), self.view.history.timeline
         self.heading = [("What ran before", "bold")]
         if chosen is None or not chosen[0].spans:
             return placeholder("No test has started.", width, height)
@@ -297,22 +287,15 @@ class Predecessors(Panel):
         for span in lane.spans[max(at + 1 - height, 0) : at + 1]:
             badge = outcome_badge(span.outcome)
             more = f" +{span.count - 1}" if span.count > 1 else ""
-            lines.append(
-                [
-                    (f"{clock(span.start - (whole.start or 0)):>7} ", "faint"),
-                    *fit([(f"{badge.glyph} {badge.word}", badge.style)], 13),
-                    *fit([*test_id(span.test, width - 29 - len(more)), (more, "faint")], width - 29),
-                    (f"{duration((span.end or whole.end) - span.start):>8}", "muted"),
-                ]
-            )
+            test = [*test_id(span.test, width - 29 - len(more)), (more, "faint")]
+            began = (f"{clock(span.start - (whole.start or 0)):>7} ", "faint")
+            took = (f"{duration((span.end or whole.end) - span.start):>8}", "muted")
+            outcome = [(f"{badge.glyph} {badge.word}", badge.style)]
+            lines.append([began, *fit(outcome, 13), *fit(test, width - 29), took])
         return [*lines[:-1], under("cursor", lines[-1])]
 
 
 class Slowest(Panel):
-    def __init__(self, view: View) -> None:
-        super().__init__()
-        self.view = view
-
     def body(self, width: int, height: int) -> list[Line]:
         self.heading = [("Slowest tests", "bold")]
         slowest = self.view.history.timeline.slowest[:height]
@@ -328,7 +311,7 @@ class Slowest(Panel):
         ] or placeholder("No test has finished.", width, height)
 
 
-class Largest(Slowest):
+class Largest(Panel):
     def body(self, width: int, height: int) -> list[Line]:
         self.heading = [("GPU use by test", "bold"), ("  peak, mean load, held", "faint")]
         lines = []

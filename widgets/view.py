@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from gputop_tests.model.state import RunState, Worker
 from gputop_tests.widgets.history.run_story import RunStory
 from gputop_tests.widgets.jobs import Part, parts_of
 from gputop_tests.widgets.labels import STEPS
+
+_Item = TypeVar("_Item")
 
 
 @dataclass
@@ -24,7 +29,7 @@ class Playback:
     damage: str = ""
 
 
-@dataclass
+@dataclass(eq=False)
 class View:
     label: str
     history: RunStory = field(default_factory=RunStory)
@@ -33,8 +38,13 @@ class View:
     stale_s: float | None = None
     playback: Playback | None = None
     selected: str | None = None
+    # When a person last chose the selected worker.
+    chosen_at: float | None = None
     # The worker whose dump has been asked for and has not come.
     dumping: str | None = None
+
+    def choose(self, name: str | None) -> None:
+        self.selected, self.chosen_at = name, time.monotonic()
 
     @property
     def state(self) -> RunState:
@@ -74,3 +84,9 @@ class View:
     @property
     def can_kill(self) -> bool:
         return self.can_dump and self.state.start is not None and not self.state.start.readonly
+
+
+def stepped(items: Sequence[_Item], current: _Item | None, step: int, wrap: bool = False) -> _Item:
+    """The item ``step`` places from ``current``, or the first if that is not among them. There must be one."""
+    at = items.index(current) + step if current in items else 0
+    return items[at % len(items) if wrap else min(max(at, 0), len(items) - 1)]

@@ -14,7 +14,7 @@ from gputop_tests.model.state import Worker
 from gputop_tests.model.test_ids import TestId
 from gputop_tests.model.text import natural, plural
 from gputop_tests.model.timeline import mean
-from gputop_tests.widgets.canvas import Panel, placeholder, window
+from gputop_tests.widgets.canvas import Panel, placeholder
 from gputop_tests.widgets.charts import bar, sparkline
 from gputop_tests.widgets.jobs import Part, badge_of, job_name, parts_of, story_of
 from gputop_tests.widgets.labels import (
@@ -32,20 +32,27 @@ from gputop_tests.widgets.labels import (
 )
 from gputop_tests.widgets.lines import Line, cell_len, clean, fit, joined, under
 from gputop_tests.widgets.verdict_text import as_of_now
-from gputop_tests.widgets.view import View
+from gputop_tests.widgets.view import View, stepped
 
-SORTS = ("worker", "time", "quiet", "cpu", "mem", "gpu", "test")
+# The key for each column that can be sorted by, from a worker and the time.
+_SORT_KEYS: dict[str, Callable[[Worker, float], Any]] = {
+    "worker": lambda worker, now: 0,
+    "time": lambda worker, now: -(time_in_test_s(worker, now) or 0),
+    "quiet": lambda worker, now: -worker.sample.quiet_s if worker.sample else 0,
+    "cpu": lambda worker, now: -worker.sample.cpu_pct if worker.sample else 0,
+    "mem": lambda worker, now: -worker.sample.rss_bytes if worker.sample else 0,
+    "gpu": lambda worker, now: (worker.sample and worker.sample.gpus) or (1 << 30,),
+    "test": lambda worker, now: (test_of(worker) is None, test_of(worker) or ""),
+}
+SORTS = tuple(_SORT_KEYS)
 # The widest table that each plainer set of columns is meant for.
 _SCALES = (169, 144, 113, 99)
 _NAME_KEEPS_ROOM_S = 60.0
 _URGENCY = {"hang": 0, "suspect": 1, "debugger": 2, "ending": 3}
 
 
-class WorkerChosen(Message):
-    def __init__(self, worker: str, opened: bool = False) -> None:
-        super().__init__()
-        self.worker = worker
-        self.opened = opened
+class WorkerOpened(Message):
+    """The selected worker was double-clicked."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,66 +75,61 @@ class _Slot:
 
 class WorkerTable(Panel):
     def __init__(self, view: View) -> None:
-        super().__init__()
-        self.view = view
+        super().__init__(view)
         self.sort = SORTS[0]
         self.filter = ""
-        self._first = 0
         self._longest_name, self._longest_name_at = 0, 0.0
-        self._names_by_line: list[str] = []
+        self._names_by_y: dict[int, str] = {}
         self._parts: dict[str, Part] = {}
 
     def rows(self) -> list[Worker]:
         """The workers that pass the filter. Stuck workers come first, whichever column is sorted by."""
-        workers = self._sorted()
         words = self.filter.lower().split()
-        return [each for each in workers if all(word in _searchable(each, self._part(each)) for word in words)]
+        return [each for each in self._sorted() if all(word in self._searchable(each) for word in words)]
 
     def wanted_height(self, limit: int) -> int:
         return 3 + max(len(self._slots(self._sorted(), limit - 3)), 1)
 
-    def scroll_lines(self, count: int) -> None:
-        if name := self.neighbour(count):
-            self.post_message(WorkerChosen(name))
-
-    def neighbour(self, step: int) -> str | None:
+    def action_move(self, step: int) -> None:
         names = [worker.start.worker for worker in self.rows()]
-        if not names:
-            return None
-        at = names.index(self.view.selected) + step if self.view.selected in names else 0
-        return names[min(max(at, 0), len(names) - 1)]
+        self.view.choose(stepped(names, self.view.selected, step) if names else self.view.selected)
 
     def action_sort(self, name: str) -> None:
         self.sort = name
-        self.redraw()
 
-    def on_mouse_down(self, event: events.MouseDown) -> None:
-        if 0 <= event.y - 2 < len(self._names_by_line):
-            self.post_message(WorkerChosen(self._names_by_line[event.y - 2]))
+    async def on_mouse_down(self, event: events.MouseDown) -> None:
+        if name := self._names_by_y.get(event.y):
+            self.view.choose(name)
+            await self.run_action("screen.redraw")
 
     async def on_click(self, event: events.Click) -> None:
-        if event.chain == 2 and 0 <= event.y - 2 < len(self._names_by_line):
-            self.post_message(WorkerChosen(self._names_by_line[event.y - 2], opened=True))
+        if event.chain == 2 and event.y in self._names_by_y:
+            self.post_message(WorkerOpened())
 
     def body(self, width: int, height: int) -> list[Line]:
         rows = self.rows()
         self._describe(rows)
-        self._names_by_line = []
+        self._names_by_y = {}
         if not rows:
             return placeholder("No worker matches." if self.filter else "No test worker has been seen.", width, height)
         slots = self._slots(rows, height - 1)
         chosen = [y for y, slot in enumerate(slots) if self._is_selected(slot)] or [0]
-        self._first = window(self._first, range(chosen[0], chosen[-1] + 1), len(slots), height - 1)
-        self.shown = (self._first, len(slots) + 1)
         columns = self._columns(width - 2, rows)
         lines = [[("  ", ""), *joined((self._title(column) for column in columns), (" ", ""))]]
-        for slot in slots[self._first : self._first + height - 1]:
-            lines.append(self._line(slot, columns, width))
-            self._names_by_line.append(slot.workers[0].start.worker)
+        for at in self.window(range(chosen[0], chosen[-1] + 1), len(slots), height - 1):
+            lines.append(self._line(slots[at], columns, width))
+            self._names_by_y[len(lines)] = slots[at].workers[0].start.worker
         return lines
 
     def _part(self, worker: Worker) -> Part | None:
         return self._parts.get(worker.start.worker)
+
+    def _searchable(self, worker: Worker) -> str:
+        part, sample = self._part(worker), worker.sample
+        status = part.verdict.type if part else status_of(worker)
+        words = [worker.start.worker, status, badge_of(worker, part).word, test_of(worker) or ""]
+        words += [sample.wait, *(f"#{index}" for index in sample.gpus)] if sample else []
+        return " ".join(words).lower()
 
     def _sorted(self) -> list[Worker]:
         """All workers, most urgent first. A job's ranks stay together, in the place of the most urgent of them."""
@@ -139,10 +141,10 @@ class WorkerTable(Panel):
                 jobs[job] = min(_urgency(worker), jobs.get(job, _urgency(worker)))
 
         def key(worker: Worker) -> Any:
-            name = worker.start.worker
+            name, by_column = worker.start.worker, _SORT_KEYS[self.sort](worker, self.view.state.now)
             if worker.start.rank is None:
-                return _urgency(worker), (), self._sort_key(worker), natural(name)
-            return jobs[job_name(name)], natural(job_name(name)), self._sort_key(worker), natural(name)
+                return _urgency(worker), (), by_column, natural(name)
+            return jobs[job_name(name)], natural(job_name(name)), by_column, natural(name)
 
         return sorted(workers, key=key)
 
@@ -177,29 +179,10 @@ class WorkerTable(Panel):
             self.heading += [(f" /{clean(self.filter, 20)}", "accent"), (f" {len(rows)} match", "muted")]
         present = [badge for status in STATUSES.values() for badge in badges if badge.word == status.word]
         self.corner = joined([(f"{badges[badge]} {badge.word}", badge.style)] for badge in present)
-        no_gpu: Line = []
+        self.footnote = [(f"by {self.sort}", "faint")] if self.sort != SORTS[0] else []
         if not state.gpus and any(notice.kind == "no-gpu" for notice in state.notices):
-            no_gpu = under(
-                "@screen.show('events')", [("No GPU found: ", "muted"), ("6", "bold accent"), (" says why", "muted")]
-            )
-        self.footnote = joined([[(f"by {self.sort}", "faint")] if self.sort != SORTS[0] else [], no_gpu])
-
-    def _sort_key(self, worker: Worker) -> Any:
-        sample = worker.sample
-        match self.sort:
-            case "time":
-                return -(time_in_test_s(worker, self.view.state.now) or 0)
-            case "test":
-                return (test_of(worker) is None, test_of(worker) or "")
-            case "gpu":
-                return (sample and sample.gpus) or (1 << 30,)
-            case "quiet":
-                return -sample.quiet_s if sample else 0
-            case "cpu":
-                return -sample.cpu_pct if sample else 0
-            case "mem":
-                return -sample.rss_bytes if sample else 0
-        return 0
+            no_gpu = [("No GPU found: ", "muted"), ("6", "bold accent"), (" says why", "muted")]
+            self.footnote = joined([self.footnote, under("@screen.show('events')", no_gpu)])
 
     def _room_for_names(self, rows: list[Worker]) -> int:
         """The width of the longest test name of the last minute, so that the columns hold still."""
@@ -244,12 +227,11 @@ class WorkerTable(Panel):
             columns.append(_Column("gpu", 8 + spark + bool(spark), self._gpu, numeric=not spark))
         if has_gpus and width >= 170:
             columns.append(_Column("vram", 5, _vram, numeric=True))
-        if width >= 100 or (width >= 74 and not has_gpus):
+        if width >= (100 if has_gpus else 74):
             columns.append(_Column("wait", 9 if width < 170 else 15, _wait))
-        if width >= 114 + 6 * with_usual or (width >= 100 and not has_gpus):
-            columns.append(
-                _Column("top frame", 12 if width < 130 and has_gpus else 17 if width < 170 else 32, _top_frame)
-            )
+        if width >= (114 + 6 * with_usual if has_gpus else 100):
+            frame_width = 12 if width < 130 and has_gpus else 17 if width < 170 else 32
+            columns.append(_Column("top frame", frame_width, _top_frame))
         return columns
 
     def _title(self, column: _Column) -> Line:
@@ -293,9 +275,16 @@ class WorkerTable(Panel):
         return [(f"{badge.glyph} {badge.word}", f"bold {badge.style}" if self._alarm(worker) else badge.style)]
 
     def _quiet(self, worker: Worker, width: int) -> Line:
-        part = self._part(worker)
-        is_stuck = worker.incident or part
-        return _quiet(worker, width, badge_of(worker, part).style if is_stuck else "")
+        sample, part = worker.sample, self._part(worker)
+        if sample is None or status_of(worker) not in ("working", "waiting", "suspect", "hang"):
+            return []
+        colour = badge_of(worker, part).style if worker.incident or part else ""
+        quiet_s = 0.0 if has_moved_on(worker) and not colour else sample.quiet_s
+        figure = f" {brief(quiet_s)}" if quiet_s >= 1 else ""
+        if not sample.hang_after_s:
+            return [(" free".ljust(width - 5), "faint"), (figure, "muted")]
+        filled = bar(quiet_s / sample.hang_after_s, width - 6 - (len(figure) > 5), colour or "accent")
+        return [(" ", ""), *filled, (figure, colour or "muted")]
 
     def _test(self, worker: Worker, width: int) -> Line:
         test, phase = test_of(worker), worker.sample.phase if worker.sample else ""
@@ -338,20 +327,6 @@ class WorkerTable(Panel):
         return [(f"{name:>3}", "faint"), (spark, "teal/80"), (f"{percent(past[-1]):>5}", "" if past[-1] else "faint")]
 
 
-def _searchable(worker: Worker, part: Part | None) -> str:
-    status, sample = status_of(worker), worker.sample
-    gpus = " ".join(f"#{index}" for index in sample.gpus) if sample else ""
-    status = part.verdict.type if part else status
-    words = (
-        worker.start.worker,
-        status,
-        badge_of(worker, part).word,
-        test_of(worker) or "",
-        sample.wait if sample else "",
-    )
-    return f"{' '.join(words)} {gpus}".lower()
-
-
 def _urgency(worker: Worker) -> int:
     status, sample = status_of(worker), worker.sample
     if status in _URGENCY:
@@ -367,19 +342,6 @@ def _name(worker: Worker, width: int) -> Line:
         # A coordinator's name is long, so it goes in the test column.
         return [("-", "faint")]
     return [(clean(worker.start.worker, width), "faint" if worker.ended else "bold")]
-
-
-def _quiet(worker: Worker, width: int, colour: str) -> Line:
-    """The cell that shows time without progress. ``colour`` is that of the worker's verdict, if it has one."""
-    sample, status = worker.sample, status_of(worker)
-    if sample is None or status not in ("working", "waiting", "suspect", "hang"):
-        return []
-    quiet_s = 0.0 if has_moved_on(worker) and not colour else sample.quiet_s
-    figure = f" {brief(quiet_s)}" if quiet_s >= 1 else ""
-    if not sample.hang_after_s:
-        return [(" free".ljust(width - 5), "faint"), (figure, "muted")]
-    filled = bar(quiet_s / sample.hang_after_s, width - 6 - (len(figure) > 5), colour or "accent")
-    return [(" ", ""), *filled, (figure, colour or "muted")]
 
 
 def _memory(worker: Worker, width: int) -> Line:

@@ -16,7 +16,7 @@ from textual.screen import Screen
 from gputop_tests.model import events as ev
 from gputop_tests.model.ports import Command, Feed
 from gputop_tests.tui.base_screen import BaseScreen
-from gputop_tests.tui.dialogs import QuitDialog
+from gputop_tests.tui.dialogs import Dialog, QuitDialog
 from gputop_tests.tui.filters import AsciiOnly, Colourless, alert_sequence, lacks_unicode
 from gputop_tests.tui.follower import Follower
 from gputop_tests.tui.replay import RecordingFeed, Replay
@@ -98,7 +98,9 @@ class MonitorApp(App[None]):
         if self.owns_run and self.runs and all(run.view.state.end for run in self.runs):
             self.exit()
         elif is_first_run:
-            self.open(self.runs[0])
+            while len(self.screen_stack) > 1:
+                self.pop_screen()
+            self.push_screen(RunScreen(self.runs[0], lambda: self.runs, self.owns_run))
         elif shown and (pressing or (self._undrawn and now - self._drawn_at >= shown.redraw_every_s)):
             self._undrawn, self._drawn_at = False, now
             shown.action_redraw()
@@ -108,10 +110,13 @@ class MonitorApp(App[None]):
             self._hurrying = True
             self.set_timer(0.002, self._hurry)
 
-    def open(self, run: Follower) -> None:
-        while len(self.screen_stack) > 1:
-            self.pop_screen()
-        self.push_screen(RunScreen(run, lambda: self.runs, self.owns_run))
+    async def run_action(self, *arguments: Any, **options: Any) -> bool:
+        """Redraw after every key and click, so that an action need only change state."""
+        screen = self.screen
+        handled = await super().run_action(*arguments, **options)
+        if handled and screen is self.screen and isinstance(screen, BaseScreen | Dialog):
+            screen.action_redraw()
+        return handled
 
     async def action_quit(self) -> None:
         live = [run for run in self.runs if run.view.state.end is None]

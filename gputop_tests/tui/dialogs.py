@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import zip_longest
 from typing import ClassVar
 
@@ -44,27 +45,24 @@ _LEGEND = ("hang", "suspect", "waiting", "working", "debugger", "idle")
 class Sheet(Document):
     """As tall as what its dialog has to say."""
 
-    def __init__(self, dialog: Dialog) -> None:
+    def __init__(self, heading: str, tone: str, lines: Callable[[int], list[Line]]) -> None:
         super().__init__()
-        self._dialog = dialog
-        self.heading = [(dialog.heading, f"bold {dialog.TONE}")]
-        self.frame_style = dialog.TONE
+        self.heading, self.frame_style = [(heading, f"bold {tone}")], tone
+        self._lines = lines
 
     def content(self, width: int) -> list[Line]:
-        return self._dialog.lines(width)
+        return self._lines(width)
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
         return min(len(self.content(width - 4)) + 2, viewport.height)
 
 
 class Dialog(ModalScreen[str]):
-    TONE = "accent"
     BINDINGS: ClassVar[list[BindingType]] = [key("escape", "answer('')")]
 
-    def __init__(self, heading: str) -> None:
+    def __init__(self, heading: str, tone: str = "accent") -> None:
         super().__init__()
-        self.heading = heading
-        self.sheet = Sheet(self)
+        self.sheet = Sheet(heading, tone, self.lines)
 
     def lines(self, width: int) -> list[Line]:
         raise NotImplementedError
@@ -72,18 +70,20 @@ class Dialog(ModalScreen[str]):
     def compose(self) -> ComposeResult:
         yield self.sheet
 
+    def action_redraw(self) -> None:
+        self.sheet.redraw()
+
     def action_answer(self, answer: str) -> None:
         if self.is_active:
             self.dismiss(answer)
 
 
 class KillDialog(Dialog):
-    TONE = "bad"
     BINDINGS: ClassVar[list[BindingType]] = [key("y", "answer('kill')"), key("n,q,ctrl+c", "answer('')")]
 
     def __init__(self, worker: Worker) -> None:
         self._is_job = is_in_job(worker)
-        super().__init__("Kill the whole job?" if self._is_job else f"Kill {clean(worker.start.worker, 20)}?")
+        super().__init__("Kill the whole job?" if self._is_job else f"Kill {clean(worker.start.worker, 20)}?", "bad")
         self._start, self._test, self._status = worker.start, test_of(worker), status_of(worker)
 
     def lines(self, width: int) -> list[Line]:
@@ -128,11 +128,8 @@ class QuitDialog(Dialog):
 def _column(groups: dict[str, dict[str, str]]) -> list[Line]:
     lines: list[Line] = []
     for title, keys in groups.items():
-        lines += [
-            [(title.upper(), "bold faint")],
-            *([(f"{k:10}", "bold accent"), (v, "")] for k, v in keys.items()),
-            [],
-        ]
+        rows = [[(f"{names:10}", "bold accent"), (meaning, "")] for names, meaning in keys.items()]
+        lines += [[(title.upper(), "bold faint")], *rows, []]
     return lines
 
 
@@ -155,4 +152,4 @@ class HelpDialog(Dialog):
         return [*(keys if width >= 70 else left + right), [("STATES", "bold faint")], *legend]
 
     def action_move(self, step: int) -> None:
-        self.sheet.scroll_lines(step)
+        self.sheet.action_move(step)

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from functools import lru_cache
 
 from rich.cells import cell_len
 from rich.segment import Segment
-from rich.style import Style
 from textual.color import Color
 from textual.filter import LineFilter
 
@@ -68,12 +66,7 @@ def _ascii(text: str) -> str:
 
 class Colourless(LineFilter):
     def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
-        return [Segment(each.text, each.style and _without_colour(each.style)) for each in segments]
-
-
-@lru_cache(1024)
-def _without_colour(style: Style) -> Style:
-    return style.without_color
+        return list(Segment.remove_color(segments))
 
 
 def alert_sequence(event: ev.Verdict | ev.Crash) -> str:

@@ -8,25 +8,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
-from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import Horizontal
 from textual.widget import Widget
 
 from gputop_tests.model.text import natural
 from gputop_tests.recording.writer import open_private
-from gputop_tests.tui.base_screen import BaseScreen
 from gputop_tests.tui.keys import FAR, key, moving
 from gputop_tests.tui.prompt import Prompt
-from gputop_tests.tui.selection import Selection
-from gputop_tests.widgets.canvas import Canvas
+from gputop_tests.widgets.canvas import Panel
 from gputop_tests.widgets.diagnosis import Stacks, VerdictPanel, diagnosis_text
 from gputop_tests.widgets.entries import EntryDetail, EntryList, events_of, failures_of
 from gputop_tests.widgets.gpus import GpuPanel
 from gputop_tests.widgets.output import SCOPES, OutputPager, OutputTail
 from gputop_tests.widgets.stacks import StackPanel
 from gputop_tests.widgets.timeline import Largest, Predecessors, Slowest, TimelinePanel
-from gputop_tests.widgets.view import View
+from gputop_tests.widgets.view import View, stepped
 from gputop_tests.widgets.workers import SORTS, WorkerTable
 
 SHARING = [key("c", "copy", "copy", "Copy this text"), key("s", "save", "save", "Save this text to a file")]
@@ -36,13 +33,14 @@ SWITCHING = [key("left", "worker(-1)", "worker", display="←→"), key("right",
 class Page(Widget, can_focus=True):
     # What ``text`` is called in the name of a saved file.
     NOUN = ""
+    # The panel that the arrow keys move in, unless the page overrides ``action_move``.
+    main: Panel
 
-    def __init__(self, view: View, selection: Selection, prompt: Prompt) -> None:
-        super().__init__()
-        self.view, self.selection, self.prompt = view, selection, prompt
-        self.canvases: Sequence[Canvas] = self.build()
+    def __init__(self, view: View, prompt: Prompt) -> None:
+        self.view, self.prompt = view, prompt
+        super().__init__(*self.build())
 
-    def build(self) -> Sequence[Canvas]:
+    def build(self) -> Sequence[Widget]:
         raise NotImplementedError
 
     def lay_out(self, width: int, height: int) -> None:
@@ -62,22 +60,16 @@ class Page(Widget, can_focus=True):
     def text(self) -> str:
         raise NotImplementedError
 
-    def redraw(self) -> None:
-        assert isinstance(self.screen, BaseScreen)
-        self.screen.action_redraw()
-
     def action_move(self, step: int) -> None:
-        raise NotImplementedError
+        self.main.action_move(step)
 
     def action_page(self, step: int) -> None:
         self.action_move(step * max(self.size.height - 4, 1))
 
     def action_worker(self, step: int) -> None:
         if names := sorted(self.view.state.workers, key=natural):
-            at = names.index(self.view.selected) + step if self.view.selected in names else 0
-            self.selection.choose(names[at % len(names)])
+            self.view.choose(stepped(names, self.view.selected, step, wrap=True))
             self.enter()
-            self.redraw()
 
     def action_copy(self) -> None:
         self.app.copy_to_clipboard(self.text())
@@ -103,14 +95,10 @@ class OverviewPage(Page):
         key("full_stop", "sort", "sort", "Sort the workers by the next column"),
     ]
 
-    def build(self) -> Sequence[Canvas]:
-        self._gpus, self.table = GpuPanel(self.view), WorkerTable(self.view)
-        self._timeline = TimelinePanel(self.view, compact=True)
-        self._stack, self._output = StackPanel(self.view), OutputTail(self.view)
-        return (self._gpus, self.table, self._timeline, self._stack, self._output)
-
-    def compose(self) -> ComposeResult:
-        yield from (self._gpus, self.table, self._timeline, Horizontal(self._stack, self._output))
+    def build(self) -> Sequence[Widget]:
+        self.main = self.table = WorkerTable(self.view)
+        self._gpus, self._timeline = GpuPanel(self.view), TimelinePanel(self.view, compact=True)
+        return (self._gpus, self.table, self._timeline, Horizontal(StackPanel(self.view), OutputTail(self.view)))
 
     def lay_out(self, width: int, height: int) -> None:
         details = 0 if height < 15 else max(height // 5, 6)
@@ -130,15 +118,11 @@ class OverviewPage(Page):
     def widen(self) -> None:
         self._filter("")
 
-    def action_move(self, step: int) -> None:
-        self.selection.choose(self.table.neighbour(step) or self.view.selected)
-        self.redraw()
-
     def action_page(self, step: int) -> None:
         self.action_move(step * max(self.table.size.height - 4, 1))
 
     def action_sort(self) -> None:
-        self.table.action_sort(SORTS[(SORTS.index(self.table.sort) + 1) % len(SORTS)])
+        self.table.sort = stepped(SORTS, self.table.sort, 1, wrap=True)
 
     def action_filter(self) -> None:
         self.prompt.ask("filter", change=self._filter)
@@ -147,8 +131,6 @@ class OverviewPage(Page):
         self.table.filter = text
         if text:
             self.action_move(0)
-        else:
-            self.redraw()
 
 
 class TimelinePage(Page):
@@ -161,14 +143,10 @@ class TimelinePage(Page):
         key("enter", "seek", "seek here", display="enter"),
     ]
 
-    def build(self) -> Sequence[Canvas]:
-        self._timeline = TimelinePanel(self.view)
-        self._before, self._slowest = Predecessors(self._timeline), Slowest(self.view)
-        self._largest = Largest(self.view)
-        return (self._timeline, self._before, self._slowest, self._largest)
-
-    def compose(self) -> ComposeResult:
-        yield from (self._timeline, Horizontal(self._before, self._slowest, self._largest))
+    def build(self) -> Sequence[Widget]:
+        self.main = self._timeline = TimelinePanel(self.view)
+        self._slowest, self._largest = Slowest(self.view), Largest(self.view)
+        return (self._timeline, Horizontal(Predecessors(self._timeline), self._slowest, self._largest))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action != "seek" or self.view.playback is not None
@@ -180,24 +158,18 @@ class TimelinePage(Page):
         self._slowest.display = width >= (160 if self._largest.display else 110)
         # Dump and kill must act on the lane under the cursor, and on no other worker.
         if timeline.lane_name not in (None, self.view.selected):
-            self.selection.choose(timeline.lane_name)
+            self.view.choose(timeline.lane_name)
         if timeline.lane_name in self.view.state.workers:
             timeline.lane_name = None
 
     def enter(self) -> None:
         self._timeline.lane_name = self._timeline.cursor_at = None
 
-    def action_move(self, step: int) -> None:
-        self._timeline.step_lane(step)
-        self.redraw()
-
     def action_test(self, step: int) -> None:
         self._timeline.step_test(step)
-        self.redraw()
 
     def action_zoom(self, factor: float) -> None:
         self._timeline.zoom(factor)
-        self.redraw()
 
     async def action_seek(self) -> None:
         whole, chosen = self.view.history.timeline, self._timeline.chosen()
@@ -211,26 +183,23 @@ class DiagnosisPage(Page):
     NOUN = "diagnosis"
     BINDINGS: ClassVar[list[BindingType]] = [*SHARING, *moving("scroll"), *SWITCHING]
 
-    def build(self) -> Sequence[Canvas]:
+    def build(self) -> Sequence[Widget]:
         self._explanation, self._stacks = VerdictPanel(self.view), Stacks(self.view)
-        return (self._explanation, self._stacks)
-
-    def compose(self) -> ComposeResult:
-        yield Horizontal(self._explanation, self._stacks)
+        return (Horizontal(self._explanation, self._stacks),)
 
     def lay_out(self, width: int, height: int) -> None:
         self._explanation.alone = width < 110
         self._stacks.display = not self._explanation.alone
 
     def enter(self) -> None:
-        self._explanation.first_line = self._stacks.first_line = 0
+        self._explanation.first = self._stacks.first = 0
 
     def text(self) -> str:
         return diagnosis_text(self.view)
 
     def action_move(self, step: int) -> None:
-        self._explanation.scroll_lines(step)
-        self._stacks.scroll_lines(step)
+        self._explanation.action_move(step)
+        self._stacks.action_move(step)
 
 
 class OutputPage(Page):
@@ -244,12 +213,9 @@ class OutputPage(Page):
         *SWITCHING,
     ]
 
-    def build(self) -> Sequence[Canvas]:
+    def build(self) -> Sequence[Widget]:
         self._pager = OutputPager(self.view)
         return (self._pager,)
-
-    def compose(self) -> ComposeResult:
-        yield self._pager
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action != "match" or self._pager.has_matches
@@ -257,9 +223,6 @@ class OutputPage(Page):
     def enter(self) -> None:
         past = self.view.history.workers.get(self.view.selected or "")
         self._pager.action_scope("worker" if self.has_focus or (past and len(past.output)) else "run")
-
-    def show_run(self) -> None:
-        self._pager.action_scope("run")
 
     @property
     def is_narrowed(self) -> bool:
@@ -272,17 +235,16 @@ class OutputPage(Page):
         if step == FAR:
             self._pager.follow()
         else:
-            self._pager.scroll_lines(step)
+            self._pager.action_move(step)
 
     def action_source(self) -> None:
-        self._pager.action_scope(SCOPES[(SCOPES.index(self._pager.scope) + 1) % len(SCOPES)])
+        self._pager.action_scope(stepped(SCOPES, self._pager.scope, 1, wrap=True))
 
     def action_follow(self) -> None:
         if self._pager.is_following:
             self._pager.pause()
         else:
             self._pager.follow()
-        self.redraw()
 
     def action_search(self) -> None:
         self.prompt.ask("search", change=self._pager.search)
@@ -293,31 +255,22 @@ class OutputPage(Page):
 
 class EntriesPage(Page):
     BINDINGS: ClassVar[list[BindingType]] = [
-        key("up", "move(-1)", "select", display="↑↓"),
-        key("down", "move(1)"),
-        key("home", f"move(-{FAR})"),
-        key("end", f"move({FAR})"),
-        key("pageup,left", "page(-1)", "scroll", display="pgup pgdn"),
-        key("pagedown,right", "page(1)"),
+        *moving("select"),
+        key("left", "page(-1)", "scroll", display="pgup pgdn"),
+        key("right", "page(1)"),
         *SHARING,
     ]
 
-    def entries(self) -> EntryList:
-        raise NotImplementedError
-
-    def build(self) -> Sequence[Canvas]:
-        self._list = self.entries()
-        self._detail = EntryDetail(self._list)
-        return (self._list, self._detail)
-
-    def compose(self) -> ComposeResult:
-        yield from self.canvases
+    def build_for(self, entries: EntryList) -> Sequence[Widget]:
+        self.main = self._list = entries
+        self._detail = EntryDetail(entries)
+        return (entries, self._detail)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return self._list.chosen() is not None
 
     def lay_out(self, width: int, height: int) -> None:
-        self._list.set_height(min(max(self._list.count(), 1), max(height // 4, 3)) + 2)
+        self._list.set_height(min(max(len(self._list.entries()), 1), max(height // 4, 3)) + 2)
 
     def enter(self) -> None:
         self._list.reset()
@@ -325,23 +278,19 @@ class EntriesPage(Page):
     def text(self) -> str:
         return self._detail.text()
 
-    def action_move(self, step: int) -> None:
-        self._list.step(step)
-        self.redraw()
-
     def action_page(self, step: int) -> None:
-        self._detail.scroll_lines(step * max(self._detail.size.height - 4, 1))
+        self._detail.action_move(step * max(self._detail.size.height - 4, 1))
 
 
 class FailuresPage(EntriesPage):
     NOUN = "failure"
 
-    def entries(self) -> EntryList:
-        return EntryList(self.view, "Failures", failures_of, "No test has failed.")
+    def build(self) -> Sequence[Widget]:
+        return self.build_for(EntryList(self.view, "Failures", failures_of, "No test has failed."))
 
 
 class EventsPage(EntriesPage):
     NOUN = "event"
 
-    def entries(self) -> EntryList:
-        return EntryList(self.view, "Events", events_of, "Nothing has happened.")
+    def build(self) -> Sequence[Widget]:
+        return self.build_for(EntryList(self.view, "Events", events_of, "Nothing has happened."))

@@ -10,10 +10,10 @@ from textual.widgets import Input, Label
 
 
 class Prompt(Horizontal):
-    def __init__(self, toggled: Callable[[], None]) -> None:
+    def __init__(self, refresh_screen: Callable[[], None]) -> None:
         super().__init__()
         self.display = False
-        self._toggled = toggled
+        self._refresh_screen = refresh_screen
         self._label = Label(markup=False)
         self._input = Input(compact=True, select_on_focus=False)
         self._input.cursor_blink = False
@@ -36,18 +36,18 @@ class Prompt(Horizontal):
         self._input.value = ""
         self.display = True
         self.screen.set_focus(self._input, scroll_visible=False)
-        self._toggled()
 
     def close(self, keep: bool = False) -> None:
         if self._change:
             self._change(self._input.value if keep else "")
         self._change = self._submit = None
         self.display = False
-        self._toggled()
+        self._refresh_screen()
 
     def on_input_changed(self, message: Input.Changed) -> None:
         if self._change:
             self._change(message.value)
+            self._refresh_screen()
 
     def on_input_submitted(self, message: Input.Submitted) -> None:
         if self._submit:

@@ -16,7 +16,7 @@ from gputop_tests.recording.reader import Recording
 from gputop_tests.recording.skim import Skim
 from gputop_tests.tui.follower import SLICE_S, Follower, News
 from gputop_tests.widgets.history.run_story import RunStory
-from gputop_tests.widgets.view import Playback
+from gputop_tests.widgets.view import Playback, stepped
 
 SPEEDS = (1.0, 4.0, 15.0, 60.0, 240.0)
 # A recording gets a sample at least every ten seconds while its monitor lives.
@@ -58,7 +58,6 @@ class Replay(Follower):
         # The latest time up to each event: unlike the events' own times, these never step back.
         self._times: list[float] = []
         self._applied = 0
-        self._has_end = False
         self._timeline = Timeline()
         self._pumped_at = time.monotonic()
         self._read_at = float("-inf")
@@ -132,8 +131,7 @@ class Replay(Follower):
         self.playback.speed = next((speed for speed in SPEEDS if self.length_s / speed <= 120), SPEEDS[-1])
 
     def change_speed(self, step: int) -> None:
-        at = SPEEDS.index(self.playback.speed) + step
-        self.playback.speed = SPEEDS[min(max(at, 0), len(SPEEDS) - 1)]
+        self.playback.speed = stepped(SPEEDS, self.playback.speed, step)
 
     def _after_its_stacks(self, place: int) -> int:
         """How many events to apply to show the incident at index ``place``.
@@ -170,7 +168,6 @@ class Replay(Follower):
                 return False
         position = self.view.state.now
         self._events, self._timeline = sorted(self._whole, key=_TIME), self._whole_timeline
-        self._has_end = any(isinstance(event, ev.RunEnd) for event in self._events[-1000:])
         self._times = list(map(_TIME, self._events))
         self.view.history, self._applied = RunStory(self._timeline), 0
         self.playback.loading = False
@@ -185,8 +182,7 @@ class Replay(Follower):
             self._events.append(event)
             self._times.append(self._timeline.end)
         playback, damaged, torn = self.playback, self._recording.damaged_lines, self._recording.torn
-        self._has_end |= any(isinstance(event, ev.RunEnd) for event in events[-1000:])
-        playback.growing = not self._has_end and abs(time.time() - self._timeline.end) < _GROWING_S
+        playback.growing = not self._timeline.state.end and abs(time.time() - self._timeline.end) < _GROWING_S
         flaws = [f"{plural(damaged, 'line')} could not be read"] if damaged else []
         flaws += ["it stops in the middle of a line"] if torn and not playback.growing else []
         playback.damage = f"This recording is damaged: {' and '.join(flaws)}. The rest is shown." if flaws else ""

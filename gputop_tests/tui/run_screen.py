@@ -20,12 +20,14 @@ from gputop_tests.tui.pages import DiagnosisPage, EventsPage, FailuresPage, Outp
 from gputop_tests.tui.prompt import Prompt
 from gputop_tests.tui.replay import Replay
 from gputop_tests.tui.selection import Selection
+from gputop_tests.widgets.canvas import Canvas
 from gputop_tests.widgets.footer import KeyBar, Scrubber
 from gputop_tests.widgets.health import FAILED, health_of
 from gputop_tests.widgets.jobs import is_in_job, to_blame
 from gputop_tests.widgets.labels import status_of, test_of
+from gputop_tests.widgets.output import OutputPager
 from gputop_tests.widgets.summary import Banner, Notices, Progress, Tabs
-from gputop_tests.widgets.workers import WorkerChosen
+from gputop_tests.widgets.view import stepped
 
 _PAGES: dict[str, type[Page]] = {
     "overview": OverviewPage,
@@ -71,8 +73,8 @@ class RunScreen(BaseScreen):
         self._runs = runs
         self._owns_run = owns_run
         self._selection = Selection(run)
-        self.prompt = Prompt(self._focus_page)
-        self._pages = {name: page(self.view, self._selection, self.prompt) for name, page in _PAGES.items()}
+        self.prompt = Prompt(lambda: self._show_now(self._tabs.page))
+        self._pages = {name: page(self.view, self.prompt) for name, page in _PAGES.items()}
         self._tabs = Tabs(self.view, list(_PAGES))
         self._progress, self._banner = Progress(self.view), Banner(self.view, owns_run)
         self._notices, self._scrubber, self._keys = Notices(self.view), Scrubber(self.view), KeyBar()
@@ -94,7 +96,7 @@ class RunScreen(BaseScreen):
         yield from (self._scrubber, self.prompt, self._keys)
 
     def on_mount(self) -> None:
-        self.action_show("overview")
+        self._show_now("overview")
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         view = self.view
@@ -141,7 +143,7 @@ class RunScreen(BaseScreen):
         self._tabs.others = [health_of(run.view) for run in self._runs() if run is not self.run]
         self.page.lay_out(width, height - sum(heights.values()) - 2)
         self._keys.display = not self.prompt.display
-        for canvas in (self._tabs, *heights, *self.page.canvases, self._keys):
+        for canvas in (self._tabs, *heights, *self.page.walk_children(Canvas), self._keys):
             canvas.redraw()
 
     def tell(self, notable: list[ev.Event]) -> None:
@@ -151,13 +153,12 @@ class RunScreen(BaseScreen):
                 worker = self.view.state.workers.get(event.worker)
                 whom = "the job" if worker and is_in_job(worker) else event.worker
                 done = "Interrupted the test on" if event.how == "interrupt" else "Killed"
-                self._say(f"{done} {whom}: {event.test or 'no test was running'}")
+                self.notify(one_line(f"{done} {whom}: {event.test or 'no test was running'}", 400), markup=False)
             elif isinstance(event, ev.Notice) and event.worker and time.monotonic() - self._killed_at < 10:
-                self._say(event.summary, "warning")
+                self.notify(one_line(event.summary, 400), severity="warning", markup=False)
 
-    def on_worker_chosen(self, message: WorkerChosen) -> None:
-        self._selection.choose(message.worker)
-        self.action_show("diagnosis" if message.opened else self._tabs.page)
+    def on_worker_opened(self) -> None:
+        self._show_now("diagnosis")
 
     def action_show(self, name: str) -> None:
         if name != self._tabs.page:
@@ -165,18 +166,17 @@ class RunScreen(BaseScreen):
         self._tabs.page = name
         for each, page in self._pages.items():
             page.display = each == name
-        self._focus_page()
+        if not self.prompt.display:
+            self.set_focus(self.page, scroll_visible=False)
 
     def action_turn(self, step: int) -> None:
-        names = list(_PAGES)
-        self.action_show(names[(names.index(self._tabs.page) + step) % len(names)])
+        self.action_show(stepped(list(_PAGES), self._tabs.page, step, wrap=True))
 
     def action_back(self) -> None:
         if self.prompt.display:
             self.prompt.close()
         elif self.page.is_narrowed:
             self.page.widen()
-            self.action_redraw()
         elif self._tabs.page != "overview":
             self.action_show("overview")
         else:
@@ -187,7 +187,7 @@ class RunScreen(BaseScreen):
 
     def action_dump(self) -> None:
         if worker := self.view.subject:
-            self._selection.choose(self.view.selected)
+            self.view.choose(self.view.selected)
             self.view.dumping = worker.start.worker
             self.run.feed.send(Command("dump", worker.start.worker))
             self.page.enter()
@@ -205,10 +205,8 @@ class RunScreen(BaseScreen):
             self.app.push_screen(KillDialog(worker), lambda answer: self._kill(command) if answer else None)
 
     def action_debug(self) -> None:
-        pager = self._pages["output"]
-        assert isinstance(pager, OutputPage)
         self.action_show("output")
-        pager.show_run()
+        self.query_one(OutputPager).action_scope("run")
         self.prompt.ask("debugger>", submit=lambda line: self.run.feed.send(Command("input", text=line + "\n")))
 
     def action_incident(self, step: int) -> None:
@@ -216,36 +214,32 @@ class RunScreen(BaseScreen):
             self._selection.step_needy(step)
         elif event := self.run.seek_incident(step):
             blamed = to_blame(event, self.view.state) if isinstance(event, ev.Verdict) else None
-            self._selection.choose(blamed or getattr(event, "worker", self.view.selected))
+            self.view.choose(blamed or getattr(event, "worker", self.view.selected))
         self.page.enter()
-        self.action_redraw()
 
     def action_play(self) -> None:
-        self._in_replay(Replay.toggle_play)
+        self._replay.toggle_play()
 
     def action_speed(self, step: int) -> None:
-        self._in_replay(lambda replay: replay.change_speed(step))
+        self._replay.change_speed(step)
 
     def action_seek_share(self, share: float) -> None:
-        self._in_replay(lambda replay: replay.seek_share(share))
+        self._replay.seek_share(share)
 
     def action_seek_by(self, share: float) -> None:
-        self._in_replay(lambda replay: replay.seek(self.view.state.now + share * max(replay.length_s, 100)))
+        self._replay.seek(self.view.state.now + share * max(self._replay.length_s, 100))
 
-    def _in_replay(self, move: Callable[[Replay], None]) -> None:
-        if isinstance(self.run, Replay):
-            move(self.run)
-            self.action_redraw()
+    @property
+    def _replay(self) -> Replay:
+        assert isinstance(self.run, Replay)
+        return self.run
 
     def _kill(self, command: Command) -> None:
         self._killed_at = time.monotonic()
         self.run.feed.send(command)
-        self.action_show("overview")
+        self._show_now("overview")
 
-    def _focus_page(self) -> None:
-        if not self.prompt.display:
-            self.set_focus(self.page, scroll_visible=False)
+    def _show_now(self, name: str) -> None:
+        """Show a page from outside an action, where no redraw would follow."""
+        self.action_show(name)
         self.action_redraw()
-
-    def _say(self, text: str, severity: str = "information") -> None:
-        self.notify(one_line(text, 400), severity="warning" if severity == "warning" else "information", markup=False)

@@ -39,10 +39,10 @@ class RunsScreen(BaseScreen):
         self._keys.redraw()
 
     def action_move(self, step: int) -> None:
-        self._list.scroll_lines(step)
+        self._list.action_move(step)
 
     def action_page(self, step: int) -> None:
-        self._list.scroll_lines(step * max(self._list.size.height // 3, 1))
+        self._list.action_move(step * max(self._list.size.height // 3, 1))
 
     def action_open(self) -> None:
         chosen = self._list.chosen()

@@ -65,20 +65,12 @@ class Terminal:
 
 def _open(standard: int) -> int:
     """Open the terminal afresh, so that making it non-blocking does not affect the shell's file description."""
-    names = [os.ttyname(each) for each in (standard, 1, 2, 0) if _has_name(each)]
-    for name in (*names[:1], "/dev/tty"):
+    for each in (standard, 1, 2, 0, None):
         with contextlib.suppress(OSError):
-            return os.open(name, os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
+            return os.open("/dev/tty" if each is None else os.ttyname(each), os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
     if os.isatty(standard):
         return os.dup(standard)
     raise UserError("The TUI needs a terminal. Over SSH use ssh -t; in a script use --headless.")
-
-
-def _has_name(descriptor: int) -> bool:
-    try:
-        return bool(os.ttyname(descriptor))
-    except OSError:
-        return False
 
 
 def _driver_for(terminal: Terminal) -> type[LinuxDriver]:

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from textual import events as input_events
 from textual.color import Color
 from tui_driving import ListFeed, in_loop, viewing
 from tui_stories import HUNG_TEST, T0, hang, story
@@ -31,6 +32,19 @@ async def test_filter_and_sort_keep_the_stuck_worker_first():
         assert listed_workers(viewer)[:4] == ["gw1", "gw4", "gw9", "gw14"]
         await viewer.press("/", "k", "d", "escape")
         assert not feed.sent("kill", "dump")
+
+
+@in_loop
+async def test_a_key_the_wheel_and_a_double_click_are_answered_without_waiting_for_a_tick(monkeypatch):
+    monkeypatch.setattr("gputop_tests.tui.app._POLL_S", 3600)
+    async with viewing(ListFeed(story(seconds=5)), size=(80, 24)) as viewer:
+        viewer.app.simulate_key("down")
+        await viewer.until(lambda: "pid 4101" in viewer.text)
+        row = (20, next(y for y, line in enumerate(viewer.text.splitlines()) if "gw3" in line))
+        await viewer.pilot._post_mouse_events([input_events.MouseScrollUp], offset=row)
+        await viewer.until(lambda: "pid 4100" in viewer.text)
+        await viewer.pilot.double_click(offset=row)
+        await viewer.until(lambda: "Diagnosis gw3" in viewer.text)
 
 
 @in_loop

@@ -94,10 +94,10 @@ class RunStory:
         (self.timeline if self._fills_timeline else self.state).apply(event)
 
     def catch_up(self, events: Sequence[ev.Event]) -> None:
-        """Apply many events at once. A replay skips the samples that later ones would push out of the history."""
+        """Apply many events of a replay at once, less the samples that later ones would push out of the history."""
         surplus = sum(isinstance(event, ev.Sample) for event in events) - RECENT_SAMPLES
         for event in events:
-            if surplus > 0 and isinstance(event, ev.Sample) and not self._fills_timeline:
+            if surplus > 0 and isinstance(event, ev.Sample):
                 surplus -= 1
             else:
                 self.apply(event)
