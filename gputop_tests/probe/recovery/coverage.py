@@ -11,6 +11,7 @@ import marshal
 import os
 import sys
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import chain, compress, count, repeat
 from operator import getitem, ne
 from typing import Any
@@ -34,7 +35,7 @@ class Log:
         self._files: list[str] = []
         self._lines: list[set[Any]] = []
         # How many lines each file had, in groups. Comparing each file by itself would cost too much.
-        self._sizes: list[list[int]] = []
+        self._sizes: list[Sequence[int]] = []
         self._groups: list[slice] = []
         self._logged: dict[str, set[Any]] = defaultdict(set)
 
