@@ -7,7 +7,6 @@ import json
 import math
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -35,11 +34,6 @@ _T = TypeVar("_T")
 
 class Refused(UserError):
     """The far side was reached, but refused to watch the run."""
-
-
-@dataclass(frozen=True, slots=True)
-class _Missing:
-    parts: tuple[str, ...]
 
 
 class Sudo:
@@ -75,25 +69,26 @@ def log_in(connection: Connection, sudo: Sudo | None, may_prompt: bool) -> None:
             connection.send(sudo.password(may_prompt, was_wrong=answered))
             answered = True
         connection.check(math.inf if may_prompt else CONNECT_PATIENCE_S)
-    _raise_if_error(message)
+    _read(message, int)
     connection.forget_stderr()
 
 
-def start_agent(connection: Connection, watch: wire.Orders, warn: Callable[[str], None]) -> wire.Hello:
+def start_agent(connection: Connection, watch: wire.Orders, warn: Callable[[str], None]) -> int:
+    """Send the code and the orders, and return how many runs the far side has found."""
     connection.send(_sized(Path(loader.__file__).read_bytes()))
-    platform = _answer(connection, "platform", Platform)
+    platform = _read(connection.expect("platform", STEP_PATIENCE_S), Platform)
     if not platform.is_supported:
         raise UserError(f"It runs {one_line(f'{platform.system} on {platform.machine}', 60)}, not Linux or macOS.")
     needed = {part.name: part for part in parts.for_platform(platform, warn)}
     connection.send(json.dumps(list(needed)).encode() + b"\n")
-    missing = _answer(connection, "missing", _Missing).parts
+    missing = _read(connection.expect("missing", STEP_PATIENCE_S), tuple[str, ...])
     for name, part in needed.items():
         if name in missing:
             connection.send(_sized(part.archive()))
     # The loader's reads are buffered, so nothing more is sent until the agent has taken over.
-    _raise_if_error(connection.expect("beat", STEP_PATIENCE_S))
+    _read(connection.expect("beat", STEP_PATIENCE_S), int)
     connection.send(wire.pack("watch", watch))
-    return _answer(connection, "hello", wire.Hello, Refused)
+    return _read(connection.expect("hello", STEP_PATIENCE_S), int, Refused)
 
 
 def _script(sudo: list[str]) -> bytes:
@@ -113,7 +108,7 @@ def _failing(why: str) -> str:
 
     The message's mark is printed in two pieces, so that a terminal's echo of the script is not taken for a message.
     """
-    message = wire.pack("error", wire.Text(why)).decode().strip()
+    message = wire.pack("error", why).decode().strip()
     return f"{{ printf '%s%s\\n' {message[0]} {shlex.quote(message[1:])}; exit 1; }}"
 
 
@@ -121,19 +116,11 @@ def _sized(data: bytes) -> bytes:
     return b"%d\n%s" % (len(data), data)
 
 
-def _answer(connection: Connection, kind: str, shape: type[_T], refusal: type[UserError] = UserError) -> _T:
-    message = connection.expect(kind, STEP_PATIENCE_S)
-    _raise_if_error(message, refusal)
-    return _read(message, shape)
-
-
-def _raise_if_error(message: wire.Message, refusal: type[UserError] = UserError) -> None:
-    if message.kind == "error":
-        raise refusal(one_line(_read(message, wire.Text).text))
-
-
-def _read(message: wire.Message, shape: type[_T]) -> _T:
+def _read(message: wire.Message, shape: type[_T], refusal: type[UserError] = UserError) -> _T:
+    """Decode the answer to a step of the start-up, or raise the error that came in its place."""
     try:
+        if message.kind == "error":
+            raise refusal(one_line(message.read(str)))
         return message.read(shape)
     except BadLine:
         raise LinkError("Its answer made no sense. Something may be altering the connection's data.") from None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import selectors
 import shlex
 import subprocess
 import threading
@@ -21,7 +20,6 @@ from gputop_tests.model.text import one_line
 from gputop_tests.remote import wire
 
 MAX_STDERR_BYTES = 4096
-_CHUNK_BYTES = 65536
 # In the words of ssh, sudo and sudo-rs.
 _NEEDS_A_PERSON = re.compile(
     rb"Permission denied \(|Too many authentication failures|Host key verification failed|"
@@ -114,29 +112,19 @@ class Connection:
         except OSError as error:
             raise LinkError(f"{self._program} cannot be run: {error.strerror}.") from None
         assert self._process.stdin and self._process.stdout and self._process.stderr
-        self._stdin, self._stdout, self._stderr = self._process.stdin, self._process.stdout, self._process.stderr
-        self._selector = selectors.DefaultSelector()
-        for pipe in (self._stdin, self._stdout, self._stderr):
-            os.set_blocking(pipe.fileno(), False)
-        for pipe in (self._stdout, self._stderr):
-            self._selector.register(pipe, selectors.EVENT_READ)
-        self._outgoing = bytearray()
-        self._sending = threading.Lock()
+        self._stdout, self._stderr = self._process.stdout, self._process.stderr
+        os.set_blocking(self._stderr.fileno(), False)
+        self.channel = wire.Channel(self._stdout, self._process.stdin)
+        self.send = self.channel.send
         self._incoming: deque[wire.Message] = deque()
-        self._ended = self._was_answered = False
-        self.unpacker = wire.Unpacker()
+        self._was_answered = False
         self.stderr = b""
         self.heard_at = time.monotonic()
-
-    def send(self, data: bytes) -> None:
-        with self._sending:
-            self._outgoing += data
-            self._flush()
 
     def receive(self, wait_s: float) -> wire.Message | None:
         """The next message, if one comes in time. Raises LinkError after the last one."""
         if not self._incoming:
-            if self._ended:
+            if self.channel.has_ended:
                 raise self._failure()
             self._exchange(wait_s)
         return self._incoming.popleft() if self._incoming else None
@@ -159,57 +147,29 @@ class Connection:
 
     def close(self, wait_s: float = 0.0) -> None:
         """Close the far side's input, which makes it stop. After at most ``wait_s``, end the local process."""
-        with self._sending:
-            self._stdin.close()
+        self.channel.stop_sending()
         give_up_at = time.monotonic() + wait_s
-        while not self._ended and time.monotonic() < give_up_at:
+        while not self.channel.has_ended and time.monotonic() < give_up_at:
             self._exchange(0.05)
         # ssh restores the terminal on SIGTERM. A prefix that runs as another user takes no signal from us.
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            self._process.terminate()
-            self._process.wait(0.5)
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            self._process.kill()
-            self._process.wait(0.5)
-        for each in (self._selector, self._stdout, self._stderr):
-            each.close()
+        for end in (self._process.terminate, self._process.kill):
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                end()
+                self._process.wait(0.5)
+        self._stdout.close()
+        self._stderr.close()
 
     def _exchange(self, wait_s: float) -> None:
-        with self._sending:
-            is_blocked = self._flush()
-        if is_blocked:
-            self._selector.register(self._stdin, selectors.EVENT_WRITE)
-        ready = [key.fileobj for key, _ in self._selector.select(wait_s)]
-        if is_blocked:
-            self._selector.unregister(self._stdin)
-        if self._stderr in ready:
-            self._read_stderr()
-        if self._stdout in ready:
-            data = os.read(self._stdout.fileno(), _CHUNK_BYTES)
-            self._ended = not data
-            self._incoming += self.unpacker.feed(data)
-            self._was_answered |= bool(self._incoming)
+        backlog = len(self.channel.unsent)
+        self._incoming += self.channel.exchange(wait_s)
+        self._was_answered |= bool(self._incoming)
+        self._read_stderr()
         # A long upload that moves is a sign of life; mere noise is not.
-        if self._incoming or self._stdin in ready:
+        if self._incoming or len(self.channel.unsent) < backlog:
             self.heard_at = time.monotonic()
 
-    def _flush(self) -> bool:
-        """Write as much as the pipe takes without blocking, and return whether anything is left."""
-        try:
-            while self._outgoing:
-                del self._outgoing[: os.write(self._stdin.fileno(), self._outgoing[:_CHUNK_BYTES])]
-        except BlockingIOError:
-            return True
-        except (OSError, ValueError):
-            self._outgoing.clear()
-        return False
-
     def _read_stderr(self) -> None:
-        with contextlib.suppress(BlockingIOError, KeyError):
-            data = os.read(self._stderr.fileno(), _CHUNK_BYTES)
-            self.stderr = (self.stderr + data)[-MAX_STDERR_BYTES:]
-            if not data:
-                self._selector.unregister(self._stderr)
+        self.stderr = (self.stderr + (self._stderr.read(wire.CHUNK_BYTES) or b""))[-MAX_STDERR_BYTES:]
 
     def _failure(self) -> LinkError:
         with contextlib.suppress(subprocess.TimeoutExpired):

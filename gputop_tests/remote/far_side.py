@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import shutil
-import signal
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
 from gputop_tests.attach.local_runs import LocalRuns
+from gputop_tests.attach.signals import on_signals
 from gputop_tests.model.errors import UserError
 from gputop_tests.remote import wire
 from gputop_tests.remote.agent import Agent, identity
@@ -22,12 +22,11 @@ _KEEP_ENDED_S = 60.0
 def main(cache: str) -> None:
     agent = Agent()
 
-    def leave(_number: int, _frame: object) -> None:
+    def leave(_number: int) -> None:
         agent.is_open = False
 
     # Dying in the middle of a dump could leave a process paused.
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, leave)
+    on_signals(leave)
     if orders := agent.orders():
         folder = Path(tempfile.mkdtemp(prefix="recording-", dir=cache))
         try:
@@ -50,18 +49,16 @@ def _watch(agent: Agent, orders: wire.Orders, folder: Path) -> None:
     # After a reconnection, the options that end tests must not apply to a different run.
     runs = LocalRuns(settings, orders.pid, hook=hook, watch_all=orders.watch_all, had_run=not is_same_run)
 
-    def beat() -> wire.Beat:
+    def beat() -> int:
         with contextlib.suppress(OSError):
             # A folder in use must not look abandoned to the loader.
             folder.touch()
-        while agent.copied and time.monotonic() - agent.copied[0][0] > _KEEP_ENDED_S:
-            if folder in (recording := Path(agent.copied.popleft()[1])).parents:
-                shutil.rmtree(recording, ignore_errors=True)
-        if failure := next((run.failure for run in runs.feeds() if run.failure), None):
-            raise failure
-        return wire.Beat(unreadable=len(runs.discovery.unreadable))
+        for run in runs.feeds():
+            if run.failure:
+                raise run.failure
+            if run.folder != folder and (end := run.state.end) and time.time() - end.time > _KEEP_ENDED_S:
+                shutil.rmtree(run.folder, ignore_errors=True)
+        return len(runs.discovery.unreadable)
 
-    try:
+    with contextlib.closing(runs):
         agent.serve(runs.feeds, beat)
-    finally:
-        runs.close()

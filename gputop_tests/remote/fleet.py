@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from gputop_tests import alerts
+from gputop_tests import alerts, tui
 from gputop_tests.alerts.console import Console, closing_summary
 from gputop_tests.alerts.hook import run_hook
+from gputop_tests.alerts.metrics_file import kept_fresh
 from gputop_tests.alerts.streams import say, to_stderr, warn
 from gputop_tests.attach.signals import on_signals
 from gputop_tests.model import events as ev
@@ -40,12 +41,8 @@ def main(settings: Settings, pid: int | None, prefixes: Sequence[str], sudo: boo
     routes = list(dict.fromkeys(routes))
     if pid is not None and len(routes) > 1:
         raise UserError("A PID belongs to one host. Give one --ssh or --exec, or leave the PID out.")
-    fleet = _Fleet(settings, routes, pid, sudo, watch_all)
-    stop_metrics = alerts.keep_metrics_fresh(settings, warn)
-    try:
-        return fleet.watch()
-    finally:
-        stop_metrics()
+    with kept_fresh(settings.metrics_file, warn):
+        return _Fleet(settings, routes, pid, sudo, watch_all).watch()
 
 
 class _Fleet:
@@ -81,8 +78,6 @@ class _Fleet:
         return exit_codes.FAILED if any(host.runs.saw_lasting_hang for host in self._hosts) else 0
 
     def _show(self) -> None:
-        from gputop_tests import tui
-
         hosts = self._hosts
         say(f"connecting to {', '.join(host.label for host in hosts)}")
         # Textual loads while the hosts connect.
@@ -139,8 +134,6 @@ class _Fleet:
     def _on_signal(self, number: int) -> None:
         self._signal = number
         if self._with_tui:
-            from gputop_tests import tui
-
             tui.close()
 
     def _outlets(self, label: str) -> Outlets:

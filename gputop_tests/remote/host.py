@@ -47,8 +47,9 @@ class Terminal:
                 termios.tcsetattr(0, termios.TCSANOW, self._modes)
 
 
-class Host:
+class Host(threading.Thread):
     def __init__(self, route: Route, watch: wire.Orders, sudo: bool, outlets: Outlets, terminal: Terminal) -> None:
+        super().__init__(name="host", daemon=True)
         self.label = route.label
         self.runs = HostRuns(route.label, outlets, self._send)
         # How many runs the first connection found.
@@ -63,7 +64,6 @@ class Host:
         self._terminal = terminal
         self._connection: Connection | None = None
         self._leaving = threading.Event()
-        self._thread = threading.Thread(target=self._work, name="host", daemon=True)
         # True when the caller reports a failed first attempt itself.
         self.fails_quietly = False
 
@@ -72,16 +72,10 @@ class Host:
         """Whether the first attempt to connect has failed, or all the runs that it found have been heard from."""
         return self.failure is not None or (self.expected is not None and self.runs.found >= self.expected)
 
-    def start(self) -> None:
-        self._thread.start()
-
     def leave(self) -> None:
         self._leaving.set()
 
-    def join(self, timeout_s: float) -> None:
-        self._thread.join(timeout_s)
-
-    def _work(self) -> None:
+    def run(self) -> None:
         try:
             self._stay_connected()
         except Exception as error:
@@ -91,11 +85,10 @@ class Host:
 
     def _stay_connected(self) -> None:
         failures = 0
-        while not self._leaving.is_set() and not self._has_nothing_left():
+        while self._has_work():
             began_at, delay_s = time.monotonic(), 0.0
             try:
-                self._connect()
-                self._listen()
+                self._listen(self._connect())
             except bootstrap.Refused as error:
                 if self._watch.pid is not None and self.runs.live:
                     self.runs.link(True)
@@ -118,10 +111,11 @@ class Host:
             failures += 1
         self._leaving.wait()
 
-    def _has_nothing_left(self) -> bool:
-        return self._watch.pid is not None and self.runs.found > 0 and not self.runs.live
+    def _has_work(self) -> bool:
+        its_run_has_ended = self._watch.pid is not None and self.runs.found > 0 and not self.runs.live
+        return not self._leaving.is_set() and not its_run_has_ended
 
-    def _connect(self) -> None:
+    def _connect(self) -> Connection:
         try:
             connection = self._log_in(may_prompt=False)
         except LinkError as error:
@@ -136,12 +130,13 @@ class Host:
                     connection = self._log_in(may_prompt=True)
             finally:
                 self.wants_terminal = False
-        hello = bootstrap.start_agent(connection, self._orders(), self.runs.warn)
+        found = bootstrap.start_agent(connection, self._orders(), self.runs.warn)
         connection.forget_stderr()
         self.failure = None
         if self.expected is None or self.runs.found < self.expected:
-            self.expected = hello.runs
+            self.expected = found
         self.runs.connected()
+        return connection
 
     def _orders(self) -> wire.Orders:
         runs, watch = self.runs, self._watch
@@ -157,16 +152,15 @@ class Host:
         bootstrap.log_in(connection, self._sudo, may_prompt)
         return connection
 
-    def _listen(self) -> None:
-        connection, beat_at, tend_at = self._connection, 0.0, 0.0
-        assert connection
-        while not self._leaving.is_set() and not self._has_nothing_left():
+    def _listen(self, connection: Connection) -> None:
+        beat_at = tend_at = 0.0
+        while self._has_work():
             if message := connection.receive(0.2):
                 self.runs.link(True)
                 try:
                     self.runs.take(message)
                 except BadLine:
-                    connection.unpacker.dropped += 1
+                    connection.channel.unpacker.dropped += 1
             now = time.monotonic()
             if now >= beat_at:
                 beat_at = now + wire.BEAT_EVERY_S
@@ -174,7 +168,7 @@ class Host:
             if now >= tend_at:
                 tend_at = now + 0.1
                 self.runs.tend()
-                if connection.unpacker.dropped:
+                if connection.channel.unpacker.dropped:
                     self.runs.warn(f"{self.label} sent a message that was damaged or too long. It was skipped.")
             if not message and not self._leaving.is_set():
                 connection.check(wire.NEAR_PATIENCE_S)

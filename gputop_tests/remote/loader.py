@@ -30,12 +30,12 @@ def main() -> None:
         parts = json.loads(sys.stdin.buffer.readline())
         folders = [os.path.join(cache, part) for part in parts]
         missing = [part for part in parts if not is_whole(os.path.join(cache, part))]
-        _say("missing", {"parts": missing})
+        _say("missing", missing)
         for part in missing:
             install(os.path.join(cache, part), sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))
         _prune(cache, folders)
     except OSError as error:
-        _say("error", {"text": f"Cannot fill the cache: {error}. Free some space, or set XDG_CACHE_HOME there."})
+        _say("error", f"Cannot fill the cache: {error}. Free some space, or set XDG_CACHE_HOME there.")
         return
     sys.path[:0] = folders
     # The engine looks for py-spy beside the program.

@@ -30,7 +30,8 @@ class Mirror(Journal):
         self._stitcher = Stitcher(self.state)
         # Maps the far engine's start time and its name for an evidence file to our name for the copy.
         self._evidence: dict[tuple[float | None, str], str] = {}
-        self._unhooked: dict[float, ev.Verdict | ev.Dump] = {}
+        # By their times, the latest verdicts and timeouts' dumps that no hook has had yet.
+        self.unhooked: dict[float, ev.Verdict | ev.Dump] = {}
 
     @property
     def saw_lasting_hang(self) -> bool:
@@ -39,7 +40,7 @@ class Mirror(Journal):
     def take(self, event: ev.Event) -> None:
         for each in self._stitcher.take(self._localised(event)):
             if isinstance(each, ev.Verdict) or (isinstance(each, ev.Dump) and each.reason == "test-timeout"):
-                self._unhooked = dict([*self._unhooked.items(), (each.time, each)][-_MAX_UNHOOKED:])
+                self.unhooked = dict([*self.unhooked.items(), (each.time, each)][-_MAX_UNHOOKED:])
             if self.alerts and self.state.start and each.time >= self.joined_at:
                 self._start_alerts(self.state.start)
             self.emit(each)
@@ -55,10 +56,6 @@ class Mirror(Journal):
             name = self.recorder.evidence_name(*(usual.groups() if usual else ("remote", "evidence")))
         if self.recorder.save(name, plain(evidence.text[: wire.MAX_EVIDENCE_CHARACTERS])):
             self._evidence[key] = name
-
-    def claim_for_hook(self, verdict: ev.Event) -> ev.Verdict | ev.Dump | None:
-        """Return our copy of a verdict or a timeout's dump, or None if it is another run's or a hook has had it."""
-        return self._unhooked.pop(verdict.time, None)
 
     def warn(self, kind: str, summary: str, worker: str | None = None) -> None:
         """Emit a notice, stamped with the run's own time because the two machines' clocks may differ."""

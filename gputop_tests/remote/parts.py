@@ -30,7 +30,11 @@ _packing = threading.Lock()
 @dataclass(frozen=True)
 class Part:
     name: str
-    archive: Callable[[], bytes]
+    contents: Callable[[], Mapping[str, bytes]]
+
+    def archive(self) -> bytes:
+        with _packing:
+            return _zipped(self)
 
 
 def for_platform(platform: Platform, warn: Callable[[str], None]) -> list[Part]:
@@ -55,16 +59,16 @@ def _sources(module: str) -> Part:
     for name, content in files.items():
         digest.update(b"%s %d %s" % (name.encode(), len(content), content))
     version = f"-{gputop_tests.__version__}" if module == "gputop_tests" else ""
-    return _part(f"{module}{version}-{digest.hexdigest()[:16]}", lambda: files)
+    return Part(f"{module}{version}-{digest.hexdigest()[:16]}", lambda: files)
 
 
 @cache
 def _psutil(platform: Platform) -> Part:
     version, tag = _installed("psutil", platform)
     if tag:
-        return _part(f"psutil-{version}-{tag}", partial(_read, _files("psutil")))
+        return Part(f"psutil-{version}-{tag}", partial(_read, _files("psutil")))
     wheel = wheels.fetch("psutil", version, platform)
-    return _part(wheel.stem, lambda: {name: data for name, data in wheels.read(wheel) if name.startswith("psutil/")})
+    return Part(wheel.stem, lambda: {name: data for name, data in wheels.read(wheel) if name.startswith("psutil/")})
 
 
 @cache
@@ -74,11 +78,9 @@ def _py_spy(platform: Platform) -> Part:
     if tuple(map(int, re.findall(r"\d+", version)[:3])) < _OLDEST_PY_SPY:
         version, tag = ".".join(map(str, _OLDEST_PY_SPY)), None
     if tag and (program := tools.find("py-spy")):
-        return _part(f"py_spy-{version}-{tag}", partial(_read, {"py-spy": Path(program)}))
+        return Part(f"py_spy-{version}-{tag}", partial(_read, {"py-spy": Path(program)}))
     wheel = wheels.fetch("py-spy", version, platform)
-    return _part(
-        wheel.stem, lambda: {Path(name).name: data for name, data in wheels.read(wheel) if "/scripts/" in name}
-    )
+    return Part(wheel.stem, lambda: {Path(name).name: data for name, data in wheels.read(wheel) if "/scripts/" in name})
 
 
 def _installed(library: str, platform: Platform) -> tuple[str, str | None]:
@@ -117,17 +119,10 @@ def _read(files: Mapping[str, Path]) -> dict[str, bytes]:
     return {name: path.read_bytes() for name, path in files.items()}
 
 
-def _part(name: str, contents: Callable[[], Mapping[str, bytes]]) -> Part:
-    @cache
-    def pack() -> bytes:
-        buffer = io.BytesIO()
-        with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-            for file, content in contents().items():
-                archive.writestr(file, content)
-        return buffer.getvalue()
-
-    def archive() -> bytes:
-        with _packing:
-            return pack()
-
-    return Part(name, archive)
+@cache
+def _zipped(part: Part) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for file, content in part.contents().items():
+            archive.writestr(file, content)
+    return buffer.getvalue()

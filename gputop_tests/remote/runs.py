@@ -37,6 +37,7 @@ class RemoteFeed(LocalFeed):
 
     def lead_to(self, send: Callable[[Command], None]) -> None:
         self._send = send
+        self.can_act = True
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class HostRuns:
         self._idle_detail = _NO_RUN
         self._warnings: list[str] = []
         self._hooks = threading.Semaphore(4)
-        self._tell_host(self._link, quietly=True)
+        self._update_feeds()
 
     def connected(self) -> None:
         self._connected_at = time.monotonic()
@@ -96,7 +97,9 @@ class HostRuns:
         self._link = ev.Link(connected=connected, detail=detail)
         for run in self.live:
             run.mirror.emit(self._link)
-        self._tell_host(self._link, quietly=quietly or bool(self.live))
+        if self._outlets.console and not quietly and not self.live:
+            self._outlets.console.handle(self._link, RunState())
+        self._update_feeds()
 
     def warn(self, summary: str) -> None:
         """Show a warning once in each run, including the runs that are found later."""
@@ -108,18 +111,14 @@ class HostRuns:
     def take(self, message: wire.Message) -> None:
         """Act on one message from the far side. Raises BadLine if the message is malformed."""
         run = next((run for run in self.live if run.number == message.run), None)
-        if message.kind == "run":
-            info = message.read(wire.RunInfo)
-            if run:
-                run.feed.can_act = info.can_act
-            elif len(self._announced) < MAX_LIVE_RUNS:
-                self._announced[message.run] = info
+        if message.kind == "run" and not run and len(self._announced) < MAX_LIVE_RUNS:
+            self._announced[message.run] = message.read(wire.RunInfo)
         elif message.kind == "beat":
-            self._count_unreadable(message.read(wire.Beat).unreadable)
+            self._count_unreadable(message.read(int))
         elif message.kind == "evidence" and run:
             run.mirror.take_evidence(message.read(wire.Evidence))
-        elif message.kind == "hook" and (event := codec.decode(message.body)):
-            self._start_hook(event, message.run)
+        elif message.kind == "hook":
+            self._start_hook(message.read(float), message.run)
         elif message.kind == "event" and (event := codec.decode(message.body)):
             if isinstance(event, ev.RunStart) and message.run in self._announced:
                 run = self._find(event, message.run)
@@ -150,7 +149,7 @@ class HostRuns:
         detail = f"Other users have {plural(count, 'test run')} there; to see those, add --sudo." if count else _NO_RUN
         if detail != self._idle_detail:
             self._idle_detail = detail
-            self._tell_host(self._link, quietly=True)
+            self._update_feeds()
             if count and self._outlets.console:
                 self._outlets.console.handle(ev.Notice(kind="remote", summary=detail), RunState())
 
@@ -172,8 +171,8 @@ class HostRuns:
                 run.mirror.warn("remote", summary)
             self.live.append(run)
             self.found += 1
-            self._tell_host(self._link, quietly=True)
-        run.number, run.feed.can_act = number, info.can_act
+            self._update_feeds()
+        run.number = number
         return run
 
     def _retire(self, run: Run) -> None:
@@ -181,7 +180,7 @@ class HostRuns:
         self.saw_lasting_hang |= run.mirror.saw_lasting_hang
         self._ended = [*self._ended, run][-KEEP_ENDED_RUNS:]
         self.live.remove(run)
-        self._tell_host(self._link, quietly=True)
+        self._update_feeds()
 
     def _command(self, run: Run, command: Command) -> None:
         """Send a command from the TUI's thread.
@@ -193,7 +192,7 @@ class HostRuns:
         elif command.action != "focus":
             run.mirror.warn("refused", f"Nothing was done: there is no connection to {self._label}.", command.worker)
 
-    def _start_hook(self, event: ev.Event, number: int) -> None:
+    def _start_hook(self, event_time: float, number: int) -> None:
         """Run the hang hook on a thread, and send its output back to the far side.
 
         The hook gets the event as it was recorded here, so it runs only for a verdict that was reported.
@@ -203,22 +202,19 @@ class HostRuns:
         def work(verdict: ev.Event, mirror: Mirror) -> None:
             assert hook
             with self._hooks, mirror.guard("the hook"):
-                send(wire.pack("hooked", wire.Text(hook(verdict, mirror.warn)[: wire.MAX_HOOK_CHARACTERS]), number))
+                send(wire.pack("hooked", hook(verdict, mirror.warn)[: wire.MAX_HOOK_CHARACTERS], number))
 
-        for run in self.live if hook and isinstance(event, ev.Verdict | ev.Dump) else ():
-            verdict = run.mirror.claim_for_hook(event)
+        for run in self.live if hook else ():
+            verdict = run.mirror.unhooked.pop(event_time, None)
             if verdict and side_threads.start("hook", partial(work, verdict, run.mirror)):
                 return
-        send(wire.pack("hooked", wire.Text(""), number))
+        send(wire.pack("hooked", "", number))
 
-    def _tell_host(self, link: ev.Link, quietly: bool) -> None:
-        """Show the state of the link on the host's own feed or console, and rebuild ``feeds``."""
+    def _update_feeds(self) -> None:
+        """Show the state of the link on the host's own feed, and rebuild ``feeds``."""
+        is_up = self._link.connected
         if not self._outlets.console:
             self._vacant.poll()
-            self._vacant.handle(
-                ev.Link(connected=True, detail=self._idle_detail) if link.connected else link, RunState()
-            )
-        elif not quietly:
-            self._outlets.console.handle(link, RunState())
-        shows_host = not self.live and not (self._ended and link.connected)
+            self._vacant.handle(ev.Link(connected=True, detail=self._idle_detail) if is_up else self._link, RunState())
+        shows_host = not self.live and not (self._ended and is_up)
         self.feeds = (*(run.feed for run in (*self._ended, *self.live)), *[self._vacant] * shows_host)

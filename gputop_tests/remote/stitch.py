@@ -11,7 +11,7 @@ import math
 from dataclasses import replace
 
 from gputop_tests.model import events as ev
-from gputop_tests.model.state import RunState, Worker
+from gputop_tests.model.state import RunState
 
 # The time that a new engine gets to find the workers again, and then to reach the same verdict.
 FIND_WORKERS_S = 10.0
@@ -84,14 +84,15 @@ class Stitcher:
 
     def _continue(self, event: ev.Event) -> list[ev.Event]:
         """Fit a new engine's event to what an earlier engine reported, leaving out what is known already."""
+        workers = self._state.workers
         match event:
             case ev.WorkerStart() if event.worker in self._unseen:
                 self._unseen.discard(event.worker)
-                if (worker := self._worker(event.worker)) and worker.start.pid == event.pid:
+                if (worker := workers.get(event.worker)) and worker.start.pid == event.pid:
                     return []
                 return [ev.WorkerEnd(time=event.time, worker=event.worker), event]
             case ev.TestStart():
-                if (worker := self._worker(event.worker)) and worker.running and worker.running.test == event.test:
+                if (worker := workers.get(event.worker)) and worker.running and worker.running.test == event.test:
                     return []
                 return [*self._withdraw(event.worker, event.time), event]
             case ev.TestEnd():
@@ -126,9 +127,6 @@ class Stitcher:
         return [ev.Cleared(time=time, id=old.id)] if old else []
 
     def _carried_verdict(self, name: str) -> ev.Verdict | None:
-        worker = self._worker(name) if name in self._carried else None
+        worker = self._state.workers.get(name) if name in self._carried else None
         verdict = worker.incident.event if worker and worker.incident else None
         return verdict if isinstance(verdict, ev.Verdict) else None
-
-    def _worker(self, name: str) -> Worker | None:
-        return self._state.workers.get(name)

@@ -3,17 +3,21 @@
 A shell's start-up files may print anything, so text without the mark is skipped.
 
     far to near:  ready, platform and missing while it loads; then
-                  hello, error, beat, hook, and for one run: run, event, evidence
-    near to far:  watch, beat, bye, hooked, and for one run: command
+                  hello (how many runs it found), error (a text), beat (how many runs other users have),
+                  hook (the time of the hook's event), and for one run: run, event, evidence
+    near to far:  watch, beat, bye, hooked (the hook's output), and for one run: command
 """
 
 from __future__ import annotations
 
 import json
+import os
 import re
+import selectors
+import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
 from gputop_tests.model import codec
 from gputop_tests.model.settings import Settings
@@ -23,6 +27,7 @@ MAX_LINE_BYTES = codec.MAX_LINE_BYTES
 # Even at four bytes a character, this much text fits in a line.
 MAX_EVIDENCE_CHARACTERS = 900_000
 MAX_HOOK_CHARACTERS = 300_000
+CHUNK_BYTES = 65536
 BEAT_EVERY_S = 1.0
 # The far side gives up first, so that it no longer owns the run when its successor arrives.
 STALE_AFTER_S, FAR_PATIENCE_S, NEAR_PATIENCE_S = 5.0, 15.0, 20.0
@@ -77,23 +82,11 @@ class Orders:
 
 
 @dataclass(frozen=True, slots=True)
-class Hello:
-    runs: int
-
-
-@dataclass(frozen=True, slots=True)
-class Beat:
-    # The number of test runs that belong to other users.
-    unreadable: int
-
-
-@dataclass(frozen=True, slots=True)
 class RunInfo:
-    """Announces a run. It is sent before the run's events, and again when ``can_act`` changes."""
+    """Announces a run. It is sent before the run's events."""
 
     # PID@START, the same for one run in every connection; the bare pid if the process has just gone.
     identity: str
-    can_act: bool
     # When this connection was made, by the far side's clock. Earlier events are history that an owner retells.
     joined_at: float
 
@@ -106,13 +99,8 @@ class Evidence:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class Text:
-    text: str
-
-
 def pack(kind: str, body: object = None, run: int = 0) -> bytes:
-    """Encode one message. ``body`` is a dataclass, or an event's encoded line."""
+    """Encode one message. ``body`` is a dataclass, a plain value or an event's encoded line."""
     if not isinstance(body, bytes):
         body = json.dumps(body, default=codec.to_plain, ensure_ascii=kind != "evidence").encode() + b"\n"
     return b"%s%s %d %s" % (MARK, kind.encode(), run, body)
@@ -143,3 +131,44 @@ class Unpacker:
             self.dropped += 1
         if not self._overlong:
             self._partial += data
+
+
+class Channel:
+    """Messages over two unbuffered pipes. It belongs to one thread, and other threads may call only ``send``."""
+
+    def __init__(self, reader: IO[bytes], writer: IO[bytes]) -> None:
+        os.set_blocking(writer.fileno(), False)
+        self._reader, self._writer = reader, writer
+        self._sending = threading.Lock()
+        self.unsent = bytearray()
+        self.unpacker = Unpacker()
+        self.has_ended = False
+
+    def send(self, data: bytes) -> None:
+        """Write as much as the pipe takes without blocking, and keep the rest for later."""
+        with self._sending:
+            self.unsent += data
+            try:
+                while self.unsent and (written := self._writer.write(self.unsent[:CHUNK_BYTES])):
+                    del self.unsent[:written]
+            except (OSError, ValueError):
+                self.unsent.clear()
+
+    def exchange(self, wait_s: float) -> list[Message]:
+        """Wait up to ``wait_s`` for either pipe, go on sending, and return the messages that have come."""
+        with selectors.PollSelector() as selector:
+            selector.register(self._reader, selectors.EVENT_READ)
+            if self.unsent and not self._writer.closed:
+                selector.register(self._writer, selectors.EVENT_WRITE)
+            ready = [key.fileobj for key, _ in selector.select(wait_s)]
+        self.send(b"")
+        try:
+            data = self._reader.read(CHUNK_BYTES) if self._reader in ready else None
+        except OSError:
+            data = b""
+        self.has_ended |= data == b""
+        return self.unpacker.feed(data or b"")
+
+    def stop_sending(self) -> None:
+        with self._sending:
+            self._writer.close()

@@ -27,7 +27,7 @@ class FarSide:
     def connect(self, *events, identity="7@1.00"):
         self.host.disconnected("lost")
         self.host.connected()
-        self.say("run", wire.RunInfo(identity, can_act=True, joined_at=150))
+        self.say("run", wire.RunInfo(identity, joined_at=150))
         self.tell(*events)
 
     def say(self, kind, body):

@@ -17,10 +17,10 @@ seeded = settings(derandomize=True, deadline=None, max_examples=150)
 @seeded
 @given(st.lists(st.tuples(st.binary(max_size=30), st.text(max_size=30)), max_size=6), st.integers(1, 50))
 def test_messages_survive_any_noise_and_any_cut(pieces, step):
-    stream = b"".join(noise + wire.pack("hooked", wire.Text(text), 7) for noise, text in pieces)
+    stream = b"".join(noise + wire.pack("hooked", text, 7) for noise, text in pieces)
     unpacker = wire.Unpacker()
     messages = [each for at in range(0, len(stream), step) for each in unpacker.feed(stream[at : at + step])]
-    assert [(each.run, each.read(wire.Text).text) for each in messages] == [(7, text) for _, text in pieces]
+    assert [(each.run, each.read(str)) for each in messages] == [(7, text) for _, text in pieces]
 
 
 @seeded
