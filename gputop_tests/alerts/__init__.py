@@ -27,12 +27,3 @@ def build(settings: Settings, warn: Warn) -> list[Sink]:
 
         sinks.append(MetricsSink(settings.metrics_file, warn))
     return sinks
-
-
-def keep_metrics_fresh(settings: Settings, warn: Warn) -> Callable[[], None]:
-    """Keep the metrics file up to date between runs, until the returned function is called."""
-    if not settings.metrics_file:
-        return lambda: None
-    from gputop_tests.alerts.metrics_file import MetricsFile
-
-    return MetricsFile.hold(settings.metrics_file, warn).release

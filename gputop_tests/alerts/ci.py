@@ -6,8 +6,7 @@ import html
 import os
 import re
 import time
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from gputop_tests.model.stacks import Frame
@@ -29,102 +28,77 @@ def indented(text: str, indent: str = "    ") -> str:
     return "".join(f"{indent}{line}\n" if line else "\n" for line in text.rstrip("\n").split("\n"))
 
 
-class PlainLog:
-    """A log that cannot fold, annotate or summarise, such as a terminal, a file or Jenkins."""
-
-    folds = False
-
-    def fold(self, title: str, text: str) -> str:
-        return ""
-
-    def annotation(self, level: str, title: str, message: str, places: Sequence[Frame], cwd: str) -> str:
-        """The log command that marks the first of ``places`` that lies in the repository."""
-        return ""
-
-    def summarise(self, heading: str, overview: str, rows: Sequence[Sequence[str]], details: Mapping[str, str]) -> None:
-        """Keep a table of incidents where the service shows a job's results. Raises OSError."""
+def on_github() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true"
 
 
-class GitLab(PlainLog):
-    folds = True
-
-    def fold(self, title: str, text: str) -> str:
-        section = f"{int(time.time())}:gputop_{os.urandom(4).hex()}"
-        return (
-            f"\x1b[0Ksection_start:{section}[collapsed=true]\r\x1b[0K{one_line(title)}\n"
-            f"{indented(plain(text))}"
-            f"\x1b[0Ksection_end:{section}\r\x1b[0K\n"
-        )
+def folding() -> Callable[[str, str], str] | None:
+    """How this job's log folds a text under a title. None where it cannot, as in a terminal, a file or Jenkins."""
+    if on_github():
+        return _github_group
+    if os.environ.get("GITLAB_CI"):
+        return _gitlab_section
+    return _buildkite_group if os.environ.get("BUILDKITE") == "true" else None
 
 
-class Buildkite(PlainLog):
-    folds = True
-
-    def fold(self, title: str, text: str) -> str:
-        # A group lasts until the next one, so an open one must follow, or the rest of the run would be hidden.
-        # "^^^ +++" first opens the group that holds the verdict.
-        return f"^^^ +++\n--- {one_line(title)}\n{indented(plain(text))}+++ The run's output continues\n"
-
-
-class GitHub(PlainLog):
-    folds = True
-
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self._workspace = environment.get("GITHUB_WORKSPACE")
-        self._summary_file = environment.get("GITHUB_STEP_SUMMARY")
-        self._annotations: Counter[str] = Counter()
-
-    def fold(self, title: str, text: str) -> str:
-        token = os.urandom(16).hex()
-        return (
-            f"::group::{_data(harmless(one_line(title)))}\n::stop-commands::{token}\n"
-            f"{indented(plain(text), '')}::{token}::\n::endgroup::\n"
-        )
-
-    def annotation(self, level: str, title: str, message: str, places: Sequence[Frame], cwd: str) -> str:
-        self._annotations[level] += 1
-        if self._annotations[level] > MAX_ANNOTATIONS_PER_LEVEL:
-            return ""
-        properties = {**self._position(places, cwd), "title": one_line(title, 250)}
-        listed = ",".join(f"{name}={_property(value)}" for name, value in properties.items())
-        return f"::{level} {listed}::{_data(shorten(harmless(message), 4000))}\n"
-
-    def summarise(self, heading: str, overview: str, rows: Sequence[Sequence[str]], details: Mapping[str, str]) -> None:
-        if not self._summary_file:
-            return
-        # The summary is HTML. Markdown is not parsed inside HTML, so only one kind of escaping is needed.
-        head = "<tr><th>Incident</th><th>Test</th><th>Worker</th><th>Outcome</th><th>Why</th></tr>"
-        body = "\n".join(f"<tr>{''.join(f'<td>{_inline(cell)}</td>' for cell in row)}</tr>" for row in rows)
-        blocks = [f"\n<h3>{_inline(heading)}</h3>\n<p>{_inline(overview)}</p>\n\n"]
-        if rows:
-            blocks.append(f"<table>\n{head}\n{body}\n</table>\n\n")
-        blocks += (
-            f"<details><summary>{_inline(title)}</summary>\n\n<pre>{html.escape(plain(text))}</pre>\n\n</details>\n\n"
-            for title, text in details.items()
-        )
-        with open(self._summary_file, "ab") as file:
-            # If the file exceeds the limit, GitHub drops all of it, including what the step's other tools wrote.
-            for block in map(str.encode, blocks):
-                if file.tell() + len(block) <= MAX_STEP_SUMMARY_BYTES:
-                    file.write(block)
-
-    def _position(self, places: Sequence[Frame], cwd: str) -> dict[str, str]:
-        root = os.path.realpath(self._workspace or cwd)
-        for place in places:
-            path = Path(os.path.realpath(os.path.join(cwd, one_line(place.file))))
-            if place.file and path.is_relative_to(root):
-                return {"file": str(path.relative_to(root))} | ({"line": str(place.line)} if place.line else {})
-        return {}
+def _github_group(title: str, text: str) -> str:
+    token = os.urandom(16).hex()
+    return (
+        f"::group::{_data(harmless(one_line(title)))}\n::stop-commands::{token}\n"
+        f"{indented(plain(text), '')}::{token}::\n::endgroup::\n"
+    )
 
 
-def detect(environment: Mapping[str, str]) -> PlainLog:
-    if environment.get("GITHUB_ACTIONS") == "true":
-        return GitHub(environment)
-    if environment.get("GITLAB_CI"):
-        return GitLab()
-    if environment.get("BUILDKITE") == "true":
-        return Buildkite()
-    return PlainLog()
+def _gitlab_section(title: str, text: str) -> str:
+    section = f"{int(time.time())}:gputop_{os.urandom(4).hex()}"
+    return (
+        f"\x1b[0Ksection_start:{section}[collapsed=true]\r\x1b[0K{one_line(title)}\n"
+        f"{indented(plain(text))}"
+        f"\x1b[0Ksection_end:{section}\r\x1b[0K\n"
+    )
+
+
+def _buildkite_group(title: str, text: str) -> str:
+    # A group lasts until the next one, so an open one must follow, or the rest of the run would be hidden.
+    # "^^^ +++" first opens the group that holds the verdict.
+    return f"^^^ +++\n--- {one_line(title)}\n{indented(plain(text))}+++ The run's output continues\n"
+
+
+def annotation(level: str, title: str, message: str, places: Sequence[Frame], cwd: str) -> str:
+    """GitHub's log command that marks the first of ``places`` that lies in the repository."""
+    properties = {**_position(places, cwd), "title": one_line(title, 250)}
+    listed = ",".join(f"{name}={_property(value)}" for name, value in properties.items())
+    return f"::{level} {listed}::{_data(shorten(harmless(message), 4000))}\n"
+
+
+def summarise(heading: str, overview: str, rows: Sequence[Sequence[str]], details: Mapping[str, str]) -> None:
+    """Add a table of incidents to GitHub's summary of the step. Raises OSError."""
+    if not on_github() or not (path := os.environ.get("GITHUB_STEP_SUMMARY")):
+        return
+    # The summary is HTML. Markdown is not parsed inside HTML, so only one kind of escaping is needed.
+    head = "<tr><th>Incident</th><th>Test</th><th>Worker</th><th>Outcome</th><th>Why</th></tr>"
+    body = "\n".join(f"<tr>{''.join(f'<td>{_inline(cell)}</td>' for cell in row)}</tr>" for row in rows)
+    blocks = [f"\n<h3>{_inline(heading)}</h3>\n<p>{_inline(overview)}</p>\n\n"]
+    if rows:
+        blocks.append(f"<table>\n{head}\n{body}\n</table>\n\n")
+    blocks += (
+        f"<details><summary>{_inline(title)}</summary>\n\n<pre>{html.escape(plain(text))}</pre>\n\n</details>\n\n"
+        for title, text in details.items()
+    )
+    with open(path, "ab") as file:
+        # If the file exceeds the limit, GitHub drops all of it, including what the step's other tools wrote.
+        for block in map(str.encode, blocks):
+            if file.tell() + len(block) <= MAX_STEP_SUMMARY_BYTES:
+                file.write(block)
+
+
+def _position(places: Sequence[Frame], cwd: str) -> dict[str, str]:
+    root = os.path.realpath(os.environ.get("GITHUB_WORKSPACE") or cwd)
+    for place in places:
+        path = Path(os.path.realpath(os.path.join(cwd, one_line(place.file))))
+        if place.file and path.is_relative_to(root):
+            return {"file": str(path.relative_to(root))} | ({"line": str(place.line)} if place.line else {})
+    return {}
 
 
 def _data(text: str) -> str:

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from pathlib import Path
 
 from gputop_tests.alerts import ci, log_text, wording
 from gputop_tests.alerts.rerun import rerun_command
 from gputop_tests.alerts.stderr import BackgroundWriter
 from gputop_tests.model import events as ev
-from gputop_tests.model.errors import UserError
 from gputop_tests.model.render import stack_text
 from gputop_tests.model.settings import Settings
 from gputop_tests.model.stacks import Frame, StackGroup
 from gputop_tests.model.state import RunState
 from gputop_tests.model.test_ids import TestId
 from gputop_tests.model.text import duration, one_line, plural, shorten
-from gputop_tests.recording.reader import Recording
+from gputop_tests.recording.reader import evidence_in
 
 MAX_FOLDED_CHARS = 100_000
 MAX_SUMMARY_ROWS = 50
@@ -41,7 +40,7 @@ class Console:
         self._status_every_s = settings.status_every
         self._name = f"{wording.PROGRAM} [{one_line(prefix, 80)}]: " if prefix else f"{wording.PROGRAM}: "
         self._mid_line = mid_line
-        self._log = ci.detect(os.environ)
+        self._annotations: Counter[str] = Counter()
         self._coloured = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb" and os.isatty(2)
         self._writer = BackgroundWriter()
         self._output_at: float | None = None
@@ -191,15 +190,18 @@ class Console:
 
         def for_ci() -> str:
             text = self._annotation(level, title, event, state)
-            if self._log.folds and (evidence := _evidence(state.start.out if state.start else "", event)):
-                text += self._log.fold(f"Evidence: {wording.subject(event)}", evidence)
+            if (fold := ci.folding()) and (evidence := _evidence(state.start.out if state.start else "", event)):
+                text += fold(f"Evidence: {wording.subject(event)}", evidence)
             return text
 
         self._say(title, lines, colour=_RED if level == "error" else _YELLOW, then=for_ci)
 
     def _annotation(self, level: str, title: str, event: wording.Told, state: RunState) -> str:
+        self._annotations[level] += 1
+        if not ci.on_github() or self._annotations[level] > ci.MAX_ANNOTATIONS_PER_LEVEL:
+            return ""
         cwd = state.start.cwd if state.start else ""
-        return self._log.annotation(level, title, wording.summary(event), _places(event), cwd)
+        return ci.annotation(level, title, wording.summary(event), _places(event), cwd)
 
     def _conclude(self, state: RunState) -> None:
         if self._concluded:
@@ -227,7 +229,7 @@ class Console:
         def for_ci() -> str:
             details = {title: "\n".join(log_text.incident_lines(event)) for title, event in titled}
             try:
-                self._log.summarise(heading, overview, rows, details)
+                ci.summarise(heading, overview, rows, details)
             except OSError as error:
                 return f"{self._name}warning: Cannot write the step summary: {error.strerror}.\n"
             return ""
@@ -276,10 +278,7 @@ def _places(event: wording.Told) -> list[Frame]:
 
 
 def _evidence(out: str, event: wording.Told) -> str:
-    try:
-        text = Recording(Path(out)).evidence(event.evidence) if out else None
-    except (UserError, ValueError):
-        text = None
+    text = evidence_in(out, event.evidence)
     if text is None and isinstance(event, ev.Verdict | ev.Dump):
         text = stack_text(event.stacks)
     return shorten(text or "", MAX_FOLDED_CHARS, "\n[... the rest is in the evidence file ...]\n")

@@ -23,13 +23,25 @@ _CHUNK_BYTES = 65536
 _SHELL_OPERATORS = {"|", "||", "&&", "<", ">", ">>", "2>&1"}
 
 
-def check_hook(command: str) -> None:
-    _words(command)
+def check_hook(command: str) -> list[str]:
+    """Return the command's words, or raise UserError if it cannot work."""
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise UserError(f"--hang-hook cannot be split into words: {str(error).lower()}.") from None
+    if not words or "\0" in command:
+        raise UserError("--hang-hook names no command.")
+    if operators := _SHELL_OPERATORS.intersection(words, command.split()):
+        raise UserError(
+            f"--hang-hook runs without a shell, so '{min(operators)}' would be an argument. "
+            "Use a script, or sh -c '...'."
+        )
+    return [os.path.expanduser(words[0]), *words[1:]]
 
 
 def run_hook(command: str, event: Event, warn: Warn, timeout_s: float = 30) -> str:
     """Blocks until the hook ends or its time is up. Returns what it printed, and how it failed if it did."""
-    words = _words(command)
+    words = check_hook(command)
     name = f"The hang hook {one_line(words[0], 200)}"
     try:
         hook = subprocess.Popen(
@@ -70,21 +82,6 @@ def run_hook(command: str, event: Event, warn: Warn, timeout_s: float = 30) -> s
         problem = f"{name} exited with code {code}." if code > 0 else f"{name} died of signal {-code}."
     warn("hook", f"{problem} Its output is in the evidence.")
     return f"{output}[{problem}]\n"
-
-
-def _words(command: str) -> list[str]:
-    try:
-        words = shlex.split(command)
-    except ValueError as error:
-        raise UserError(f"--hang-hook cannot be split into words: {str(error).lower()}.") from None
-    if not words or "\0" in command:
-        raise UserError("--hang-hook names no command.")
-    if operators := _SHELL_OPERATORS.intersection(words, command.split()):
-        raise UserError(
-            f"--hang-hook runs without a shell, so '{min(operators)}' would be an argument. "
-            "Use a script, or sh -c '...'."
-        )
-    return [os.path.expanduser(words[0]), *words[1:]]
 
 
 def _converse(hook: subprocess.Popen[bytes], unsent: bytes, until: float) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import threading
@@ -21,6 +22,11 @@ KEEP_ENDED_RUNS_S = 900.0
 CLOSE_WITHIN_S = 1.5
 
 _URGENT = (ev.RunStart, ev.Verdict, ev.Cleared, ev.Kill, ev.Crash, ev.Slow, ev.Link, ev.RunEnd)
+
+
+def kept_fresh(path: Path | None, warn: Warn) -> contextlib.AbstractContextManager[object]:
+    """Keep the metrics file, if there is one, up to date between runs."""
+    return contextlib.closing(MetricsFile.hold(path, warn)) if path else contextlib.nullcontext()
 
 
 class MetricsFile:
@@ -55,7 +61,8 @@ class MetricsFile:
             self._runs[run] = series, time.monotonic() + KEEP_ENDED_RUNS_S if ended else math.inf
         self._changed.set()
 
-    def release(self) -> None:
+    def close(self) -> None:
+        """End one hold. The last one waits for the final write."""
         with self._lock:
             self._holders -= 1
             last_writer = None if self._holders else self._thread
@@ -119,7 +126,7 @@ class MetricsSink:
     def close(self) -> None:
         if self._file:
             self._publish(active=False)
-            self._file.release()
+            self._file.close()
             self._file = None
 
     def _publish(self, *, active: bool) -> None:

@@ -19,8 +19,7 @@ _turn = threading.Lock()
 class BackgroundWriter:
     """Calls each piece in order and writes the text that it returns. Work that may block belongs inside a piece."""
 
-    def __init__(self, descriptor: int = 2) -> None:
-        self._descriptor = descriptor
+    def __init__(self) -> None:
         self._pieces: queue.SimpleQueue[Callable[[], str] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
@@ -48,6 +47,6 @@ class BackgroundWriter:
         view = memoryview(data)
         while view:
             try:
-                view = view[os.write(self._descriptor, view) :]
+                view = view[os.write(2, view) :]
             except BlockingIOError:
-                select.select([], [self._descriptor], [])
+                select.select([], [2], [])

@@ -38,7 +38,7 @@ _RUNNER_EXPECTED_S = _LINGER_S = 3.0
 # After this many failed attempts in a row to join the owner or to claim the run, we watch the run by ourselves.
 _MAX_REBUFFS = 3
 
-Consoles = Callable[[discovery.Found], Sequence[Sink]]
+NewConsole = Callable[[discovery.Found], Sink]
 
 
 def _has_hang(state: RunState, *outcomes: str) -> bool:
@@ -48,7 +48,7 @@ def _has_hang(state: RunState, *outcomes: str) -> bool:
 class AttachedRun:
     """The feed of one run. If the run's owner leaves, this monitor takes over, and events begin with a new RunStart.
 
-    ``folder`` holds the recording while we own the run. With ``consoles``, events go to those sinks and not to
+    ``folder`` holds the recording while we own the run. With ``new_console``, events go to a console and not to
     ``poll``.
     """
 
@@ -60,7 +60,7 @@ class AttachedRun:
         settings: Settings,
         folder: Path,
         hook: Hook | None = None,
-        consoles: Consoles | None = None,
+        new_console: NewConsole | None = None,
         warning: str = "",
     ) -> None:
         self.run = run
@@ -73,7 +73,7 @@ class AttachedRun:
         self.failure: Exception | None = None
         self._settings = settings
         self._hook = hook
-        self._consoles = consoles
+        self._new_console = new_console
         self._warnings = [warning] if warning else []
         self._feed = LocalFeed(self.label, self.send)
         self._engine: Monitor | Viewer | None = None
@@ -113,9 +113,6 @@ class AttachedRun:
                 owner = ownership.find_owner(self.run.pid)
                 if owner and owner.connection and rebuffs < _MAX_REBUFFS:
                     rebuffs = 0 if self._view(owner, owner.connection) else rebuffs + 1
-                elif owner and owner.connection and self.run.is_alive():
-                    owner.connection.close()
-                    self._own(None, owner)
                 elif owner or self._settings.readonly:
                     self._own(None, owner)
                 elif self._expects_owner():
@@ -128,10 +125,8 @@ class AttachedRun:
         except Exception as error:
             self.failure = error
             summary = f"gputop-tests hit a bug of its own ({error!r}) and stopped watching. The run is not affected."
-            for sink in self._sinks():
+            with contextlib.closing(self._new_sink()) as sink:
                 sink.handle(ev.Notice(kind="internal-error", summary=summary), self.state)
-                sink.close()
-
         self._engine = None
 
     def _outlives_its_end(self) -> bool:
@@ -146,13 +141,13 @@ class AttachedRun:
                 return not discovery.is_monitor(self.run.command)
         return False
 
-    def _sinks(self) -> Sequence[Sink]:
-        return self._consoles(self.run) if self._consoles else [self._feed]
+    def _new_sink(self) -> Sink:
+        return self._new_console(self.run) if self._new_console else self._feed
 
     def _view(self, owner: ownership.Owner, connection: socket.socket) -> bool:
         """Show the run through its owner until that ends. Return False if the owner never sent the run's start."""
         line = OwnerLine(connection, attended=not self._settings.headless)
-        self._engine = viewer = Viewer(owner, line, self._settings, self._sinks())
+        self._engine = viewer = Viewer(owner, line, self._settings, self._new_sink())
         self.state = viewer.journal.state
         viewer.run(self._leaving)
         if self.state.start and self.state.end is None and not self.run.is_alive():
@@ -167,13 +162,15 @@ class AttachedRun:
         """
         settings = self._settings
         if other:
+            if other.connection:
+                other.connection.close()
             settings = settings.without_budgets()._replace(readonly=True)
             self._warnings.append(
                 f"This run has a monitor{f' (pid {other.pid})' if other.pid else ''} that cannot be joined: it is "
                 "another user's, inside a container or not answering. Watching read-only beside it."
             )
         journal = Journal(self.folder)
-        (journal.sinks if settings.headless else journal.viewers).extend(self._sinks())
+        (journal.sinks if settings.headless else journal.viewers).append(self._new_sink())
         target = Attached(self.run, settings.log, {str(self.folder.absolute())})
         monitor = wiring.new_monitor(target, settings, journal, [target.logs], self._hook)
         if listener:

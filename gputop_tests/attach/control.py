@@ -13,7 +13,6 @@ import json
 import os
 import queue
 import re
-import select
 import socket
 import threading
 import time
@@ -26,7 +25,6 @@ from gputop_tests.engine.journal import Journal
 from gputop_tests.engine.target import Target
 from gputop_tests.model import codec
 from gputop_tests.model import events as ev
-from gputop_tests.model.events import Event
 from gputop_tests.model.ports import Command
 from gputop_tests.model.state import RunState
 from gputop_tests.model.thinning import Thinning
@@ -204,22 +202,18 @@ class OwnerLine:
 
     def __init__(self, connection: socket.socket, attended: bool) -> None:
         self._connection = connection
-        self._connection.setblocking(False)
         self._partial = b""
         self._write({"attended": attended})
 
-    def read(self, wait_s: float) -> list[Event] | None:
+    def read(self, wait_s: float) -> list[ev.Event] | None:
         """Return the new events, or None once the owner has gone.
 
         Lines that are too long, damaged or of an unknown type are skipped.
         """
         try:
-            waiter = select.poll()
-            waiter.register(self._connection, select.POLLIN)
-            if not waiter.poll(1000 * wait_s):
-                return []
+            self._connection.settimeout(wait_s)
             data = self._connection.recv(256 * 1024)
-        except BlockingIOError:
+        except TimeoutError:
             return []
         except (OSError, ValueError):
             return None

@@ -5,9 +5,11 @@ from __future__ import annotations
 import shlex
 import time
 from collections.abc import Sequence
+from contextlib import closing
 
-from gputop_tests import alerts
+from gputop_tests import tui
 from gputop_tests.alerts.console import Console, closing_summary
+from gputop_tests.alerts.metrics_file import kept_fresh
 from gputop_tests.alerts.streams import say, to_stderr, warn
 from gputop_tests.attach import ownership
 from gputop_tests.attach.local_runs import LocalRuns
@@ -23,16 +25,10 @@ _HOW_TO_START = "Start one in another terminal, or under the monitor:\n\n  gputo
 
 
 def in_tui(settings: Settings, pid: int | None, watch_all: bool) -> int:
-    from gputop_tests import tui
-
     on_signals(lambda _number: tui.close())
     runs = LocalRuns(settings, pid, watch_all=watch_all)
-    stop_metrics = alerts.keep_metrics_fresh(settings, lambda _kind, _summary: None)
-    try:
+    with kept_fresh(settings.metrics_file, lambda _kind, _summary: None), closing(runs):
         tui.show(runs.feeds, waiting=_waiting(runs.discovery))
-    finally:
-        runs.close()
-        stop_metrics()
     for summary in filter(None, (closing_summary(run.state) for run in runs.feeds())):
         to_stderr(summary)
     return 0
@@ -44,24 +40,20 @@ def headless(settings: Settings, pid: int | None, watch_all: bool) -> int:
     if pid is None and not watch_all and (pid := _wait_for_one_run(signals)) is None:
         return exit_codes.for_signal(signals[0])
 
-    def consoles(run: discovery.Found) -> list[Console]:
-        return [Console(settings, prefix=f"pid {run.pid}" if watch_all else "")]
+    def new_console(run: discovery.Found) -> Console:
+        return Console(settings, prefix=f"pid {run.pid}" if watch_all else "")
 
     if watch_all:
         say("watching every test run on this machine as it starts")
-    runs = LocalRuns(settings, pid, watch_all=watch_all, consoles=consoles)
-    stop_metrics = alerts.keep_metrics_fresh(settings, warn)
+    runs = LocalRuns(settings, pid, watch_all=watch_all, new_console=new_console)
     told: set[int] = set()
-    try:
+    with kept_fresh(settings.metrics_file, warn), closing(runs):
         while not signals and (watch_all or not runs.feeds()[0].is_over):
             time.sleep(0.2)
             unreadable = set(runs.discovery.unreadable)
             for other in sorted(unreadable - told):
                 say(f"warning: the test run with pid {other} is another user's; to watch it, run as that user or root")
             told = unreadable
-    finally:
-        runs.close()
-        stop_metrics()
     if watch_all:
         return 0
     run = runs.feeds()[0]

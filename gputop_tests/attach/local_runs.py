@@ -8,12 +8,11 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
 from gputop_tests.attach import ownership
-from gputop_tests.attach.attached_run import AttachedRun, Consoles
+from gputop_tests.attach.attached_run import AttachedRun, NewConsole
 from gputop_tests.engine.incidents import Hook
 from gputop_tests.model.errors import UserError
 from gputop_tests.model.project import project_folder
@@ -43,17 +42,16 @@ class LocalRuns:
         hook: Hook | None = None,
         watch_all: bool = False,
         had_run: bool = False,
-        consoles: Consoles | None = None,
+        new_console: NewConsole | None = None,
     ) -> None:
         for path in settings.log:
             _check_log(path)
         self._settings = settings
         self._hook = hook
         self._watch_all = watch_all
-        self._consoles = consoles
+        self._new_console = new_console
         self._home = settings.out or home.for_visitor(project_folder())
         self._runs: list[AttachedRun] = []
-        self._ended: deque[AttachedRun] = deque()
         self._closing = threading.Event()
         self._lock = threading.Lock()
         self._had_run = had_run
@@ -102,14 +100,11 @@ class LocalRuns:
             settings = settings.without_budgets()
             warning = "This run was not the only one, so no option ends its tests. For that, give its PID or --all."
         self._had_run = True
-        self._runs = [*self._runs, AttachedRun(run, settings, folder, self._hook, self._consoles, warning)]
+        self._runs = [*self._runs, AttachedRun(run, settings, folder, self._hook, self._new_console, warning)]
 
     def _forget_old_runs(self) -> None:
-        self._ended += [
-            each for each in self._runs if each.is_over and each not in self._ended and not each.run.is_alive()
-        ]
-        while len(self._ended) > MAX_ENDED:
-            oldest = self._ended.popleft()
+        ended = [each for each in self._runs if each.is_over and not each.run.is_alive()]
+        for oldest in sorted(ended, key=lambda each: each.state.now)[:-MAX_ENDED]:
             self._runs = [each for each in self._runs if each is not oldest]
             # A runner sees thousands of runs, and nothing else prunes a folder that --out named.
             if self._watch_all and self._settings.out and not oldest.state.incidents:

@@ -27,8 +27,6 @@ _CONNECT_S = 1.0
 
 @dataclass(frozen=True)
 class Owner:
-    # The pid of the top process of the run that the owner watches.
-    root: int
     # None when the owner cannot be joined: it is another user's, in another network namespace, or not answering.
     connection: socket.socket | None = None
     # The owner's own pid, if known.
@@ -72,7 +70,7 @@ def find_owner(pid: int) -> Owner | None:
         return owner
     elsewhere = procfs.link(f"/proc/{pid}/ns/net") != procfs.link("/proc/self/ns/net")
     names = {name for name, _ in _NAME.findall(procfs.read_all(f"/proc/{pid}/net/unix"))} if elsewhere else set()
-    return next((Owner(each) for each in related if names and _name(each) in names), None)
+    return Owner() if names and any(_name(each) in names for each in related) else None
 
 
 def owned_pids() -> set[int]:
@@ -96,13 +94,13 @@ def _owner_of(pid: int) -> Owner | None:
             except (BlockingIOError, TimeoutError):
                 # Whoever holds the name has stopped taking calls, and so cannot be checked.
                 connection.close()
-                return Owner(pid)
+                return Owner()
             monitor, user = _peer(connection)
             # Anyone else who holds the name is an impostor.
             if user in (0, os.geteuid(), psutil.Process(pid).uids().real):
                 if os.geteuid() in (0, user):
-                    return Owner(pid, connection, monitor or None)
-                owner = Owner(pid, None, monitor or None)
+                    return Owner(connection, monitor or None)
+                owner = Owner(None, monitor or None)
     connection.close()
     return owner
 

@@ -32,7 +32,6 @@ from gputop_tests.model.stacks import Frame, StackGroup
 from gputop_tests.model.state import RunState, Worker
 from gputop_tests.model.text import duration, one_line
 from gputop_tests.recording.masking import masked_command
-from gputop_tests.sources.host import discovery
 from gputop_tests.sources.host.discovery import Found
 from gputop_tests.sources.runners import outside_runners
 
@@ -208,7 +207,7 @@ def _sampled(state: RunState) -> bool:
     return all(worker.sample for worker in _live(state))
 
 
-def as_json(run: discovery.Found, snapshot: Snapshot) -> dict[str, Any]:
+def as_json(run: Found, snapshot: Snapshot) -> dict[str, Any]:
     return {
         "pid": run.pid,
         "command": masked_command(run.command),
@@ -220,7 +219,7 @@ def as_json(run: discovery.Found, snapshot: Snapshot) -> dict[str, Any]:
     }
 
 
-def as_text(run: discovery.Found, snapshot: Snapshot) -> str:
+def as_text(run: Found, snapshot: Snapshot) -> str:
     by = " by the run's own monitor" if snapshot.by_owner else ""
     lines = [
         f"pid {run.pid}: {one_line(shlex.join(masked_command(run.command)), 200)}",

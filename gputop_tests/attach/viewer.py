@@ -5,20 +5,17 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from gputop_tests import alerts
 from gputop_tests.attach.control import OwnerLine
 from gputop_tests.attach.ownership import Owner
 from gputop_tests.engine.journal import Journal
 from gputop_tests.model import events as ev
-from gputop_tests.model.errors import UserError
 from gputop_tests.model.ports import Command, Sink
 from gputop_tests.model.settings import Settings
 from gputop_tests.recording import layout
-from gputop_tests.recording.reader import Recording
+from gputop_tests.recording.reader import evidence_in
 from gputop_tests.recording.writer import Recorder
 
 # An owner sends a sample every second.
@@ -26,14 +23,14 @@ _SILENT_S = 5.0
 
 
 class Viewer:
-    """Passes the owner's events to our own sinks. With ``settings.out`` it also keeps a copy of the recording."""
+    """Passes the owner's events to our own sink. With ``settings.out`` it also keeps a copy of the recording."""
 
-    def __init__(self, owner: Owner, line: OwnerLine, settings: Settings, sinks: Sequence[Sink]) -> None:
+    def __init__(self, owner: Owner, line: OwnerLine, settings: Settings, sink: Sink) -> None:
         self._line = line
         self._settings = settings
         self._who = f"The run's monitor (pid {owner.pid})" if owner.pid else "The run's monitor"
         self.journal = Journal(None)
-        self.journal.sinks += sinks
+        self.journal.sinks.append(sink)
         self._owner_is_readonly = self._caught_up = False
 
     def run(self, leaving: threading.Event) -> None:
@@ -70,7 +67,8 @@ class Viewer:
             out = self._settings.out
             if out and os.path.realpath(out) != os.path.realpath(event.out or os.devnull):
                 self.journal.recorder = Recorder(out, lambda summary: self.journal.warn("recording", summary))
-        self._copy_evidence(getattr(event, "evidence", None))
+        if name := getattr(event, "evidence", None):
+            self._copy_evidence(name)
         self.journal.emit(event)
 
     def _catch_up(self) -> None:
@@ -86,13 +84,8 @@ class Viewer:
         if settings.headless or settings.ends_tests or settings.hang_hook or settings.log:
             journal.warn("viewer", f"{self._who} came first. This one shows its state, and its options are what count.")
 
-    def _copy_evidence(self, name: str | None) -> None:
-        start = self.journal.state.start
-        if not name or not start or not start.out or self.journal.recorder.folder is None:
-            return
-        try:
-            text = Recording(Path(start.out)).evidence(name)
-        except (UserError, ValueError):
-            return
-        if text is not None and name == f"{layout.EVIDENCE}/{os.path.basename(name)}":
-            self.journal.recorder.save(name, text)
+    def _copy_evidence(self, name: str) -> None:
+        start, recorder = self.journal.state.start, self.journal.recorder
+        is_wanted = recorder.folder and name == f"{layout.EVIDENCE}/{os.path.basename(name)}"
+        if start and is_wanted and (text := evidence_in(start.out, name)) is not None:
+            recorder.save(name, text)

@@ -65,15 +65,14 @@ def test_runs_share_the_file_and_no_series_repeats(path):
 def test_the_file_stays_fresh_between_runs_and_forgets_old_ones(path, monkeypatch):
     monkeypatch.setattr(metrics_file, "REFRESH_EVERY_S", 0.05)
     monkeypatch.setattr(metrics_file, "KEEP_ENDED_RUNS_S", 0)
-    stop = alerts.keep_metrics_fresh(Settings(metrics_file=path), print)
-    run = start(path)
-    values(path, RUN)
-    run.close()
-    wait_for(lambda: RUN not in path.read_text())
-    updated = 'gputop_last_update_timestamp_seconds{file="gputop.prom"}'
-    before = values(path)[updated]
-    wait_for(lambda: values(path)[updated] > before)
-    stop()
+    with metrics_file.kept_fresh(path, print):
+        run = start(path)
+        values(path, RUN)
+        run.close()
+        wait_for(lambda: RUN not in path.read_text())
+        updated = 'gputop_last_update_timestamp_seconds{file="gputop.prom"}'
+        before = values(path)[updated]
+        wait_for(lambda: values(path)[updated] > before)
 
 
 def test_a_path_that_is_no_file_is_left_alone_with_one_warning(path):
