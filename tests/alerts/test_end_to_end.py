@@ -35,18 +35,21 @@ def recorded_text(project):
     return "".join(path.read_text(errors="replace") for path in (project.folder / "out").rglob("*") if path.is_file())
 
 
-def test_a_hang_reaches_the_hook_the_webhook_github_and_the_report(project):
+def test_a_hang_reaches_the_hook_the_webhook_github_and_the_report_though_a_receiver_never_answers(project):
     project.write("test_a.py", HANGS)
     project.write("hook.py", HOOK)
     env = {"GITHUB_ACTIONS": "true", "GITHUB_WORKSPACE": str(project.folder), "GITHUB_STEP_SUMMARY": "summary.md"}
-    with receiving() as receiver:
-        options = ["--on-hang=kill", "--hang-hook=python hook.py", f"--webhook={receiver.url}"]
+    with receiving() as receiver, receiving() as mute:
+        mute.answering.clear()
+        options = ["--on-hang=kill", "--hang-hook=python hook.py", f"--webhook={receiver.url}", f"--webhook={mute.url}"]
         assert project.finish(project.watch(*PYTEST, "-n1", options=options, env=env)) == 1
 
     assert [(body["type"], body["test"]) for body in receiver.bodies] == [("hang", STUCK), ("kill", STUCK)]
     assert f"the hook saw {STUCK} sleeping" in project.read(f"out/{project.first('hang')['evidence']}")
 
     log = project.read("log.err")
+    assert json.loads(mute.requests[0].body)["type"] == "hang" and log.count("is not taking alerts") == 1
+    assert "1 failed, 2 passed" in project.read("log.out")
     (annotation,) = (properties for name, properties, _ in github_commands(log) if name == "error")
     assert (annotation["file"], annotation["line"]) == ("test_a.py", "9")
     assert f"HANG on gw0: {STUCK}" in log and "gputop-tests: 1 hang; exit code 1" in log
@@ -78,16 +81,6 @@ def test_a_dead_webhook_costs_a_healthy_run_one_warning(project):
     (warning,) = (line for line in project.read("log.err").splitlines() if "The webhook" in line)
     assert "connection refused" in warning
     assert "s3cret" not in project.read("log.err") + recorded_text(project)
-
-
-def test_a_receiver_that_never_answers_does_not_stop_the_kill(project):
-    project.write("test_a.py", HANGS)
-    with receiving() as receiver:
-        receiver.answering.clear()
-        run = project.watch(*PYTEST, "-n1", options=["--on-hang=kill", f"--webhook={receiver.url}"])
-        assert project.finish(run) == 1
-    assert json.loads(receiver.requests[0].body)["type"] == "hang" and "1 failed, 2 passed" in project.read("log.out")
-    assert project.read("log.err").count("is not taking alerts") == 1
 
 
 def test_a_hang_that_is_left_running_shows_in_status_lines_and_metrics_until_the_job_is_cancelled(project):

@@ -93,23 +93,23 @@ def test_a_crash_is_put_on_the_worker_that_crashed(project):
 
 def test_a_hang_that_clears_exits_with_0(project):
     suite = GATED + "\n    def test_then():\n        import time; time.sleep(2)\n"
-    monitor = attach(project, start_pytest(project, suite).pid)
+    monitor = attach(project, "--patience=2", start_pytest(project, suite).pid)
     project.first("hang")
     open_gate(project)
     assert project.finish(monitor) == 0
     assert project.events("cleared")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_leaving_does_not_touch_the_run(project, number):
+def test_leaving_does_not_touch_the_run(project):
     run = start_pytest(project, GATED)
-    monitor = attach(project, run.pid, hang_after=600)
-    project.first("test_start")
-    os.killpg(monitor.pid, number)
-    assert project.finish(monitor) == 128 + number
+    for number in (signal.SIGINT, signal.SIGTERM):
+        monitor = attach(project, run.pid, hang_after=600, out=number.name)
+        project.first("test_start", out=number.name)
+        os.killpg(monitor.pid, number)
+        assert project.finish(monitor) == 128 + number
+        assert not project.events("kill", "cancel", "run_end", out=number.name)
     open_gate(project)
     assert project.finish(run) == 0
-    assert not project.events("kill", "cancel", "run_end")
 
 
 def test_a_script_that_calls_pytest_behind_a_wrapper_is_found_and_its_nested_pytest_is_not(project):

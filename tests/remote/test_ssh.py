@@ -94,7 +94,7 @@ def test_a_silent_link_goes_stale_and_a_run_that_ended_meanwhile_is_closed(proje
 
 
 def test_a_run_that_has_a_monitor_is_seen_through_it_across_a_drop(project, suite, runner):
-    run = project.watch(*PYTEST, options=["--out=owner"], log="owner")
+    run = project.watch(*PYTEST, options=["--out=owner", "--patience=2"], log="owner")
     hang = project.first("hang", out="owner")
     monitor = project.start(suite.attach(*runner.options(), hang["pid"]))
     assert project.read(f"out/{project.first('hang')['evidence']}").startswith("gputop-tests: ")
@@ -109,7 +109,7 @@ def test_a_run_that_has_a_monitor_is_seen_through_it_across_a_drop(project, suit
     assert project.read("log.err").count("came first") == 1
 
 
-def test_leaving_takes_the_agent_along_and_not_the_run(project, suite, runner):
+def test_leaving_takes_the_agent_along_and_not_the_run_and_a_gone_pid_is_an_error(project, suite, runner):
     run = suite.start()
     monitor = project.start(suite.attach(*runner.options(), run.pid))
     project.first("test_start")
@@ -118,6 +118,11 @@ def test_leaving_takes_the_agent_along_and_not_the_run(project, suite, runner):
     wait_for(lambda: not agents(project), "the agent to leave")
     suite.release()
     assert project.finish(run) == 0
+
+    done = project.call(suite.attach(*runner.options(), run.pid))
+    assert done.returncode == 2
+    assert done.stderr.startswith("gputop-tests: Cannot watch runner: ")
+    assert str(run.pid) in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -159,15 +164,6 @@ def test_too_many_wrong_keys_are_a_refused_login_and_a_closed_port_is_not(runner
     assert not failure_of(Route.ssh("closed", runner.config), b"").needs_a_person
 
 
-def test_a_pid_that_is_gone_is_a_clear_error(project, suite, runner):
-    gone = project.start(["true"])
-    gone.wait()
-    done = project.call(suite.attach(*runner.options(), gone.pid))
-    assert done.returncode == 2
-    assert done.stderr.startswith("gputop-tests: Cannot watch runner: ")
-    assert str(gone.pid) in done.stderr
-
-
 def test_what_the_far_side_prints_reaches_the_terminal_as_plain_text(project, suite):
     project.write("far.sh", r"printf '\033]0;title\007\033[2Jno such\r container\n' >&2; exit 1")
     done = project.call(suite.attach("--exec=sh far.sh"))
@@ -189,7 +185,7 @@ def test_sudo_starts_the_agent(project, suite, runner):
     project.write("ssh/bin/sudo", wrapper).chmod(0o755)
     run = suite.start()
     monitor = project.start(suite.attach(*runner.options(), "--sudo", run.pid))
-    project.first("hang")
+    project.first("test_start")
     assert "sudo" in [process.name() for process in agents(project)]
     suite.release()
     project.finish(monitor)
