@@ -137,14 +137,17 @@ class Console:
     def _kill(self, event: ev.Kill, state: RunState) -> None:
         verdict, worker = self._open.pop(event.worker, None), state.workers.get(event.worker)
         dump = worker.dump if worker and worker.dump and worker.dump.test == event.test else None
+        # Outside a test, only the verdict or the dump knows what the worker was doing.
+        who, subject = one_line(event.worker, 60), wording.subject(event if event.test else verdict or dump or event)
+        title = wording.TITLE.format(label=wording.label(event), worker=who, subject=subject)
         if not verdict and not (dump and dump.reason == "deadline"):
-            self._alert(event, state, wording.title(event), dump.stacks if dump else ())
+            self._alert(event, state, title, dump.stacks if dump else ())
             return
-        who, form = one_line(event.worker, 60), wording.INTERRUPTED if event.how == "interrupt" else wording.KILLED
+        form = wording.INTERRUPTED if event.how == "interrupt" else wording.KILLED
         who += f" ({plural(len(event.pids), 'process')})" * (form is wording.KILLED)
-        line = f"{form.format(worker=who, reason=wording.kill_reason(event))}: {wording.subject(event)}"
+        line = f"{form.format(worker=who, reason=wording.kill_reason(event))}: {subject}"
         # A suspect's annotation was only a warning.
-        marks = partial(self._annotation, "error", wording.title(event), event, state)
+        marks = partial(self._annotation, "error", title, event, state)
         self._say(line, colour=_RED, then=marks if isinstance(verdict, ev.Suspect) else str)
 
     def _dump(self, event: ev.Dump, state: RunState) -> None:

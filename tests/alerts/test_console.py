@@ -191,6 +191,13 @@ def test_a_timeout_comes_with_its_stack(log):
     assert text.startswith(f"gputop-tests: TIMEOUT on gw0: {TEST}") and text.count("iree_futex_wait") == 1
 
 
+def test_a_kill_outside_a_test_says_what_the_worker_was_in(log):
+    text = log(run_start(), hang(test=None, phase="exit"), kill(test=None))
+    assert "killed gw0 (1 process) because it hung: shutdown\n" in text
+    text = log(run_start(), dump(test=None, phase="collection", reason="user"), kill(test=None, reason="user"))
+    assert "gputop-tests: KILLED on gw0: test collection\n" in text
+
+
 def test_the_step_summary_gives_each_kill_its_stack_once(log, tmp_path):
     env = {"GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": tmp_path / "summary.md"}
     text = log(run_start(), dump(reason="deadline"), kill(reason="deadline"), END, env=env)
