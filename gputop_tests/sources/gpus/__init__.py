@@ -2,13 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from gputop_tests.sources.gpus.watcher import GpuWatcher
-
-__all__ = ["GPU_VARIABLES", "GpuWatcher"]
-
 # These variables change how a GPU runtime behaves and hold no secret, so evidence may show their values.
 GPU_VARIABLES = (
     "ROCR_VISIBLE_DEVICES",
@@ -30,12 +23,3 @@ GPU_VARIABLES = (
     "PYTORCH_CUDA_ALLOC_CONF",
     "PYTORCH_HIP_ALLOC_CONF",
 )
-
-
-def __getattr__(name: str) -> object:
-    # Helpers import this package too, and stay small by leaving the monitor's side out.
-    if name != "GpuWatcher":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from gputop_tests.sources.gpus.watcher import GpuWatcher
-
-    return GpuWatcher
