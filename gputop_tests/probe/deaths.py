@@ -96,6 +96,11 @@ class Deaths:
             pass
 
 
+def is_made_by(test: object, thread: threading.Thread) -> bool:
+    """Whether that test made the thread, outside the setup of any shared fixture."""
+    return getattr(getattr(thread, "_invoke_excepthook", None), "test", None) is test
+
+
 def describe_error(error: BaseException) -> dict[str, Any]:
     """Describe an exception by its message and its frames, innermost first."""
     frames: list[Any] = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in walk_tb(error.__traceback__)]

@@ -20,6 +20,7 @@ import pytest
 
 from . import protocol
 from .channel import Channel
+from .deaths import is_made_by
 from .hooks import first, outermost, unseen
 from .tracker import Tracker
 
@@ -85,6 +86,7 @@ class Endings:
             item.config.pluginmanager.register(self._failing)
             self._tracker.after_end = self._tidy
             self._failing.muffle_sigchld()
+            _stop_refilling_pools(item)
         self._failing.begin(phase, note["report"])
         pytest.fail(note["report"].partition("\n")[0], pytrace=False)
 
@@ -230,6 +232,22 @@ def _running_phase(frame: FrameType | None) -> FrameType | None:
     """The frame in which pytest catches what a test's setup, call or teardown raises."""
     frames = [each for each, _ in traceback.walk_stack(frame) if each.f_code is _FROM_CALL]
     return frames[-1] if frames else None
+
+
+def _stop_refilling_pools(item: pytest.Item) -> None:
+    """Keep the pools that this test made from replacing the workers that the monitor is about to end.
+
+    A new worker would outlive the test, and hold open every pipe that it inherits, a shared fixture's included.
+    """
+    with contextlib.suppress(AttributeError, KeyError):
+        pool = sys.modules["multiprocessing.pool"].Pool
+        maintain = pool._maintain_pool
+
+        def maintain_others(context: object, process: object, size: int, *rest: object) -> None:
+            # Each pool calls this from a thread that was made along with it.
+            maintain(context, process, 0 if is_made_by(item, threading.current_thread()) else size, *rest)
+
+        pool._maintain_pool = staticmethod(maintain_others)
 
 
 def _exit(code: int) -> NoReturn:

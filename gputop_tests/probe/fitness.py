@@ -10,7 +10,8 @@ import threading
 import traceback
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+
+from .deaths import is_made_by
 
 # Threads have this many hundredths of a second to finish.
 _TRIES = 50
@@ -34,14 +35,13 @@ def obstacle(item: object, interrupted: FrameType, line: int | None, sleep: Call
     return f"thread '{stuck[0]}' has not finished" if stuck else "the lock that the test waited for is still held"
 
 
-def _is_stuck(thread: Any, frame: FrameType | None, item: object) -> bool:
+def _is_stuck(thread: threading.Thread, frame: FrameType | None, item: object) -> bool:
     if frame is None:
         return False
     calls = [(each.f_globals.get("__name__"), each.f_code.co_name) for each, _ in traceback.walk_stack(frame)]
     if ("concurrent.futures.thread", "run") in calls or _needs_a_held_lock(frame, frame.f_lineno):
         return True
-    is_its_own = getattr(getattr(thread, "_invoke_excepthook", None), "test", None) is item
-    return is_its_own and next((each for each in calls if each[0] != "threading"), None) not in _AT_REST
+    return is_made_by(item, thread) and next((each for each in calls if each[0] != "threading"), None) not in _AT_REST
 
 
 def _needs_a_held_lock(frame: FrameType, number: int | None) -> bool:

@@ -23,9 +23,9 @@ CONFTEST = """
     @pytest.fixture(scope="session", autouse=True)
     def server():
         note("load")
+        # Its teardown waits until every copy of the pipe is closed, and a forked child has one.
         with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
             yield process
-            process.kill()
         note("unload")
 """
 
@@ -128,7 +128,13 @@ def test_an_unfit_process_tears_its_session_down_and_a_new_one_goes_on(project, 
         def test_last():
             threading.Thread(target=threading.Event().wait).start()
             pool = multiprocessing.Pool(2)
-            pool.apply(hang)
+            workers = multiprocessing.active_children()
+            try:
+                pool.apply(hang)
+            finally:
+                # Give the pool its chance to replace them while the server's pipe is still open.
+                for worker in workers: worker.join()
+                threading.Event().wait(0.3)
     """
     assert run(project, source, workers) == 1
     assert project.hows == dict.fromkeys(["test_needs_the_lock", "test_server", "test_last"], "interrupt")
