@@ -56,6 +56,9 @@ class GpuFallout:
         An xdist worker leaves if its GPU is dead while another worker's is not.
         """
         if self._must_leave():
+            # Without a note, the controller would take this for a crash, and wait for the monitor's account of it.
+            with contextlib.suppress(OSError):
+                open(self._channel.path(f"{protocol.RETIRED}{self._channel.key}"), "w").close()
             self._channel.send("goodbye")
             os._exit(0)
 
