@@ -10,9 +10,11 @@ from typing import Any
 
 from gputop_tests.diagnosis.case import Case, Finding, Level
 from gputop_tests.diagnosis.policy.pauses import Care
+from gputop_tests.diagnosis.policy.states import Reason
 from gputop_tests.diagnosis.ranks import culprits, job
 from gputop_tests.diagnosis.words.explanation import Explanation, explain
 from gputop_tests.diagnosis.words.jobs import explain_job
+from gputop_tests.engine.acting.endings import Cause
 from gputop_tests.engine.background import Pool
 from gputop_tests.engine.gpu_holders import GpuHolders
 from gputop_tests.engine.looks import evidence as evidences
@@ -166,14 +168,19 @@ class Dossiers:
         dossier.event = ev.Dump(reason=dossier.reason, **self.saved(dossier))
         self._run.journal.emit(dossier.event)
 
-    def text(self, dossier: Dossier) -> str:
-        return evidences.render(self._run, dossier.watch, dossier.title, dossier.evidence)
+    def cause(self, dossier: Dossier, reason: Reason) -> Cause:
+        """Why its test is ended, once the dossier has been announced or recorded."""
+        title, summary = dossier.title, dossier.evidence.told.summary
+        if dossier.reason != "verdict":
+            summary = f"{title[0].upper()}{title[1:]}. {summary}"
+        assert dossier.event
+        return Cause(reason, summary, dossier.event.evidence, dossier.event.place, self._text(dossier))
 
     def save(self, dossier: Dossier) -> str | None:
         recorder = self._run.journal.recorder
         label = dossier.finding.level.value if dossier.finding and dossier.reason == "verdict" else dossier.reason
         dossier.file = dossier.file or recorder.evidence_name(dossier.watch.name, label)
-        return recorder.save(dossier.file, self.text(dossier))
+        return recorder.save(dossier.file, self._text(dossier))
 
     def save_case(self, dossier: Dossier) -> None:
         if dossier.reason == "verdict" and dossier.file and dossier.case:
@@ -195,6 +202,9 @@ class Dossiers:
             "place": evidence.place or next(own_frames, None),
             "stacks": evidence.groups,
         }
+
+    def _text(self, dossier: Dossier) -> str:
+        return evidences.render(self._run, dossier.watch, dossier.title, dossier.evidence)
 
     def _explain(self, case: Case, finding: Finding) -> Explanation:
         # A fault in the wording must not cost the verdict.
@@ -219,9 +229,8 @@ class Dossiers:
             )
             for each in ([watch] if dossier.reason in _HURRIED else _in_order(watch))
         }
-        own = parts[watch] = parts[watch]._replace(
-            known=replace(parts[watch].known, told=dossier.evidence.told, place=dossier.evidence.place)
-        )
+        known = replace(parts[watch].known, told=dossier.evidence.told, place=dossier.evidence.place)
+        own = parts[watch] = parts[watch]._replace(known=known)
         state = run.journal.state
         frozen = RunState(
             workers={watch.name: replace(state.workers[watch.name])} if watch.name in state.workers else {}

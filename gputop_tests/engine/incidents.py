@@ -13,7 +13,7 @@ from gputop_tests.diagnosis.policy import pace, states
 from gputop_tests.diagnosis.policy.states import Reason, Stage
 from gputop_tests.diagnosis.ranks import job
 from gputop_tests.diagnosis.words import slow
-from gputop_tests.engine.acting.endings import Cause, Endings
+from gputop_tests.engine.acting.endings import Endings
 from gputop_tests.engine.acting.ladders import Ladders
 from gputop_tests.engine.background import Pool
 from gputop_tests.engine.dossiers import VERDICT_PATIENCE_S, Dossier, Dossiers
@@ -37,7 +37,7 @@ class Incidents:
         self._dossiers = dossiers
         self._endings = endings
         self._ladders = Ladders(run, endings, self._resume)
-        news.on_finish, news.on_leaving = partial(self._ladders.step, is_finished=True), endings.see_out
+        news.on_finish = partial(self._ladders.step, is_finished=True)
         self._hook = hook
         hook_s = run.settings.hook_timeout
         self._hooks = Pool("the hook", run, width=2, patience_s=hook_s + 5, give_up_s=hook_s + 10)
@@ -153,7 +153,7 @@ class Incidents:
             dossier.evidence = replace(dossier.evidence, told=replace(dossier.evidence.told, summary=latest.summary))
         if not self._endings.may_end(watch):
             return self.tell(watch, states.Refused())
-        cause = cause_of(dossier, reason, self._dossiers.text(dossier))
+        cause = self._dossiers.cause(dossier, reason)
         variables = self._run.journal.secrets.mask(watch.runner.variables(watch.info))
         return self._ladders.start(watch, cause._replace(variables=variables))
 
@@ -161,14 +161,6 @@ class Incidents:
         self.tell(watch, news)
         watch.verdict = None
         watch.restart(self._run.now())
-
-
-def cause_of(dossier: Dossier, reason: Reason, report: str) -> Cause:
-    title, summary = dossier.title, dossier.evidence.told.summary
-    if dossier.reason != "verdict":
-        summary = f"{title[0].upper()}{title[1:]}. {summary}"
-    assert dossier.event
-    return Cause(reason, summary, dossier.event.evidence, dossier.event.place, report)
 
 
 def _title(watch: Watch, reason: Reason) -> str:

@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import psutil
@@ -78,21 +79,22 @@ class Endings:
             return False
         return True
 
-    def kill(self, watch: Watch, cause: Cause, on_agreed: Callable[[], None]) -> bool:
-        """Kill the worker, or the step that it is stuck in. Returns False if it may have left its test."""
+    def claim(self, watch: Watch, cause: Cause) -> bool:
+        """Agree with the worker's runner on the test that a kill ends. Returns False if it may have left that test."""
         # After a cancel the test is left unnamed, which tells the runner not to carry on after the kill.
         info = replace(watch.info, test=None) if watch.limits.cancelled else watch.info
-        if not watch.runner.claim(info, cause.report, cause.variables):
-            return False
+        return watch.runner.claim(info, cause.report, cause.variables)
+
+    def kill(self, watch: Watch, cause: Cause) -> None:
+        """Kill a claimed worker, or the step that it is stuck in."""
+        info = watch.info
         self._roster.update_families()
-        on_agreed()
         if watch.job:
             self.end_job(watch, cause.report, lambda pids: self.announce(watch, cause, pids))
         elif not self._end_step(watch, cause):
             family, spared = self._family(watch)
             self.announce(watch, cause, _pids(family()))
             self._kill(watch.handle, family, watch, None if info.stack_file else info.stack_signal, bool(spared))
-        return True
 
     def announce(self, watch: Watch, cause: Cause, pids: Iterable[int]) -> None:
         watch.ending = True
@@ -107,16 +109,10 @@ class Endings:
         self._ended_at[watch.info.pid] = self._run.now()
         self._run.journal.emit(kill)
 
-    def end_processes(self, heads: set[int]) -> set[int]:
+    def end_processes(self, heads: Collection[int]) -> set[int]:
         """End some of a worker's processes with their descendants, and return them all."""
-        run = self._run
-
-        def members() -> Processes:
-            families = run.table.families({*heads, *run.watches})
-            return self._handles([pid for head in heads for pid in families[head]])
-
-        if pids := set(_pids(members())):
-            self._kill(None, members)
+        if pids := set(_pids(self._under(heads))):
+            self._kill(None, partial(self._under, heads))
         return pids
 
     def trace_orphans(self, watch: Watch) -> None:
@@ -223,15 +219,13 @@ class Endings:
         heads = () if run.journal.state.cancel else watch.runner.step_to_end(watch.info, table, watch.family, awaited)
         if not heads:
             return False
-        doomed = [
-            pid for head, members in table.families({*heads, *run.watches}).items() if head in heads for pid in members
-        ]
-        self.announce(watch, cause, doomed)
+        doomed = self._under(heads)
+        self.announce(watch, cause, _pids(doomed))
         # A step that handles SIGTERM might pass, and ninja takes one that dies of it for a Ctrl-C.
-        for head in self._handles([pid for pid in doomed if pid in heads]):
+        for head in (each for each in doomed if each.pid in heads):
             run.world.signaller.send(head, signal.SIGKILL)
         self._roster.remove(watch)
-        self.end_processes(set(heads))
+        self.end_processes(heads)
         return True
 
     def _family(self, watch: Watch, with_workers: bool = True) -> tuple[Callable[[], Processes], set[int]]:
@@ -244,7 +238,12 @@ class Endings:
             return lambda: self._handles(run.table.families({info.pid})[info.pid]), set()
         self.trace_orphans(watch)
         spared = run.table.outliving(info.pid, info.test, info.spans)
-        return lambda: self._handles(run.table.families({info.pid, *run.watches, *spared})[info.pid]), spared
+        return partial(self._under, [info.pid], spared), spared
+
+    def _under(self, heads: Collection[int], spared: Collection[int] = ()) -> Processes:
+        """These processes with their descendants, short of any other worker and any that is spared."""
+        families = self._run.table.families({*heads, *self._run.watches, *spared})
+        return self._handles([pid for head in heads for pid in families[head]])
 
     def _handles(self, pids: Collection[int]) -> Processes:
         return [self._run.table.tracked[pid].handle for pid in pids]

@@ -63,7 +63,9 @@ class Ladders:
                 continue
             while (rung := ladder.climb(own.rung, self._facts(own, is_finished))) is not own.rung:
                 self._enter(own, rung)
-            if own.rung is Rung.KILL and self._endings.kill(watch, own.cause, lambda own=own: self._count(own)):  # type: ignore[misc]
+            if own.rung is Rung.KILL and self._endings.claim(watch, own.cause):
+                self._count(own)
+                self._endings.kill(watch, own.cause)
                 del self._ladders[watch]
         self._endings.is_interrupting = any(each.rung is not Rung.TEARDOWN for each in self._ladders.values())
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from functools import partial
 
@@ -10,7 +9,7 @@ from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.diagnosis.policy.states import Reason
 from gputop_tests.engine.acting.endings import Endings
 from gputop_tests.engine.dossiers import Dossier, Dossiers
-from gputop_tests.engine.incidents import Incidents, cause_of
+from gputop_tests.engine.incidents import Incidents
 from gputop_tests.engine.junit_files import JunitFiles
 from gputop_tests.engine.run import Run
 from gputop_tests.engine.workers.deaths import WAIT_FOR_CANCEL_S, Deaths
@@ -58,7 +57,7 @@ class Shutdown:
 
         def decide() -> None:
             code = run.target.exit_code
-            unmoved = _ignores(run.target.pid, number) if code is None else 0 <= code < 128
+            unmoved = number in procfs.signal_set(run.target.pid, "SigIgn") if code is None else 0 <= code < 128
             self._undecided -= 1
             (run.target.signal if unmoved else self.cancel)(number)
 
@@ -96,12 +95,10 @@ class Shutdown:
             pass
         elif deadline and now - self._began_at > deadline:
             self.deadline_passed, self._stop_reason = True, "The run passed its deadline."
-            title = f"the run passed its deadline of {duration(deadline)}"
-            run.journal.emit(
-                ev.Notice(kind="deadline", summary=f"Ending the run: it passed its deadline of {duration(deadline)}.")
-            )
+            passed = f"passed its deadline of {duration(deadline)}"
+            run.journal.emit(ev.Notice(kind="deadline", summary=f"Ending the run: it {passed}."))
             for watch in self._busy():
-                self._dossiers.dump(watch, "deadline", title, _DEADLINE_DUMP_S, self._doom)
+                self._dossiers.dump(watch, "deadline", f"the run {passed}", _DEADLINE_DUMP_S, self._doom)
             self._then.append(self._endings.end_run)
         elif self._endings.stop_at and now >= self._endings.stop_at:
             self._stop_reason = "The run was stopped by --max-hangs or by a dead GPU."
@@ -134,9 +131,7 @@ class Shutdown:
     def _doom(self, dossier: Dossier) -> None:
         watch = dossier.watch
         if dossier.test == watch.info.test and not watch.ending:
-            self._endings.announce(
-                watch, cause_of(dossier, Reason.DEADLINE, self._dossiers.text(dossier)), watch.family
-            )
+            self._endings.announce(watch, self._dossiers.cause(dossier, Reason.DEADLINE), watch.family)
 
     def _busy(self) -> list[Watch]:
         watches = [each for each in self._run.watches.values() if not each.ending]
@@ -152,8 +147,3 @@ class Shutdown:
         if self._cancelled_at is None or run.settings.readonly or not self._root_has_ended():
             return False
         return any(pid in run.table.parents for pid in run.watches)
-
-
-def _ignores(pid: int, number: int) -> bool:
-    mask = re.search(r"^SigIgn:\s*(\w+)", procfs.read_all(f"/proc/{pid}/status"), re.MULTILINE)
-    return bool(mask and int(mask[1], 16) >> (number - 1) & 1)

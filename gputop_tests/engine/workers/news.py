@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from gputop_tests.engine.acting.endings import Endings
 from gputop_tests.engine.run import Run
 from gputop_tests.engine.workers.deaths import Deaths
 from gputop_tests.engine.workers.roster import Roster
@@ -19,14 +20,14 @@ _NO_PROBE = (
 
 
 class News:
-    def __init__(self, run: Run, roster: Roster, deaths: Deaths, runners: Sequence[Runner]) -> None:
+    def __init__(self, run: Run, roster: Roster, deaths: Deaths, endings: Endings, runners: Sequence[Runner]) -> None:
         self._run = run
         self._roster = roster
         self._deaths = deaths
+        self._endings = endings
         self._runners = runners
-        # Called before a test's end is recorded, and when a worker retires.
+        # Called before a test's end is recorded.
         self.on_finish: Callable[[Watch], None] = lambda watch: None
-        self.on_leaving: Callable[[Watch, str], None] = lambda watch, why: None
 
     def poll(self) -> None:
         run, roster = self._run, self._roster
@@ -63,7 +64,7 @@ class News:
         elif isinstance(update, base.Printed):
             roster.printed(watch, update.text)
         elif isinstance(update, base.Leaving):
-            self.on_leaving(watch, update.why)
+            self._endings.see_out(watch, update.why)
         elif isinstance(update, base.Died):
             watch.death = (update.signal,)
         elif isinstance(update, base.Retired) and not watch.ending:
