@@ -104,12 +104,8 @@ class Gatherer:
             elif process.pid in handles:
                 native = self._native_stacks(process, handles[process.pid], notes)
                 found[process.pid] = part.observer.with_rank(process.pid, native)
-        worker = case.scene.processes.get(case.pid)
-        if (
-            worker
-            and not found.get(case.pid)
-            and (care in (Care.NONE, Care.ASKED) or pauses.may_signal(worker, case.tid))
-        ):
+        unread = None if found.get(case.pid) else case.scene.processes.get(case.pid)
+        if unread and (care in (Care.NONE, Care.ASKED) or pauses.may_signal(unread, case.tid)):
             found[case.pid] = part.observer.ask_probe(part.task)
         if not any(found.values()):
             return replace(part.known, notes=(*notes, *part.known.notes))

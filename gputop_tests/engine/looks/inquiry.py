@@ -1,8 +1,12 @@
-"""Looks for the cause once a worker has been found stuck. This can block, so it runs in the background."""
+"""Asks a quiet worker how far its coroutines have got, and looks for the cause once it has been found stuck.
+
+This can block, so it runs in the background.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -13,7 +17,7 @@ from gputop_tests.diagnosis.case import Case
 from gputop_tests.diagnosis.policy import pauses
 from gputop_tests.engine.world import World
 from gputop_tests.model.clues import Clues, Retry
-from gputop_tests.model.processes import INTERPRETER, Call, Process, Thread
+from gputop_tests.model.processes import INTERPRETER, Call, Process, Scene, Thread
 from gputop_tests.model.stacks import is_event_loop
 from gputop_tests.model.text import one_line
 from gputop_tests.sources.clues import Past, last_line, read_deaths, read_tasks
@@ -42,6 +46,7 @@ class Inquiry:
         self._tasks: Clues | None = None
         self._retry: Retry | None = None
         self._traces = 0
+        self._marked_at_s = -math.inf
 
     def clues(
         self, case: Case, info: WorkerInfo, past: Past, handles: Mapping[int, psutil.Process], poller: int = 0
@@ -72,6 +77,31 @@ class Inquiry:
             tasks, deaths=deaths, retry=retry, last_line=last_line(past.output), starters=self._starters(case)
         )
 
+    def marked(self, case: Case, info: WorkerInfo, handle: psutil.Process | None) -> Scene | None:
+        """The scene with the probe's mark of an async test's loops, since a suspended coroutine is on no stack.
+
+        Asking takes a signal, so only a test whose event loop keeps waking is asked, twice in --hang-after at most.
+        """
+        scene, lead = case.scene, case.scene.threads.get(case.tid)
+        since_s = scene.at_s - self._marked_at_s
+        # The look at which a verdict falls due must not go without.
+        falls_due = case.hang_after_s <= case.quiet_s < case.hang_after_s + since_s
+        is_due = falls_due or min(case.quiet_s, since_s) >= case.hang_after_s / 2
+        if not (is_due and handle and info.stack_signal and lead and lead.wait.call is Call.EVENT_LOOP):
+            return None
+        worker, trail = scene.processes[case.pid], case.trail(lead)
+        has_moved = trail.still_since_s > self._marked_at_s or (trail.expires_s or math.inf) <= scene.at_s
+        if not (has_moved and (lead.wait.timed or trail.moves) and _can_list_tasks(worker)):
+            return None
+        self._marked_at_s = scene.at_s
+        match self._ask(info, handle):
+            case {"mark": [int(place), int(signs)]}:
+                stacks = (
+                    replace(each, mark=(place, signs)) if each.tid == case.tid else each for each in worker.stacks
+                )
+                return replace(scene, processes={**scene.processes, case.pid: replace(worker, stacks=tuple(stacks))})
+        return None
+
     def _starters(self, case: Case) -> dict[int, str]:
         """pytest names the running test in a variable, which a child inherits."""
         found = {}
@@ -93,25 +123,31 @@ class Inquiry:
             self._disturbed = steps, self._now()
 
     def _ask_for_tasks(self, info: WorkerInfo, worker: Process, handle: psutil.Process) -> Clues | None:
-        if not (info.stack_file and info.stack_signal and can_list_tasks(worker)):
+        answer = self._ask(info, handle) if info.stack_file and _can_list_tasks(worker) else None
+        if answer is None:
             return None
-        before = last_answer(info)
-        if not self._world.signaller.ask(handle, info.stack_signal + 1, lambda: last_answer(info) is not before):
+        self._disturbed = info.steps, self._now()
+        return read_tasks(worker.pid, answer) if answer else Clues()
+
+    def _ask(self, info: WorkerInfo, handle: psutil.Process) -> dict[str, object] | None:
+        """The probe's survey of the tasks. It is empty if no answer came, and None if the probe could not be asked."""
+        before, number = _last_answer(info), info.stack_signal
+        if not (number and self._world.signaller.ask(handle, number + 1, lambda: _last_answer(info) is not before)):
             return None
-        self._disturbed, answer = (info.steps, self._now()), last_answer(info)
-        return Clues() if answer is None or answer is before else read_tasks(worker.pid, answer)
+        answer = _last_answer(info)
+        return answer if answer and answer is not before else {}
 
 
 def _is_among(error: str, clues: Clues) -> bool:
     return any(each.error == error for each in clues.deaths)
 
 
-def last_answer(info: WorkerInfo) -> dict[str, object] | None:
+def _last_answer(info: WorkerInfo) -> dict[str, object] | None:
     """A copy of ``info`` shares its queue of clues, to which the engine's thread adds the probe's answer."""
     return next((clue for _, clue in reversed(info.clues.copy()) if clue.get("kind") == "tasks"), None)
 
 
-def can_list_tasks(worker: Process) -> bool:
+def _can_list_tasks(worker: Process) -> bool:
     """Whether an event loop runs, and the main thread is in a wait that Python resumes after a signal handler."""
     main = next((each for each in worker.threads if each.tid == worker.pid), None)
     stack = worker.stack_of(worker.pid)

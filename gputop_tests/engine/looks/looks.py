@@ -18,7 +18,6 @@ from gputop_tests.diagnosis.progress.trails import Memory
 from gputop_tests.diagnosis.verdict import diagnose
 from gputop_tests.diagnosis.words import stacks
 from gputop_tests.engine.background import Pool
-from gputop_tests.engine.looks.coroutines import Coroutines
 from gputop_tests.engine.looks.observer import Assignment, Observer, Stacks
 from gputop_tests.engine.run import Run
 from gputop_tests.engine.workers.watch import Watch
@@ -46,7 +45,6 @@ class _Lookout:
 
     full: Observer
     shallow: Observer
-    coroutines: Coroutines
     is_looking: bool = False
     # When the look under way began, the test's pulse at that time, and whether the look is a shallow one.
     began_at: float = 0.0
@@ -69,9 +67,7 @@ class Looks:
     def take(self, watch: Watch, done: Callable[[Sight | None], None]) -> None:
         """Start a look, unless one is under way. Pass what ``done`` gets to ``note``."""
         run = self._run
-        lookout = self._lookouts.get(watch) or _Lookout(
-            run.observer(), run.observer(shallow=True), Coroutines(run.world.signaller)
-        )
+        lookout = self._lookouts.get(watch) or _Lookout(run.observer(), run.observer(shallow=True))
         self._lookouts[watch] = lookout
         if not (lookout.is_looking or watch.gatherings):
             lookout.is_looking = True
@@ -169,9 +165,8 @@ class Looks:
         def urgency(watch: Watch) -> tuple[bool, bool, float]:
             return watch.name != self.focus, watch.seen.stacks_test is watch.tests.running, watch.seen.stacks_at
 
-        while self._rotation_at <= now and (
-            watch := min(filter(is_due, run.watches.values()), key=urgency, default=None)
-        ):
+        while self._rotation_at <= now and (due := list(filter(is_due, run.watches.values()))):
+            watch = min(due, key=urgency)
             self._rotation_at = max(self._rotation_at, now - _ROTATION_BURST * pace_s) + pace_s
             self._sampling.add(watch)
             watch.seen.stacks_at, name = now, run.table.tracked[watch.info.pid].counters.name
@@ -183,14 +178,12 @@ class Looks:
         lookout.is_shallow = lookout.began_at < lookout.retry_at
         observer = lookout.shallow if lookout.is_shallow else lookout.full
         task = self.assignment(watch, is_dump=False, shallow=lookout.is_shallow)
-        return (
-            partial(self._look, observer, lookout.coroutines, task, watch.progress) if watch.gone_at is None else None
-        )
+        return partial(self._look, observer, task, watch.progress) if watch.gone_at is None else None
 
-    def _look(self, observer: Observer, coroutines: Coroutines, task: Assignment, progress: clocks.Progress) -> Sight:
+    def _look(self, observer: Observer, task: Assignment, progress: clocks.Progress) -> Sight:
         """This runs in the background."""
         case, memory = observer.look(task)
-        if scene := coroutines.marked(case, task):
+        if scene := observer.inquiry.marked(case, task.info, task.handles.get(case.pid)):
             case, memory = task.seeing(scene)
         if self._run.sources.under_debugger(case.pid):
             case = replace(case, has_debugger=True)

@@ -26,7 +26,7 @@ from gputop_tests.sources.stacks.motion import MotionReader
 from gputop_tests.sources.stacks.tools import StackError, advice
 from gputop_tests.sources.waits.inspector import Bounds
 
-MAX_STACKED_PROCESSES = 80
+_MAX_STACKED_PROCESSES = 80
 # After this time, a step of a look starts on no further process.
 _STEP_BUDGET_S = 3.0
 # A loop may be caught outside its wait. After this many tries, a process is paused once in --hang-after.
@@ -67,9 +67,9 @@ class Observer:
         self._sources, self._signaller = world.sources, world.signaller
         self._journal = journal
         self._now = journal.clock.now
-        self.shallow = shallow
+        self._shallow = shallow
         self._inspector = world.sources.inspector(world.sources.holders, shallow)
-        self._inquiry = Inquiry(world, self._now)
+        self.inquiry = Inquiry(world, self._now)
         self._scene_at = 0.0
         # By pid, a process's CPU clock and stacks. The stacks stay valid until the process runs again.
         self._stacks: dict[int, tuple[float | None, Stacks]] = {}
@@ -118,7 +118,7 @@ class Observer:
         return case, memory
 
     def with_clues(self, case: Case, task: Assignment, poller: int = 0) -> Case:
-        clues = self._inquiry.clues(case, task.info, task.past, task.handles, poller)
+        clues = self.inquiry.clues(case, task.info, task.past, task.handles, poller)
         frames = {} if task.is_dump else self._frames_to_name(case, task.handles)
         return replace(case, clues=clues, native_frames=frames, all_passed=task.info.all_passed)
 
@@ -188,7 +188,7 @@ class Observer:
     def _read_motions(self, case: Case, before: Scene) -> dict[int, Motion]:
         motions: dict[int, Motion] = {}
         give_up_at = self._now() + _STEP_BUDGET_S
-        for pid in () if self.shallow else sorted(case.family & case.scene.processes.keys()):
+        for pid in () if self._shallow else sorted(case.family & case.scene.processes.keys()):
             busy = effort.busy_threads(case, case.scene.processes[pid], before)
             if busy and self._now() < give_up_at:
                 motions |= self._motion.setdefault(pid, self._sources.motion(pid)).read(busy, effort.PLENTY_OF_MOTION)
@@ -203,7 +203,7 @@ class Observer:
         were_read, give_up_at = False, self._now() + _STEP_BUDGET_S
         for place, pid in enumerate(pids):
             found[pid] = self._cached(pid)
-            if found[pid] is None and not self.shallow and place < MAX_STACKED_PROCESSES and self._now() < give_up_at:
+            if found[pid] is None and not self._shallow and place < _MAX_STACKED_PROCESSES and self._now() < give_up_at:
                 clock = self._sources.cpu_clock_s(pid)
                 found[pid] = stacks = self.read_stacks(pid, scene.processes[pid].name, task.info, with_state=True)
                 if stacks is not None:
