@@ -10,6 +10,7 @@ import queue
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from gputop_tests.engine.censor import Censor
@@ -28,7 +29,7 @@ class Clock:
 
 
 class Journal:
-    """Other threads and signal handlers may use only ``call``, ``post``, ``guard`` and the warnings."""
+    """Other threads and signal handlers may use only ``call``, ``guard`` and the warnings."""
 
     def __init__(self, folder: Path | None, clock: Clock | None = None, censor: Censor | None = None) -> None:
         self.clock = clock or Clock()
@@ -60,11 +61,8 @@ class Journal:
     def call(self, action: Callable[[], None]) -> None:
         self._inbox.put(action)
 
-    def post(self, event: ev.Event) -> None:
-        self.call(lambda: self.emit(event))
-
     def warn(self, kind: str, summary: str, worker: str | None = None) -> None:
-        self.post(ev.Notice(kind=kind, summary=summary, worker=worker))
+        self.call(partial(self.emit, ev.Notice(kind=kind, summary=summary, worker=worker)))
 
     def call_later(self, delay_s: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._timers, (self.clock.now() + delay_s, next(self._order), action))

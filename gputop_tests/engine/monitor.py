@@ -180,9 +180,8 @@ class Monitor:
             # The dead worker's parent is waiting to hear the cause.
             self._tick_due_at = now
         # The GPUs' readings must be fresh by the next tick.
-        self._sampler.keep_reading_gpus(
-            self._fallout.is_waiting or self._tick_due_at <= self._pulse_due_at + usual_s / 2
-        )
+        needs_gpus = self._fallout.is_waiting or self._tick_due_at <= self._pulse_due_at + usual_s / 2
+        run.sources.gpus.pause(not needs_gpus)
 
     def _tick(self, now: float, elapsed_s: float) -> None:
         run = self._run

@@ -63,5 +63,9 @@ class Run:
     def observer(self, shallow: bool = False) -> Observer:
         return Observer(self.world, self.journal, shallow)
 
+    def last_output_of(self, watch: Watch) -> str:
+        """The end of the worker's output, or of the run's if the worker has none of its own."""
+        return watch.tests.last_output if watch.tests.capture or watch.tests.last_output else self.last_output
+
     def find(self, name: str) -> Watch | None:
         return next((watch for watch in self.watches.values() if watch.name == name), None)

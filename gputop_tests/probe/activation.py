@@ -62,19 +62,19 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
     if may_kill:
         from .endings import Endings
         from .keepsakes import Keepsakes
-        from .recovery.carry_over import CarryOver
+        from .recovery.carry_over import CarryOver, Successor
 
         endings = Endings(channel, tracker, session, is_replaceable=bool(resume or controller))
         tracker.listeners.append(endings.check)
         shared = SharedFixtures(channel, lineage)
         tracker.fixture = lambda: shared.current
-        for plugin in (
-            CarryOver(channel, lineage),
-            shared,
-            Keepsakes(channel, tracker),
-            *([] if membership else [endings]),
-        ):
-            plugins.register(plugin)
+        plugins.register(CarryOver(channel, lineage))
+        if channel.ended_in(lineage):
+            plugins.register(Successor(channel, lineage))
+        plugins.register(shared)
+        plugins.register(Keepsakes(channel, tracker))
+        if not membership:
+            plugins.register(endings)
     if resume:
         tracker.on_start.append(resume.ledger.begin)
         tracker.listeners.append(resume.ledger.reports.append)

@@ -39,9 +39,8 @@ class RankPlugin:
 
     @first
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        with contextlib.suppress(OSError), open(
-            self._channel.path(f"{protocol.TESTS}{self._channel.key}"), "w"
-        ) as file:
+        path = self._channel.path(f"{protocol.TESTS}{self._channel.key}")
+        with contextlib.suppress(OSError), open(path, "w") as file:
             json.dump([item.nodeid for item in session.items], file)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

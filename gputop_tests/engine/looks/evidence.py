@@ -83,14 +83,13 @@ def render(run: Run, watch: Watch, title: str, evidence: Evidence) -> str:
         usual = "" if running.usual_s is None else f", usually {duration(running.usual_s)}"
         about.append(f"time    {duration(watch.in_test_s(run.now()))} in this test{usual}")
     earlier = [f"{each.outcome:8}{duration(each.duration_s):>8}  {each.test}" for each in watch.tests.earlier]
-    output = watch.tests.last_output if watch.tests.capture or watch.tests.last_output else run.last_output
     sections = {
         "Who waits for whom": told.chain,
         "Facts": told.facts,
         "Changed since this test last passed": evidence.changes,
         "Stacks, innermost first": stack_text(evidence.groups).splitlines(),
         "Not read": [*dict.fromkeys(evidence.notes), *filter(None, [run.sources.kernel_log.unavailable])],
-        "Last output": last_lines(output),
+        "Last output": last_lines(run.last_output_of(watch)),
         f"Tests that this worker ran before (the last {len(earlier)} of {watch.tests.finished})": earlier,
         "GPU history, oldest first": _gpu_history(run, watch),
         "Kernel log": [message.summary for message in run.journal.state.kernel][-10:],

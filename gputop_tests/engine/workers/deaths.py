@@ -88,7 +88,6 @@ class Deaths:
         self._roster.read_run_output()
         self._roster.read_output(watch)
         alone = info.stand_in or (len(run.watches) == 1 and not info.coordinator and not info.idle)
-        output = watch.tests.last_output if watch.tests.capture else watch.tests.last_output or run.last_output
         fatal = self._fatal_report(watch, alone)
         code = run.target.exit_code if info.pid == run.target.pid else None
         if watch.death or code is not None:
@@ -101,9 +100,9 @@ class Deaths:
             self._roster.finish_test(watch, "unknown")
             return False
         if watch.job:
-            self._rank_died(watch, number, output, fatal)
+            self._rank_died(watch, number, fatal)
             return True
-        self._crashed(watch, number, output, fatal)
+        self._crashed(watch, number, fatal)
         may_kill = run.settings._replace(deadline=None).ends_tests
         self._roster.update_families()
         # Its servers hold what the next process needs, and a forked child keeps its parent from noticing the death.
@@ -111,20 +110,17 @@ class Deaths:
             self._endings.end_orphans(watch)
         return True
 
-    def _rank_died(self, watch: Watch, number: int | None, output: str, fatal: str) -> None:
+    def _rank_died(self, watch: Watch, number: int | None, fatal: str) -> None:
         others = [each for each in job.describe(watch.members(), watch.as_member()) if each.rank != watch.rank]
         if number == signal.SIGTERM and (gone := [each for each in others if each.fate]):
             culprit = culprits.find([*others, Rank(watch.rank)])
             cause = f" {jobs.blame(culprit)}" if culprit else ""
-            self._roster.finish_test(
-                watch,
-                "failed",
-                f"Its launcher ended it after {jobs.names(each.rank for each in gone)} had gone.{cause}",
-            )
+            names = jobs.names(each.rank for each in gone)
+            self._roster.finish_test(watch, "failed", f"Its launcher ended it after {names} had gone.{cause}")
         elif self._run.target.regroups and watch.tests.running:
-            self._endings.end_job(watch, "", lambda _: self._crashed(watch, number, output, fatal))
+            self._endings.end_job(watch, "", lambda _: self._crashed(watch, number, fatal))
         else:
-            self._crashed(watch, number, output, fatal)
+            self._crashed(watch, number, fatal)
 
     def _fatal_report(self, watch: Watch, alone: bool) -> str:
         """Find faulthandler's report of this worker's crash, if there is one.
@@ -140,8 +136,9 @@ class Deaths:
         self._last_fatal = report
         return report
 
-    def _crashed(self, watch: Watch, number: int | None, output: str, fatal: str) -> None:
+    def _crashed(self, watch: Watch, number: int | None, fatal: str) -> None:
         run, info, state = self._run, watch.info, self._run.journal.state
+        output = run.last_output_of(watch)
         kernel = [each for each in state.kernel if each.pid == info.pid]
         subject = f"{watch.name}, in {info.test}," if info.test else watch.name
         warnings = [*watch.readings.warnings, *run.warnings]

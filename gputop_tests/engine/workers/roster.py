@@ -27,8 +27,8 @@ class Roster:
         self.rank_jobs: dict[str, RankJob] = {}
         # A worker has left with a test that its runner never finished.
         self.left_unfinished = False
-        # How many bytes the run has printed in all, and what the runners have not been given yet.
-        self.printed_bytes = 0
+        # How many bytes the run has printed since the last tick, and what the runners have not been given yet.
+        self.unsampled_bytes = 0
         self._unpolled_output = ""
         # Output can be newer than what the runners last said. It waits for their news of workers and of collection,
         # from which the journal learns the secrets to mask in it.
@@ -124,7 +124,7 @@ class Roster:
         printout = run.target.take_output(_VIEWED_OUTPUT_BYTES if run.journal.viewers else _OUTPUT_BYTES)
         if not printout.total_bytes:
             return
-        self.printed_bytes += printout.total_bytes
+        self.unsampled_bytes += printout.total_bytes
         self._unpolled_output += printout.text
         run.last_output = (run.last_output + printout.text)[-2 * LAST_OUTPUT_CHARACTERS :]
         self._held_output.append(ev.Output(worker=None, text=printout.text, skipped=printout.skipped_bytes))

@@ -36,7 +36,6 @@ class Sampler:
         self.holders = GpuHolders(run)
         self._limits_at = self._gpus_at = 0.0
         self._named: set[str] = set()
-        self._printed_bytes = 0
 
     def take_pulses(self, now: float) -> None:
         """Note which tests' threads have run. This is cheap enough to keep its pace in any crowd."""
@@ -53,10 +52,7 @@ class Sampler:
         if now - self._gpus_at >= run.settings.hang_after / 20:
             self._gpus_at = now
             run.gpu_history.append((now, self._gpus.gpus))
-        printed_bytes, self._printed_bytes = (
-            self._roster.printed_bytes - self._printed_bytes,
-            self._roster.printed_bytes,
-        )
+        printed_bytes, self._roster.unsampled_bytes = self._roster.unsampled_bytes, 0
         living = [each for each in run.watches.values() if each.gone_at is None]
         others_are_busy = any(
             not (each.info.coordinator or each.info.idle or each.excuse is Kind.WAITS_FOR_WORKER) for each in living
@@ -97,9 +93,6 @@ class Sampler:
     def sample(self, now: float) -> ev.Sample:
         rows = tuple(self._row(watch, now) for watch in self._run.watches.values())
         return ev.Sample(workers=rows, gpus=self._gpus.gpus)
-
-    def keep_reading_gpus(self, are_needed: bool) -> None:
-        self._gpus.pause(not are_needed)
 
     def _reading(self, watch: Watch, now: float, elapsed_s: float, run_printed_bytes: int) -> clocks.Reading:
         """Read the worker's CPU share, memory, output and GPUs."""

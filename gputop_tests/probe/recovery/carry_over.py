@@ -36,10 +36,6 @@ class CarryOver:
         self._channel, self._session = channel, session
         self._saver = _Saver()
 
-    def pytest_plugin_registered(self, plugin: object, manager: pytest.PytestPluginManager) -> None:
-        if plugin is self and self._channel.ended_in(self._session):
-            manager.register(_Successor(self._channel, self._session))
-
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         config: Any = session.config
         if collector := coverage.current_collector():
@@ -92,7 +88,7 @@ class _Saver:
                 self.steps = [each for each in self.steps if each is not step]
 
 
-class _Successor:
+class Successor:
     """In a process that takes another's place."""
 
     def __init__(self, channel: Channel, session: int) -> None:
