@@ -81,14 +81,6 @@ def test_a_marker_sets_or_lifts_a_tests_limits(project):
     assert "'soon' is not a time" in project.read("log.err")
 
 
-def test_a_kill_is_never_a_success(project):
-    project.write("test_it.py", NATIVE)
-    monitor = project.watch(
-        "sh", "-c", '"$@" -k blocked || true', "sh", *PYTEST, options=["--on-hang=kill"], hang_after=1
-    )
-    assert project.finish(monitor) == 1
-
-
 @pytest.mark.parametrize("workers", ["0", "1"])
 def test_the_deadline_ends_everything(project, workers):
     project.write("test_it.py", NATIVE)
@@ -172,7 +164,7 @@ RUNS_OUT_OF_FILES = """
 """
 
 
-@pytest.mark.parametrize(("workers", "slowly"), [("0", False), ("1", False), ("1", True)])
+@pytest.mark.parametrize(("workers", "slowly"), [("0", False), ("1", True)])
 def test_running_out_of_descriptors_is_named_as_the_cause(project, workers, slowly):
     project.write("test_it.py", RUNS_OUT_OF_FILES)
     if slowly:

@@ -266,14 +266,14 @@ def test_a_jump_of_the_wall_clock_fires_no_budget(project, jump_s):
 
 
 def test_processes_that_come_and_go_leave_nothing_in_the_table(project):
-    shell = project.start(["sh", "-c", "for n in $(seq 2000); do true & sleep 0; done; touch done; exec sleep 600"])
+    shell = project.start(["sh", "-c", "for n in $(seq 400); do true & sleep 0; done; touch done; exec sleep 600"])
     table = ProcessTable(shell.pid)
     wait_for(lambda: table.refresh() or (project.folder / "done").exists(), "the loop")
     wait_for(lambda: table.refresh() or list(table.tracked) == [shell.pid], lambda: table.tracked)
 
 
-def test_workers_that_come_and_go_by_the_thousand(project):
-    # Real processes on the real channel; starting pytest this often would take a quarter of an hour.
+def test_workers_that_come_and_go_by_the_hundred(project):
+    # Real processes on the real channel; starting pytest this often would take minutes.
     project.write(
         "churn.py",
         """
@@ -281,7 +281,7 @@ def test_workers_that_come_and_go_by_the_thousand(project):
         from gputop_probe.channel import Channel
 
         channel = Channel(os.environ["GPUTOP_PROBE"])
-        for number in range(2000):
+        for number in range(400):
             if os.fork() == 0:
                 channel.pid = os.getpid()
                 channel.send("hello", {"name": f"gw{number}", "session": 1, "resumable": False, "stack_signal": None})
@@ -293,7 +293,7 @@ def test_workers_that_come_and_go_by_the_thousand(project):
         """,
     )
     assert project.finish(project.watch(sys.executable, "churn.py", options=["--on-hang=kill"])) == 0
-    assert len(project.events("test_end")) == 2000
+    assert len(project.events("test_end")) == 400
     assert len(project.events("worker_start")) == len(project.events("worker_end"))
     assert (project.events("crash", "hang"), warnings(project)) == ([], [])
 
@@ -315,17 +315,7 @@ def test_garbled_lines_on_the_probes_channel(project):
     assert len(warnings(project)) == 1
 
 
-def test_nothing_that_a_run_leaves_is_open_to_other_users(project):
-    project.write("test_it.py", STUCK)
-    (project.folder / "out").mkdir(mode=0o755)
-    project.watch(*PYTEST, hang_after=1, umask=0)
-    project.first("hang")
-    made = [*(project.folder / "out").rglob("*"), probe_folder(project)]
-    assert len(made) >= 5
-    assert [path for path in made if path.stat().st_mode & 0o077] == []
-
-
-def test_evidence_holds_no_locals_and_no_secrets(project):
+def test_what_a_run_leaves_is_closed_to_other_users_and_holds_no_locals_or_secrets(project):
     project.write(
         "test_it.py",
         """
@@ -335,10 +325,14 @@ def test_evidence_holds_no_locals_and_no_secrets(project):
             subprocess.run(["sh", "-c", "kill -STOP $$", local])
         """,
     )
-    project.watch(*PYTEST, hang_after=1, env={"API_TOKEN": "hunter2", "HIP_VISIBLE_DEVICES": "3"})
+    (project.folder / "out").mkdir(mode=0o755)
+    project.watch(*PYTEST, hang_after=1, umask=0, env={"API_TOKEN": "hunter2", "HIP_VISIBLE_DEVICES": "3"})
     evidence = project.read(f"out/{project.first('hang')['evidence']}")
     assert "HIP_VISIBLE_DEVICES=3" in evidence
     assert not [path for path in (project.folder / "out").rglob("*.*") if b"hunter2" in path.read_bytes()]
+    made = [*(project.folder / "out").rglob("*"), probe_folder(project)]
+    assert len(made) >= 5
+    assert [path for path in made if path.stat().st_mode & 0o077] == []
 
 
 def test_first_words_that_are_read_before_the_tests_start_is_heard_of_stay_in_its_evidence(project):

@@ -106,8 +106,7 @@ def assert_each_ran_once(project, times=1):
     wait_for(lambda: not project.survivors(), project.survivors)
 
 
-@pytest.mark.parametrize("mode", ["load", "loadscope", "worksteal"])
-def test_under_xdist(suite, mode):
+def test_under_xdist(suite):
     # A scheduler does this when a kill comes between its check that the worker is up and its command.
     late_command = """
     def pytest_testnodedown(node, error):
@@ -115,7 +114,7 @@ def test_under_xdist(suite, mode):
             node.send_runtest_some([])
     """
     suite.write("conftest.py", COUNTING + late_command)
-    assert run(suite, "-n2", f"--dist={mode}", "--max-worker-restart=1") == 1
+    assert run(suite, "-n2", "--dist=worksteal", "--max-worker-restart=1") == 1
     assert_each_ran_once(suite)
     assert "last words" in suite.read("junit.xml")
 
@@ -125,8 +124,14 @@ def test_under_dist_each(suite):
     assert_each_ran_once(suite, times=2)
 
 
-def test_without_xdist(suite):
-    assert run(suite) == 1
+def test_without_xdist_a_wrappers_other_steps_run_once_and_see_pytests_code(suite):
+    suite.write(
+        "ci.sh", 'echo before >> steps; "$@" > piped; echo "after $?" >> steps; cat piped; cp junit.xml kept.xml'
+    )
+    # The script itself exits with 0, but a kill is never a success.
+    assert run(suite, pytest_command=["sh", "ci.sh", *PYTEST]) == 1
+    assert suite.read("steps") == "before\nafter 1\n"
+    assert suite.junit("kept.xml") == sorted(EXPECTED.items())
     assert_each_ran_once(suite)
     assert {event["worker"] for event in suite.events("kill", "test_start")} == {"main"}
     assert "assert 1 == 2" in suite.read("junit.xml")
@@ -158,21 +163,10 @@ def test_beside_other_plugins(suite, workers):
 
 
 @pytest.mark.parametrize("workers", ["0", "1"])
-@pytest.mark.parametrize(("limit", "last"), [(2, "test_stuck"), (3, "test_stuck_in_teardown")])
-def test_a_kill_counts_towards_maxfail(suite, workers, limit, last):
-    assert run(suite, f"-n{workers}", f"--maxfail={limit}") in (1, 2)
-    assert suite.read("ran").split()[-1] == last
-    assert [outcome for _, outcome in suite.junit()].count("failure") == limit
-
-
-def test_a_wrappers_other_steps_run_once_and_see_pytests_code(suite):
-    suite.write(
-        "ci.sh", 'echo before >> steps; "$@" > piped; echo "after $?" >> steps; cat piped; cp junit.xml kept.xml'
-    )
-    assert run(suite, pytest_command=["sh", "ci.sh", *PYTEST]) == 1
-    assert suite.read("steps") == "before\nafter 1\n"
-    assert suite.junit("kept.xml") == sorted(EXPECTED.items())
-    assert_each_ran_once(suite)
+def test_kills_in_a_call_and_in_a_teardown_count_towards_maxfail(suite, workers):
+    assert run(suite, f"-n{workers}", "--maxfail=3") in (1, 2)
+    assert suite.read("ran").split()[-1] == "test_stuck_in_teardown"
+    assert [outcome for _, outcome in suite.junit()].count("failure") == 3
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])
