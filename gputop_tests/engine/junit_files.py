@@ -18,13 +18,13 @@ from gputop_tests.engine.workers.roster import Roster
 from gputop_tests.logformats.command_lines import junit_path
 from gputop_tests.model import events as ev
 from gputop_tests.model.files import replacing
+from gputop_tests.model.text import listed
 from gputop_tests.recording import layout
 from gputop_tests.recording.reader import Recording
 from gputop_tests.sources.proc import procfs
 
 JunitWriter = Callable[[Path, Iterable[ev.Event], str], None]
 
-_MOST_LISTED = 10
 _NAMELESS_CASE = re.compile(rb'<testcase(?![^>]* name=")')
 
 
@@ -75,7 +75,7 @@ class JunitFiles:
         run.journal.recorder.flush()
         record = books.Record(Recording(folder, [layout.EVENTS]).read())
         if record.fatal_crashes and run.target.exit_code == 0:
-            self._lose(f"The command exited with 0, although pytest crashed: {_listed(record.fatal_crashes)}.")
+            self._lose(f"The command exited with 0, although pytest crashed: {listed(record.fatal_crashes)}.")
         # With more sessions, it is not known which of them a file is from.
         for path in filter(self._is_pytests_own, self._paths()) if record.sessions == 1 else ():
             with contextlib.suppress(OSError, ET.ParseError, StopIteration):
@@ -89,7 +89,7 @@ class JunitFiles:
             theirs = ET.parse(path).getroot()
             added = books.complete(theirs, ET.parse(ours).getroot())
         if added:
-            self._lose(f"pytest's results lack or differ on {_listed(added)}. {path} now has ours.")
+            self._lose(f"pytest's results lack or differ on {listed(added)}. {path} now has ours.")
             self._run.journal.recorder.save(layout.PYTESTS_JUNIT, path.read_text("utf-8", "replace"))
             with replacing(path) as file:
                 file.write(f'<?xml version="1.0" encoding="utf-8"?>{ET.tostring(theirs, "unicode")}')
@@ -149,11 +149,6 @@ class JunitFiles:
                 self._ours[path] = os.stat(path).st_mtime
             except OSError as error:
                 journal.warn_once("junit", f"Cannot write the results so far to {path}: {error.strerror}.", path)
-
-
-def _listed(tests: Collection[str]) -> str:
-    more = f" and {len(tests) - _MOST_LISTED} more" if len(tests) > _MOST_LISTED else ""
-    return ", ".join(list(tests)[:_MOST_LISTED]) + more
 
 
 def _shares_our_files(pid: int) -> bool:

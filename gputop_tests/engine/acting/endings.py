@@ -19,14 +19,13 @@ from gputop_tests.engine.workers.roster import Roster
 from gputop_tests.engine.workers.watch import Watch
 from gputop_tests.model import events as ev
 from gputop_tests.model.stacks import Frame
-from gputop_tests.model.text import plural
+from gputop_tests.model.text import listed, plural
 from gputop_tests.sources.runners.base import Runner
 
 # Long enough for a worker that waited for the killed one to show that it has moved on.
 _AFTERMATH_S = 1.0
 # After --max-hangs, pytest gets this long to collect once more and give its report.
 _WIND_DOWN_S = 60.0
-_MOST_LISTED = 10
 
 
 class Cause(NamedTuple):
@@ -243,7 +242,7 @@ class Endings:
     def _under(self, heads: Collection[int], spared: Collection[int] = ()) -> Processes:
         """These processes with their descendants, short of any other worker and any that is spared."""
         families = self._run.table.families({*heads, *self._run.watches, *spared})
-        return self._handles([pid for head in heads for pid in families[head]])
+        return self._handles([pid for head in set(heads) for pid in families[head]])
 
     def _handles(self, pids: Collection[int]) -> Processes:
         return [self._run.table.tracked[pid].handle for pid in pids]
@@ -285,9 +284,8 @@ def _pids(processes: Processes) -> list[int]:
 
 
 def _not_run(tests: list[str]) -> str:
-    more = f" and {len(tests) - _MOST_LISTED} more" if len(tests) > _MOST_LISTED else ""
     return (
         f"The job is not started again, so {plural(len(tests), 'test')} did not run on every rank: "
-        f"{', '.join(tests[:_MOST_LISTED])}{more}. A job goes on after a kill only if the watched command is its "
+        f"{listed(tests)}. A job goes on after a kill only if the watched command is its "
         "launcher, the launcher starts pytest directly, and every rank is on this machine."
     )
