@@ -274,3 +274,5 @@ def test_a_worker_with_a_sound_gpu_takes_over(bench):
     assert project.finish(project.watch(*JUNIT, "-n2", options=["--on-suspect=kill", "--patience=7"])) == 1
     assert sorted(outcome for _, outcome in project.junit()) == ["failure", *["passed"] * 7]
     assert "GPU 1 (0000:22:00.0) is not responding" in warnings(project, "gpu-worker-dropped")[0]
+    # Only the killed worker is lost. For each such loss, the controller waits seconds for an explanation.
+    assert project.read("log.out").count("Not properly terminated") == 1
