@@ -76,7 +76,9 @@ class Recorder:
         # Tests end by the thousand, so their events wait for the flush that ends each batch.
         if isinstance(event, _TEST_EVENTS):
             self._pending.setdefault(layout.EVENTS, []).append(codec.encode(event))
-            self.captured.pop(event.worker, None)
+            if pieces := self.captured.get(event.worker):
+                # The next test's first words can be read before we hear of this boundary.
+                self.captured[event.worker] = deque((each for each in pieces if each.time > event.time), pieces.maxlen)
             return
         match event:
             case ev.Output(worker=str(worker)):

@@ -34,3 +34,15 @@ def test_a_flood_is_held_within_bounds():
         recorder.handle(ev.Output(worker="main", text=f"{number:10000}"), RunState())
     held = "".join(each.text for each in recorder.captured["main"])
     assert len(held) < 200_000 and held.endswith("999")
+
+
+def test_first_words_that_are_read_before_the_news_of_their_test_are_kept():
+    recorder = Recorder(None, pytest.fail)
+    for event in (
+        ev.Output(time=1, worker="main", text="of the test before"),
+        ev.Output(time=4, worker="main", text="first words"),
+        ev.TestEnd(time=2, worker="main", test="good", outcome="passed", duration_s=1),
+        ev.TestStart(time=3, worker="main", test="bad"),
+    ):
+        recorder.handle(event, RunState())
+    assert [each.text for each in recorder.captured["main"]] == ["first words"]
