@@ -32,9 +32,12 @@ def rerun_command(test: str | None, state: RunState) -> str:
     file, separator, name = TestId(test).without_group.partition("::")
     if "rootdir" in facts:
         file = os.path.relpath(os.path.join(facts["rootdir"], file), cwd)
-    options = _options(_words(facts.get("args")), _words(facts.get("targets")))
+    arguments, targets = _words(facts.get("args")), _words(facts.get("targets"))
+    # An installed package's test ids are not paths from any folder that we know.
+    by_name = name and "--pyargs" in arguments
+    choice = [*targets, "-k", TestId(test).function] if by_name else [file + separator + name]
     move = f"cd {shlex.quote(cwd)} && " * (cwd != state.start.cwd)
-    return move + shlex.join([*program, file + separator + name, *options])
+    return move + shlex.join([*program, *choice, *_options(arguments, targets)])
 
 
 def _options(arguments: Sequence[str], targets: Sequence[str]) -> Iterator[str]:

@@ -150,6 +150,7 @@ def test_a_retirement_and_a_grave_warning_are_told(log):
         ("uv run pytest --junitxml j.xml -m gpu", "/src", "a.py::t[a b]", "uv run pytest 'a.py::t[a b]'"),
         ("torchrun --nproc-per-node=2 -m pytest", "/src", "a.py", "torchrun --nproc-per-node=2 -m pytest a.py"),
         ("make check", "/src/sub", "sub/a.py::t", "cd /src/sub && /env/python -m pytest a.py::t"),
+        ("pytest --pyargs tests", "/src", "_core/a.py::C::t[1]", "pytest tests -k t --pyargs"),
         ("ctest -j4", "/src", "hal/cts.a+b", r"ctest -j4 -R '^hal/cts\.a\+b$'"),
         ("./run.sh", "/src", "Suite.Case", ""),
     ],
