@@ -34,6 +34,7 @@ class Tracker:
         # Listeners get each report before other plugins do. A pytest hook for each would cost more than their work.
         self.listeners: list[Callable[[pytest.TestReport], None]] = []
         self.on_start: list[Callable[[pytest.Item], None]] = []
+        self.on_end: list[Callable[[], None]] = []
         # These get each failure and xfail first, with the id of the test that this process ran before.
         self.on_failure: list[Callable[[pytest.TestReport, Any], None]] = []
         self._previous: pytest.Item | None = None
@@ -108,6 +109,8 @@ class Tracker:
             unseen.__exit__(*sys.exc_info())
             raise
         finally:
+            for step in self.on_end:
+                step()
             if self._failure is not None:
                 self._channel.send("end", self.outcome, detail_of(self._failure))
             elif self.outcome != "unknown":

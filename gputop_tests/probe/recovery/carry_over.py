@@ -30,26 +30,33 @@ _SNAPSHOTS_FREE_S, _SNAPSHOTS_SHARE = 0.5, 0.02
 
 
 class CarryOver:
-    """In every process that may be ended."""
+    """In every process that may be ended. It adds to ``after_each_test`` only if it has something to save."""
 
-    def __init__(self, channel: Channel, session: int) -> None:
-        self._channel, self._session = channel, session
-        self._saver = _Saver()
+    def __init__(self, channel: Channel, session: int, after_each_test: list[Callable[[], None]]) -> None:
+        self._channel, self._session, self._after_each_test = channel, session, after_each_test
+        self._steps: list[Callable[[], None]] = []
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         config: Any = session.config
         if collector := coverage.current_collector():
             with contextlib.suppress(AttributeError, OSError):
-                self._saver.steps.append(coverage.Log(self._channel, self._session, collector).save)
+                self._steps.append(coverage.Log(self._channel, self._session, collector).save)
         snapshots = getattr(config, "_syrupy", None)
         workers = getattr(config, "workerinput", {}).get("workercount", 1)
         # Without its lock, which older versions lack, workers that write to one file overwrite each other.
         is_safe = workers == 1 or getattr(snapshots, "snapshot_file_lock", False)
         if is_safe and getattr(snapshots, "update_snapshots", False):
-            self._saver.steps.append(_snapshot_writer(snapshots))
-        if self._saver.steps:
-            config.pluginmanager.register(self._saver)
-            self._saver.pytest_runtest_logfinish()
+            self._steps.append(_snapshot_writer(snapshots))
+        if self._steps:
+            self._after_each_test.append(self._save)
+            self._save()
+
+    def _save(self) -> None:
+        for step in self._steps:
+            try:
+                step()
+            except Exception:
+                self._steps = [each for each in self._steps if each is not step]
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, error: object) -> None:
@@ -58,7 +65,7 @@ class CarryOver:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_gputop_retire(self) -> None:
-        self._saver.pytest_runtest_logfinish()
+        self._save()
 
     @first
     def pytest_keyboard_interrupt(self) -> None:
@@ -72,20 +79,6 @@ class CarryOver:
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._pytest_session = session
-
-
-class _Saver:
-    """It is registered only if it has steps, since a hook costs every test something."""
-
-    def __init__(self) -> None:
-        self.steps: list[Callable[[], None]] = []
-
-    def pytest_runtest_logfinish(self) -> None:
-        for step in self.steps:
-            try:
-                step()
-            except Exception:
-                self.steps = [each for each in self.steps if each is not step]
 
 
 class Successor:
