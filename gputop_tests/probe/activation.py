@@ -68,7 +68,7 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
         tracker.listeners.append(endings.check)
         shared = SharedFixtures(channel, lineage)
         tracker.fixture = lambda: shared.current
-        plugins.register(CarryOver(channel, lineage, tracker.on_end))
+        plugins.register(CarryOver(channel, lineage, tracker))
         if channel.ended_in(lineage):
             plugins.register(Successor(channel, lineage))
         plugins.register(shared)

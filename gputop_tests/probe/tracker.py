@@ -34,7 +34,8 @@ class Tracker:
         # Listeners get each report before other plugins do. A pytest hook for each would cost more than their work.
         self.listeners: list[Callable[[pytest.TestReport], None]] = []
         self.on_start: list[Callable[[pytest.Item], None]] = []
-        self.on_end: list[Callable[[], None]] = []
+        # These keep what a plugin holds in memory, after each test.
+        self.savers: list[Callable[[], None]] = []
         # These get each failure and xfail first, with the id of the test that this process ran before.
         self.on_failure: list[Callable[[pytest.TestReport, Any], None]] = []
         self._previous: pytest.Item | None = None
@@ -109,8 +110,8 @@ class Tracker:
             unseen.__exit__(*sys.exc_info())
             raise
         finally:
-            for step in self.on_end:
-                step()
+            if self.savers:
+                self.save()
             if self._failure is not None:
                 self._channel.send("end", self.outcome, detail_of(self._failure))
             elif self.outcome != "unknown":
@@ -118,6 +119,13 @@ class Tracker:
                 self._send("end", "," + quoted(self.outcome))
             if self.after_end:
                 self.after_end()
+
+    def save(self) -> None:
+        for saver in self.savers:
+            try:
+                saver()
+            except Exception:
+                self.savers = [each for each in self.savers if each is not saver]
 
     # These hooks mark the phases, not the reports: pytest-rerunfailures holds reports back until the test is over.
     @first

@@ -18,6 +18,7 @@ import pytest
 from .. import protocol
 from ..channel import Channel
 from ..hooks import first, outermost, unseen
+from ..tracker import Tracker
 from . import coverage, notes
 
 __tracebackhide__ = True
@@ -30,33 +31,23 @@ _SNAPSHOTS_FREE_S, _SNAPSHOTS_SHARE = 0.5, 0.02
 
 
 class CarryOver:
-    """In every process that may be ended. It adds to ``after_each_test`` only if it has something to save."""
+    """In every process that may be ended."""
 
-    def __init__(self, channel: Channel, session: int, after_each_test: list[Callable[[], None]]) -> None:
-        self._channel, self._session, self._after_each_test = channel, session, after_each_test
-        self._steps: list[Callable[[], None]] = []
+    def __init__(self, channel: Channel, session: int, tracker: Tracker) -> None:
+        self._channel, self._session, self._tracker = channel, session, tracker
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         config: Any = session.config
         if collector := coverage.current_collector():
             with contextlib.suppress(AttributeError, OSError):
-                self._steps.append(coverage.Log(self._channel, self._session, collector).save)
+                self._tracker.savers.append(coverage.Log(self._channel, self._session, collector).save)
         snapshots = getattr(config, "_syrupy", None)
         workers = getattr(config, "workerinput", {}).get("workercount", 1)
         # Without its lock, which older versions lack, workers that write to one file overwrite each other.
         is_safe = workers == 1 or getattr(snapshots, "snapshot_file_lock", False)
         if is_safe and getattr(snapshots, "update_snapshots", False):
-            self._steps.append(_snapshot_writer(snapshots))
-        if self._steps:
-            self._after_each_test.append(self._save)
-            self._save()
-
-    def _save(self) -> None:
-        for step in self._steps:
-            try:
-                step()
-            except Exception:
-                self._steps = [each for each in self._steps if each is not step]
+            self._tracker.savers.append(_snapshot_writer(snapshots))
+        self._tracker.save()
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, error: object) -> None:
@@ -65,7 +56,7 @@ class CarryOver:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_gputop_retire(self) -> None:
-        self._save()
+        self._tracker.save()
 
     @first
     def pytest_keyboard_interrupt(self) -> None:

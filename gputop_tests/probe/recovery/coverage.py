@@ -12,7 +12,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain, compress, count, repeat
+from itertools import chain, compress, count, repeat, starmap
 from operator import getitem, ne
 from typing import Any
 
@@ -29,34 +29,38 @@ def current_collector() -> Any:
 
 
 class Log:
+    """``save`` runs after every test, under coverage.py's tracer, so it leaves each pass over the files to C."""
+
     def __init__(self, channel: Channel, session: int, collector: Any) -> None:
-        self._collector, self._form = collector, _form(collector)
-        self._file = PrivateFile(channel.path(f"{_LOG}{session}-{channel.key}"), os.O_CREAT)
-        self._files: list[str] = []
-        self._lines: list[set[Any]] = []
-        # How many lines each file had, in groups. Comparing each file by itself would cost too much.
-        self._sizes: list[Sequence[int]] = []
-        self._groups: list[slice] = []
+        self._data, self._tracer_of, self._form = collector.data, collector.file_tracers.get, _form(collector)
+        self._append = PrivateFile(channel.path(f"{_LOG}{session}-{channel.key}"), os.O_CREAT).append
         self._logged: dict[str, set[Any]] = defaultdict(set)
+        # Each file's set of lines, as the arguments of ``len``.
+        self._lines: list[tuple[set[Any]]] = []
+        # The files and how many lines each had, in groups. Comparing each file by itself would cost too much.
+        self._groups: list[slice] = []
+        self._files: list[list[str]] = []
+        self._sizes: list[Sequence[int]] = []
 
     def save(self) -> None:
-        data, old = self._collector.data, self._sizes
-        if len(data) != len(self._files):
-            # Other threads add to the data meanwhile, but not during one call into C.
-            now = data.copy()
-            self._files, self._lines = list(now), list(now.values())
-            self._groups = [slice(at, at + _GROUP) for at in range(0, len(now), _GROUP)]
-            old += [[]] * (len(self._groups) - len(old))
-        self._sizes = sizes = list(map(getitem, repeat(list(map(len, self._lines))), self._groups))
-        news = []
-        for group in compress(count(), map(ne, sizes, old)):
-            for at in compress(count(group * _GROUP), map(ne, sizes[group], chain(old[group], repeat(0)))):
-                file = self._files[at]
-                new = data[file] - self._logged[file]
-                self._logged[file] |= new
-                news.append((file, list(new), self._collector.file_tracers.get(file)))
+        data, logged, news = self._data, self._logged, {}
+        if len(data) != len(self._lines):
+            self._regroup()
+        old, self._sizes = self._sizes, list(map(getitem, repeat(list(starmap(len, self._lines))), self._groups))
+        for group in compress(count(), map(ne, self._sizes, old)):
+            for file in compress(self._files[group], map(ne, self._sizes[group], old[group])):
+                new = news[file] = list(data[file] - logged[file])
+                logged[file].update(new)
         if news:
-            self._file.append(marshal.dumps((self._form, news), 2))
+            self._append(marshal.dumps((self._form, news, list(map(self._tracer_of, news))), 2))
+
+    def _regroup(self) -> None:
+        # Other threads add to the data meanwhile, but not during one call into C.
+        now = self._data.copy()
+        files, self._lines = list(now), list(zip(now.values()))
+        sizes = [*chain.from_iterable(self._sizes), *repeat(0, len(files))][: len(files)]
+        self._groups = [slice(at, at + _GROUP) for at in range(0, len(files), _GROUP)]
+        self._files, self._sizes = [files[each] for each in self._groups], [sizes[each] for each in self._groups]
 
 
 def restore(channel: Channel, session: int) -> None:
@@ -67,8 +71,8 @@ def restore(channel: Channel, session: int) -> None:
             # The last record may have been cut short.
             with contextlib.suppress(Exception), open(channel.path(name), "rb") as log:
                 while True:
-                    form, news = marshal.load(log)
-                    for file, lines, tracer in news if form == _form(collector) else ():
+                    form, news, tracers = marshal.load(log)
+                    for (file, lines), tracer in zip(news.items(), tracers) if form == _form(collector) else ():
                         collector.data.setdefault(file, set()).update(lines)
                         if tracer:
                             collector.file_tracers[file] = tracer
