@@ -63,7 +63,8 @@ def kind_of_hang(seen: Situation) -> Kind:
     inner = [(frame.file, frame.function) for frame in lead_stack.frames[:4]] if lead_stack else []
     if ("threading.py", "_shutdown") in inner:
         return Kind.EXIT_THREAD
-    if not chain.steps and any(file == "multiprocessing/pool.py" for file, _ in inner) and _pool_is_idle(seen):
+    waits_on_pool = any(file == "multiprocessing/pool.py" for file, _ in inner) and not terminates_a_pool(seen)
+    if not chain.steps and waits_on_pool and _pool_is_idle(seen):
         return Kind.IDLE_POOL
     is_stray = end.pid != case.pid and case.scene.processes[end.pid].parent not in case.family
     if things[-1:] == [Thing.PIPE_DATA] and is_stray:
@@ -170,6 +171,11 @@ def poller(seen: Situation, about: Thread) -> int:
 
     threads = (each for each in (about, *seen.chain.awaited) if each.pid in seen.case.family and holds_it_up(each))
     return next((each.tid for each in threads if seen.wakes(each) and not seen.graph.role(each)), 0)
+
+
+def terminates_a_pool(seen: Situation) -> bool:
+    stack = seen.graph.stack(seen.lead)
+    return stack is not None and stack.is_inside("multiprocessing/pool.py", "_terminate_pool")
 
 
 def _pool_is_idle(seen: Situation) -> bool:

@@ -46,6 +46,11 @@ def for_kind(seen: Situation, kind: Kind) -> str | None:
     match kind:
         case _ if any(step.target is step.waiter for step in locks):
             return _HELD_ALREADY
+        case Kind.FUTEX if causes.terminates_a_pool(seen):
+            return (
+                "Pool.terminate() kills workers that may be using its queues' locks, and then waits for threads that "
+                "need those locks. Let the pool finish, with close() and join()."
+            )
         case Kind.DEADLOCK if locks:
             return "Take locks in one order everywhere."
         case Kind.FULL_PIPE if any(each.is_inside(*_QUEUE_FEEDER) for each in causes.family_stacks(case)):
