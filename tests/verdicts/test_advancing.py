@@ -1,6 +1,9 @@
 """Slow loops under the real monitor, with both kill options."""
 
-from harness import PYTEST, linux_only
+import sys
+import tempfile
+
+from harness import PYTEST, linux_only, wait_for
 
 
 @linux_only
@@ -38,3 +41,32 @@ def test_loops_that_advance_outlast_the_patience_and_their_twin_is_ended(project
     assert {each["test"] for each in project.events("suspect", "hang", "kill")} == {
         "test_it.py::test_polls_a_failed_job"
     }
+
+
+@linux_only
+def test_a_test_that_polls_for_a_lock_anywhere_waits_as_long_as_its_holder_works(project):
+    with tempfile.TemporaryDirectory() as elsewhere:
+        take = f"fcntl.flock(file := open('{elsewhere}/headers.lock', 'w'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+        holds = f"import fcntl, os\n{take}\nopen('held', 'w')\nwhile not os.path.exists('gate'): sum(range(10**6))"
+        project.start([sys.executable, "-c", holds], log="holder")
+        wait_for((project.folder / "held").exists)
+        project.write(
+            "test_it.py",
+            f"""
+            import contextlib, fcntl, time
+            def test_waits_its_turn():
+                while True:
+                    with contextlib.suppress(BlockingIOError):
+                        return {take}
+                    time.sleep(0.05)
+            def test_polls_for_nothing():
+                time.sleep(2)
+                while True:
+                    time.sleep(0.05)
+            """,
+        )
+        monitor = project.watch(*PYTEST, "-n2", options=["--on-suspect=kill", "--patience=10"])
+        project.first("kill")
+        project.write("gate", "")
+        project.finish(monitor)
+    assert [each["test"] for each in project.events("kill")] == ["test_it.py::test_polls_for_nothing"]

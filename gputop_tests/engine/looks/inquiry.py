@@ -77,6 +77,10 @@ class Inquiry:
             tasks, deaths=deaths, retry=retry, last_line=last_line(past.output), starters=self._starters(case)
         )
 
+    def retried(self, info: WorkerInfo) -> str:
+        """The lock, address or file that the test was seen to retry in this phase, if any."""
+        return self._retry.name if self._retry and self._disturbed[0] == info.steps else ""
+
     def marked(self, case: Case, info: WorkerInfo, handle: psutil.Process | None) -> Scene | None:
         """The scene with the probe's mark of an async test's loops, since a suspended coroutine is on no stack.
 

@@ -229,8 +229,10 @@ class Observer:
             )
         lead, worker = scene.threads.get(case.tid), processes.get(case.pid)
         stack = worker and worker.stack_of(case.tid)
-        polls = stack and lead and lead.wait.call is Call.SLEEP
-        return Scene(scene.at_s, processes, self._inspector.lock_files(case.pid, stack.loop) if stack and polls else ())
+        if not (stack and lead and lead.wait.call is Call.SLEEP):
+            return Scene(scene.at_s, processes)
+        named = f"{stack.loop} {self.inquiry.retried(task.info)}"
+        return Scene(scene.at_s, processes, self._inspector.lock_files(case.pid, named))
 
     def _marked(self, thread: Thread, motions: Mapping[int, Motion]) -> Thread:
         if pauses.is_fragile(thread):

@@ -26,6 +26,7 @@ MAX_OUTSIDERS = 64
 _PLAIN_WORD = re.compile(r"-m|[\w./][\w./-]*\.\w{1,4}|[a-z_.][a-z_.-]{0,23}|[\d.]{1,6}|/[\w./-]+")
 _GO_ON_SIGNALS = (signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2)
 _FREEZER, _FREEZER_GROUP = "/sys/fs/cgroup/freezer", re.compile(r"[:,]freezer(?:,[^:]*)?:/(.+)")
+_CACHES = ("/.cache/", "/torch_extensions/", "/torchinductor_", "/pytest-of-")
 _DEBUGGERS = ("gdb", "lldb", "rr", "totalview", "ddt")
 
 
@@ -86,7 +87,7 @@ class Inspector:
 
     def lock_files(self, pid: int, named: str) -> tuple[Awaited, ...]:
         """Others' open lock files that the process may be polling: under its folder, in a cache, or in ``named``."""
-        folders = (f"{procfs.link(f'/proc/{pid}/cwd')}/", "/.cache/", "/torch_extensions/", "/pytest-of-")
+        folders = (f"{procfs.link(f'/proc/{pid}/cwd')}/", *_CACHES)
         return tuple(
             Awaited(Thing.FILE_LOCK, path, others)
             for path, pids in self._holders.lock_files().items()
