@@ -18,3 +18,6 @@ def project(tmp_path):
     project = Project(tmp_path)
     yield project
     project.close()
+    # The monitor outlives its own bugs, so a test could pass in spite of one. A patched monitor has them on purpose.
+    if not project.read("patched.py"):
+        assert [line for line in project.read("out/events.jsonl").splitlines() if '"internal-error"' in line] == []
