@@ -47,6 +47,8 @@ class _Seen:
     parent: int = 0
     step: str = ""
     threads: dict[int, tuple[str, syscalls.Syscall, Thread]] = field(default_factory=dict)
+    # Those of them that had run since the reading before.
+    restless: list[int] = field(default_factory=list)
     sockets: tuple[int, ...] = ()
     may_have_timer: bool = False
     handled_signals: tuple[str, ...] = ()
@@ -105,11 +107,11 @@ class Inspector:
             fields = procfs.stat(f"/proc/{pid}")
             if not fields:
                 return None
+            tids = procfs.listing(f"/proc/{pid}/task")
+            self._read_threads(pid, tids, cpu_s, seen, ends, memory)
             seen.cpu_s, seen.name, seen.parent = cpu_s, fields[procfs.NAME], int(fields[procfs.PARENT])
             seen.step = "" if self._shallow else _step(procfs.read(f"/proc/{pid}/cmdline").split("\0"))
             seen.forked = procfs.is_fork(fields)
-            tids = procfs.listing(f"/proc/{pid}/task")
-            seen.threads = {tid: read for tid in tids if (read := self._thread(pid, tid, seen, ends, memory))}
             seen.may_have_timer = timers.may_have_timer(pid, fields, is_worker=lead_tid in tids)
             caught = procfs.caught_signals(pid)
             seen.handled_signals = tuple(each.name for each in _GO_ON_SIGNALS if each in caught)
@@ -142,6 +144,24 @@ class Inspector:
             forked=seen.forked,
             packets=gpu_queues.read(pid, seen.queue_pages),
         )
+
+    def _read_threads(
+        self, pid: int, tids: list[int], cpu_s: float | None, seen: _Seen, ends: Ends, memory: AddressSpace
+    ) -> None:
+        """Most threads never run. If those that did last time account for all the CPU time, no other is read."""
+        before = seen.threads
+        fresh = {tid: read for tid in seen.restless if (read := self._thread(pid, tid, seen, ends, memory))}
+        used_s = sum(thread.cpu_s - before[tid][2].cpu_s for tid, (*_, thread) in fresh.items())
+        is_all = cpu_s and seen.cpu_s and abs(cpu_s - seen.cpu_s - used_s) < 1e-8 and len(fresh) == len(seen.restless)
+        known = before | fresh if is_all else fresh
+        seen.threads = {
+            tid: read for tid in tids if (read := known.get(tid) or self._thread(pid, tid, seen, ends, memory))
+        }
+        seen.restless = [
+            tid
+            for tid, read in seen.threads.items()
+            if read is not before.get(tid) or read[2].wait.call is Call.RUNNING
+        ]
 
     def _thread(
         self, pid: int, tid: int, seen: _Seen, ends: Ends, memory: AddressSpace

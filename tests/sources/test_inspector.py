@@ -1,0 +1,45 @@
+"""How much of a process a look reads."""
+
+import os
+import subprocess
+import sys
+
+from harness import linux_only, wait_for
+
+from gputop_tests.model.processes import Call
+from gputop_tests.sources.proc import procfs
+from gputop_tests.sources.waits.holders import Holders
+from gputop_tests.sources.waits.inspector import Bounds, Inspector
+
+PROGRAM = """
+import sys, threading, time
+wake = threading.Event()
+for _ in range(20):
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+threading.Thread(target=lambda: (wake.wait(), time.sleep(600)), daemon=True).start()
+for line in sys.stdin:
+    if line == "wake\\n":
+        wake.set()
+    print(flush=True)
+"""
+
+
+@linux_only
+def test_parked_threads_are_read_again_only_when_one_of_them_has_run(project, monkeypatch):
+    child = project.start([sys.executable, "-c", PROGRAM], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    inspector, paths, read = Inspector(Holders()), [], procfs.read
+    monkeypatch.setattr(procfs, "read", lambda path: paths.append(path) or read(path))
+
+    def look_after(line):
+        """The calls of the threads, and how many of them were read."""
+        print(line, file=child.stdin, flush=True)
+        child.stdout.readline()
+        wait_for(lambda: all(procfs.state(child.pid, tid) == "S" for tid in procfs.thread_ids(child.pid)))
+        paths.clear()
+        scene = inspector.inspect([child.pid], Bounds(frozenset([os.getpid()]), frozenset()), child.pid)
+        return [each.wait.call for each in scene.threads.values()], sum(each.endswith("schedstat") for each in paths)
+
+    wait_for(lambda: look_after("") == ([Call.READ, *[Call.FUTEX] * 21], 1), "a look that reads one thread")
+    calls, count = look_after("wake")
+    assert count >= 22
+    wait_for(lambda: Call.SLEEP in calls + look_after("")[0], "the woken thread's new wait")
