@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -89,8 +90,8 @@ class Looks:
         watch.progress = clocks.after_look(
             watch.progress, lookout.began_at, now, finding, account, memory, lookout.is_shallow
         )
-        if watch.tests.running:
-            run.table.trace_to(watch.info.pid, finding.dependencies, now - watch.tests.began_at + run.world.poll_s)
+        if test := watch.tests.running:
+            run.table.trace_to(watch.info.pid, finding.dependencies, time.time() - test.time + run.world.poll_s)
         barriers = {*run.sources.ours, run.target.pid, *run.watches}
         # Another rank's CPU time may be a spin, which only its own looks can tell.
         judged = watch.family.union(*(each.family for each in watch.living_ranks))
