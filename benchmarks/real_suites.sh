@@ -20,7 +20,7 @@ compare() {
 
 cpython() {
     install
-    compare -n2 --pyargs test.test_{threading,subprocess,queue,asyncio,multiprocessing_fork}
+    compare -n2 --pyargs test.test_{threading,subprocess,queue,asyncio}
 }
 
 trio() {
