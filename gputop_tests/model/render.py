@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from gputop_tests.model.stacks import Frame, StackGroup
-from gputop_tests.model.text import listed, location, one_line
+from gputop_tests.model.text import location, one_line
 
 MAX_NAMED_MEMBERS = 8
 
@@ -16,7 +16,9 @@ def stack_text(groups: Sequence[StackGroup]) -> str:
 
 
 def group_title(group: StackGroup) -> str:
-    title = listed([one_line(member, 120) for member in group.members], MAX_NAMED_MEMBERS)
+    title = ", ".join(one_line(member, 120) for member in group.members[:MAX_NAMED_MEMBERS])
+    if len(group.members) > MAX_NAMED_MEMBERS:
+        title += f" and {len(group.members) - MAX_NAMED_MEMBERS} more"
     return f"{title}: {one_line(group.wait, 200)}" if group.wait else title
 
 
