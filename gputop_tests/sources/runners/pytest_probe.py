@@ -29,7 +29,7 @@ from gputop_tests.model.durations import seconds
 from gputop_tests.model.files import replacing
 from gputop_tests.model.stacks import is_plumbing, shortened
 from gputop_tests.model.test_ids import TestId
-from gputop_tests.model.text import one_line, plain
+from gputop_tests.model.text import listed, one_line, plain
 from gputop_tests.probe import protocol
 from gputop_tests.probe.launchers import Membership
 from gputop_tests.sources.proc import procfs
@@ -222,9 +222,8 @@ class ProbedPytest(Runner):
     def last_words(self) -> Iterable[ev.Event]:
         if not self._unmatched:
             return ()
-        listed = ", ".join(itertools.islice(self._unmatched, _MOST_LISTED))
-        more = f" and {len(self._unmatched) - _MOST_LISTED} more" if len(self._unmatched) > _MOST_LISTED else ""
-        return [ev.Notice(kind="quarantine", summary=f"In the quarantine, but matching no test: {listed}{more}")]
+        summary = f"In the quarantine, but matching no test: {listed(self._unmatched, _MOST_LISTED)}"
+        return [ev.Notice(kind="quarantine", summary=summary)]
 
     def _process(self, info: WorkerInfo) -> _Process:
         return self._processes[self._keys[info.pid]]
