@@ -3,23 +3,26 @@
 import ctypes
 import os
 import shutil
+import signal
 import struct
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from attaching import needs_ptrace
 from harness import linux_only, wait_for
 
 from gputop_tests.model.processes import Call, Thing
-from gputop_tests.sources.proc import ptrace
+from gputop_tests.sources.proc import procfs, ptrace
 from gputop_tests.sources.stacks import registers
 from gputop_tests.sources.waits import syscalls, timers, turns
 from gputop_tests.sources.waits.holders import Holders
 from gputop_tests.sources.waits.inspector import Bounds, Inspector
 
 pytestmark = [linux_only, needs_ptrace]
+needs_restarts = pytest.mark.skipif(not ptrace.CAN_RESTART_CALLS, reason="needs x86-64")
 
 WAITER = r"""
 #include <linux/futex.h>
@@ -162,6 +165,48 @@ def test_watching_a_native_poller_never_fails_its_wait(waiter):
     assert any(each.name.endswith("/wanted") for each in made) is ptrace.CAN_RESTART_CALLS
     if ptrace.CAN_RESTART_CALLS:
         assert all(registers._read(pid) for _ in range(50))
+    settled(pid, Call.EVENT_LOOP)
+
+
+@needs_restarts
+@pytest.mark.parametrize("stop_is_seen", [True, False])
+def test_a_poller_is_unharmed_at_whichever_stop_the_tracers_time_runs_out(waiter, monkeypatch, stop_is_seen):
+    pid, next_stop, tracer = waiter("epoll"), turns._next_stop, SimpleNamespace(late_s=0, stops_left=0)
+
+    def run_out(tid, give_up_at):
+        tracer.stops_left -= 1
+        if tracer.stops_left:
+            return next_stop(tid, give_up_at)
+        wait_for(lambda: procfs.state(pid, pid) == "t")
+        tracer.late_s += 1000
+        return next_stop(tid, give_up_at) if stop_is_seen else None
+
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + tracer.late_s, sleep=time.sleep)
+    monkeypatch.setattr(turns, "time", clock)
+    monkeypatch.setattr(turns, "_next_stop", run_out)
+    for tracer.stops_left in range(1, 8):
+        settled(pid, Call.EVENT_LOOP)
+        turns.watch_turn(pid, pid, 60)
+    settled(pid, Call.EVENT_LOOP)
+
+
+@needs_restarts
+def test_a_signal_that_a_poller_ignores_does_not_fail_its_wait(waiter, monkeypatch):
+    pid, request, sent = waiter("epoll"), ptrace.request, []
+
+    def and_signal(number, *arguments, **options):
+        was_done = request(number, *arguments, **options)
+        while (state := procfs.state(pid, pid)) == "R":
+            pass
+        if number == ptrace.SYSCALL and state == "S" and not sent:
+            # The kernel drops this unless the thread is traced.
+            os.kill(pid, signal.SIGCHLD)
+            sent.append(True)
+        return was_done
+
+    monkeypatch.setattr(ptrace, "request", and_signal)
+    monkeypatch.setattr(turns, "_MAX_STOPS", 12)
+    wait_for(lambda: turns.watch_turn(pid, pid, 60) and sent)
     settled(pid, Call.EVENT_LOOP)
 
 

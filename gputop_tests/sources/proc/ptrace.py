@@ -8,8 +8,8 @@ import platform
 from functools import cache
 from typing import Any
 
-DETACH, SYSCALL, GET_REGISTERS, GET_SYSCALL_INFO = 17, 24, 0x4204, 0x420E
-_SEIZE, _INTERRUPT, _ANY_THREAD = 0x4206, 0x4207, 0x40000000
+DETACH, SYSCALL, GET_REGISTERS, INTERRUPT, GET_SYSCALL_INFO = 17, 24, 0x4204, 0x4207, 0x420E
+_SEIZE, _ANY_THREAD = 0x4206, 0x40000000
 # On aarch64 the kernel has decided against a restart by the time the thread stops.
 CAN_RESTART_CALLS = platform.machine() == "x86_64"
 _PEEK, _POKE, _RESULT_AT, _CALL_AT, _RESTART_UNLESS_HANDLED = 3, 6, 80, 120, 514
@@ -31,7 +31,7 @@ def request(number: int, tid: int, address: int = 0, data: int = 0) -> bool:
 
 def interrupt(tid: int, options: int = 0) -> bool:
     """Start to trace a thread and ask it to stop. No signal is involved, so it runs on if the monitor dies."""
-    return request(_SEIZE, tid, data=options) and request(_INTERRUPT, tid)
+    return request(_SEIZE, tid, data=options) and request(INTERRUPT, tid)
 
 
 def next_stop(tid: int, block: bool = True) -> int | None:
@@ -43,7 +43,7 @@ def next_stop(tid: int, block: bool = True) -> int | None:
 def restart_failed_call(tid: int) -> None:
     """If our stop has made the thread's system call fail, have the kernel make it again, as it does most calls.
 
-    The call still fails if a signal handler of the program's own runs meanwhile.
+    A signal that the program ignores does the same while it is traced. The call still fails if a handler runs meanwhile.
     """
     number, result = (call("ptrace", _PEEK, tid, place, 0) for place in (_CALL_AT, _RESULT_AT))
     if CAN_RESTART_CALLS and number in _RESTARTABLE and result == -errno.EINTR:

@@ -89,7 +89,6 @@ def _read(tid: int) -> list[int]:
     was_read = ptrace.request(ptrace.GET_REGISTERS, tid, _GENERAL_REGISTERS, ctypes.addressof(vector))
     # A signal that came first stopped it in our place, and has to be passed on.
     is_signal = os.WIFSTOPPED(status) and not status >> 16
-    if not is_signal:
-        ptrace.restart_failed_call(tid)
+    ptrace.restart_failed_call(tid)
     ptrace.request(ptrace.DETACH, tid, data=os.WSTOPSIG(status) if is_signal else 0)
     return list(words) if was_read else []

@@ -1,11 +1,13 @@
 """Watches the system calls of one turn of a polling loop. Between turns, nothing shows what the loop is waiting for.
 
 The tracing is done by a short-lived thread, whose exit releases the traced thread without interrupting it again.
+A thread that is released as it enters a call would see that call fail with EINTR, so tracing never ends there.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import platform
 import signal
@@ -20,8 +22,9 @@ from gputop_tests.sources.waits import syscalls
 
 _MARK_SYSCALLS, _SYSCALL_STOP = 1, signal.SIGTRAP | 0x80
 # struct ptrace_syscall_info, of Linux 5.3, as a call is entered and as it is left.
-_ENTRY, _EXIT, _ENTERING = struct.Struct("B23xQ6Q"), struct.Struct("24xq"), 1
+_ENTRY, _EXIT = struct.Struct("24xQ6Q"), struct.Struct("24xq")
 _TURN_S, _MAX_STOPS, _PATH_BYTES, _AT_CWD = 0.3, 1000, 4096, -100
+_GRACE_S, _RELEASE_S = 0.05, 2.0
 _SET_LOCK = (6, 37)
 
 # Each row is a call's action, whether a folder's descriptor precedes its path, and its x86-64 and aarch64 numbers.
@@ -73,37 +76,43 @@ def _trace(pid: int, tid: int, give_up_at: float) -> Iterator[Made]:
         time.sleep(0.001)
     if not _BY_NUMBER or not ptrace.interrupt(tid, _MARK_SYSCALLS):
         return
-    entered = None
-    for _ in range(_MAX_STOPS):
-        status = _next_stop(tid, give_up_at)
+    entered, in_call, is_leaving = None, False, False
+    for stops in itertools.count():
+        status = _next_stop(tid, max(give_up_at, time.monotonic() + (_RELEASE_S if is_leaving else _GRACE_S)))
+        if status is None and not (in_call or is_leaving):
+            # It could enter a call just as it is released.
+            is_leaving = True
+            ptrace.request(ptrace.INTERRUPT, tid)
+            continue
         if status is None or not os.WIFSTOPPED(status):
-            break
+            return
         number, is_event = os.WSTOPSIG(status), bool(status >> 16)
         if is_event and number != signal.SIGTRAP:
             # Somebody else has stopped the process, and it must stay stopped.
-            break
-        if is_event:
-            ptrace.restart_failed_call(tid)
-        elif number == _SYSCALL_STOP:
-            if not ptrace.request(ptrace.GET_SYSCALL_INFO, tid, len(info), ctypes.addressof(info)):
-                break
-            stage, call, *arguments = _ENTRY.unpack(info)
-            if stage == _ENTERING:
+            return
+        at_call = number == _SYSCALL_STOP
+        in_call = at_call and not in_call
+        if at_call and ptrace.request(ptrace.GET_SYSCALL_INFO, tid, len(info), ctypes.addressof(info)):
+            if in_call:
+                call, *arguments = _ENTRY.unpack(info)
                 entered = _describe(pid, call, arguments)
             elif entered:
                 yield replace(entered, errno=max(0, -_EXIT.unpack_from(info)[0]))
-        # A signal that stopped it has to be passed on.
-        ptrace.request(ptrace.SYSCALL, tid, data=0 if is_event or number == _SYSCALL_STOP else number)
+        signal_to_pass = 0 if is_event or at_call else number
+        is_over = not (in_call or signal_to_pass) and (stops >= _MAX_STOPS or time.monotonic() > give_up_at)
+        if is_over or not at_call:
+            ptrace.restart_failed_call(tid)
+        if is_over:
+            return
+        ptrace.request(ptrace.SYSCALL, tid, data=signal_to_pass)
 
 
 def _next_stop(tid: int, give_up_at: float) -> int | None:
     nap_s = 0.00005
-    while time.monotonic() < give_up_at:
-        if (status := ptrace.next_stop(tid, block=False)) is not None:
-            return status
+    while (status := ptrace.next_stop(tid, block=False)) is None and time.monotonic() < give_up_at:
         time.sleep(nap_s)
         nap_s = min(2 * nap_s, 0.005)
-    return None
+    return status
 
 
 def _describe(pid: int, number: int, arguments: list[int]) -> Made | None:
