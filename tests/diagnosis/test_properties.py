@@ -120,13 +120,13 @@ progress = st.sampled_from(
 )
 
 
-def play(world, gpus=(), quiet_s=HANG_AFTER_S, blur=unchanged, ending=unchanged):
-    """Ten scenes of a world. ``ending`` changes the worker in the last one."""
+def play(world, gpus=(), quiet_s=HANG_AFTER_S, blur=unchanged, ending=unchanged, turns=10):
+    """Scenes of a world. ``ending`` changes the worker from the tenth on."""
     step_s = max(quiet_s, HANG_AFTER_S) / 10
     scenes = []
-    for turn in range(1, 11):
+    for turn in range(1, turns + 1):
         worker, *others = (blur(at(each, turn * step_s)) for each in world)
-        processes = (ending(worker) if turn == 10 else worker, *others)
+        processes = (ending(worker) if turn >= 10 else worker, *others)
         scenes.append(Scene(turn * step_s, {each.pid: each for each in processes}))
     return case_of(scenes, quiet_s, gpus=gpus)
 
@@ -231,7 +231,9 @@ quiet_times = st.sampled_from([HANG_AFTER_S, PATIENCE_S])
 @seeded
 @given(worlds, gpu_sets, blurs | st.just(unchanged), quiet_times, progress)
 def test_progress_is_seen_whatever_else_goes_on(world, gpus, blur, quiet_s, ending):
-    assert judge(world, gpus, quiet_s, blur, ending).level is Level.HEALTHY
+    first, second = (judge(world, gpus, quiet_s, blur, ending, turns).level for turns in (10, 11))
+    # A thread that leaves a loop must be seen outside it twice.
+    assert first is Level.HEALTHY or (first, second) == (Level.WAITING, Level.HEALTHY)
 
 
 @settings(seeded, max_examples=300)
