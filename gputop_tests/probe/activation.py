@@ -51,6 +51,7 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
         resume = None if hello["obstacle"] else _resume(channel, plugins)
 
     lineage = protocol.RANKS_SESSION if membership else session
+    is_successor = bool(channel.ended_in(lineage))
     os.environ[protocol.WORKER_VARIABLE] = str(channel.key)
     access.allow_tracing(channel.monitor)
     hello.update(resumable=bool(resume), stacks=access.offer_stacks(channel), namespace=protocol.pid_namespace())
@@ -69,7 +70,7 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
         shared = SharedFixtures(channel, lineage)
         tracker.fixture = lambda: shared.current
         plugins.register(CarryOver(channel, lineage, tracker))
-        if channel.ended_in(lineage):
+        if is_successor:
             plugins.register(Successor(channel, lineage))
         plugins.register(shared)
         plugins.register(Keepsakes(channel, tracker))
@@ -84,7 +85,7 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
         plugins.register(Quarantine(channel, *channel.settings["quarantine"]))
     gpu = GpuFallout(channel, tracker, endings.retire if may_kill and (controller or resume) else None)
     plugins.register(gpu)
-    if channel.ended_in(lineage):
+    if is_successor:
         gpu.take_over()
     notes, stop = channel.ended_in(session), Stop(channel)
 

@@ -33,13 +33,14 @@ class PrivateFile:
         self._reopen(flags)
 
     def append(self, data: bytes) -> None:
-        # This runs several times a test, so the usual case makes no further call.
+        # This runs several times a test, so the usual case makes no further call, and calls only locals.
+        control, write = self._control, self._write
         try:
-            fd = self._fd if self._control(self._fd, _GET_FLAGS) == self._flags else -1
+            fd = self._fd if control(self._fd, _GET_FLAGS) == self._flags else -1
         except OSError:
             fd = -1
         try:
-            if self._has_gap or self._write(fd if fd >= 0 else self._replace(), data) == len(data):
+            if self._has_gap or write(fd if fd >= 0 else self._replace(), data) == len(data):
                 return
         except OSError:
             pass
@@ -78,7 +79,7 @@ class Channel:
         with open(self.path(protocol.SETTINGS)) as file:
             self.settings: dict[str, Any] = json.load(file)
         # Keep our own references, since tests patch modules. Libraries that mock time in C leave this clock alone.
-        self._now_ns = time.perf_counter_ns
+        self.now_ns = time.perf_counter_ns
         self._open, self._list, self._load = open, os.listdir, json.load
         self._encode = json.JSONEncoder(default=str, check_circular=False).encode
         self.file = PrivateFile(self.path(protocol.CHANNEL if self._reaches_channel() else protocol.SPARE_CHANNEL))
@@ -104,16 +105,17 @@ class Channel:
         return f"{self.folder}/{name}"
 
     def send(self, kind: str, *values: object) -> None:
-        self.send_encoded(kind, "".join(["," + self._encode(value) for value in values]))
+        self._append(self.template(kind, len(values)) % (self.now_ns(), *(self._encode(v).encode() for v in values)))
 
-    def send_encoded(self, kind: str, values: str = "") -> None:
+    def template(self, kind: str, count: int) -> bytes:
+        """A message that lacks its time in nanoseconds, and that many values in JSON."""
         # The first line feed keeps this line whole whatever a stray writer has left before it. The time is written
         # with an exponent, since formatting a float costs as much as the write.
-        self._append(f'\n[{self.offset + self.pid},"{kind}",{self._now_ns()}e-9{values}]\n'.encode())
+        return f'\n[{self.key},"{kind}",%de-9{",%b" * count}]\n'.encode()
 
-    def sender(self, kind: str) -> Callable[[], None]:
-        """Return a function that sends a ready-made message with no time, which is cheap enough for every test."""
-        return partial(self._append, f'\n[{self.key},"{kind}",0]\n'.encode())
+    def line(self, kind: str) -> bytes:
+        """A whole message with no time, which is cheap enough for every test."""
+        return self.template(kind, 0).replace(b"%de-9", b"0")
 
     def note(self, name: str) -> dict[str, Any] | None:
         try:

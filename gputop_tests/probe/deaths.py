@@ -11,7 +11,6 @@ import re
 import subprocess
 import sys
 import threading
-from concurrent.futures import Future
 from functools import wraps
 from traceback import walk_stack, walk_tb
 from types import FrameType
@@ -27,7 +26,7 @@ _MAX_REPORTS = 12
 # These functions hand the exit code to their caller or have ended the child themselves, so its death is no clue.
 _EXPECT_THE_END = {("subprocess", "run"), ("subprocess", "call"), ("multiprocessing.pool", "_terminate_pool")}
 _REAPERS = ("multiprocessing.popen_fork", "asyncio.unix_events")
-_TRACEBACK_LINE = re.compile(r'File "(.+)", line (\d+), in (.+)')
+_TRACEBACK_LINE = r'File "(.+)", line (\d+), in (.+)'
 
 
 class Deaths:
@@ -36,12 +35,15 @@ class Deaths:
         self._getpid = os.getpid
         # How many of each kind the present test has had.
         self.counts: dict[str, int] = {}
-        self._knows_pools = False
+        self._unseen_pools: dict[tuple[str, str, str], Any] = {
+            ("concurrent.futures._base", "Future", "set_exception"): _failed_task,
+            ("multiprocessing.pool", "ApplyResult", "_set"): _pools_answer,
+            ("multiprocessing.pool", "MapResult", "_set"): _pools_answer,
+        }
         self.patches = Patches()
 
     def install(self) -> None:
         self.patches.add(threading, "_make_invoke_excepthook", self._for_each_thread)
-        self.patches.add(Future, "set_exception", self._observed("task", _failed_task))
         self.patches.add(subprocess.Popen, "_handle_exitstatus", self._observed("child", _reaped_by_popen))
         # multiprocessing and asyncio call this once they have reaped. A wrapper on waitpid would show in stacks.
         self.patches.add(os, "waitstatus_to_exitcode", self._observed("child", _reaped_by_library))
@@ -62,15 +64,15 @@ class Deaths:
         return make
 
     def _notice_pools(self) -> None:
-        """Start observing multiprocessing's pools once the tests have imported them.
+        """Start observing pools once the tests have imported them.
 
         Importing them here would slow every run. A pool makes threads before it takes a task, so checking at each new
         thread is soon enough.
         """
-        if not self._knows_pools and hasattr(pools := sys.modules.get("multiprocessing.pool"), "MapResult"):
-            self._knows_pools = True
-            for name in ("ApplyResult", "MapResult"):
-                self.patches.add(getattr(pools, name, None), "_set", self._observed("task", _pools_answer))
+        for module, kind, method in list(self._unseen_pools):
+            owner = getattr(sys.modules.get(module), kind, None)
+            if owner and (describe := self._unseen_pools.pop((module, kind, method), None)):
+                self.patches.add(owner, method, self._observed("task", describe))
 
     def _observed(self, kind: str, describe: Callable[..., dict[str, Any] | None]) -> Callable[[Any], Any]:
         def wrap(original: Any) -> Any:
@@ -106,7 +108,7 @@ def describe_error(error: BaseException) -> dict[str, Any]:
     frames: list[Any] = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in walk_tb(error.__traceback__)]
     if not frames:
         # An exception from another process brings its traceback as text.
-        remote = _TRACEBACK_LINE.findall(getattr(error.__cause__, "tb", ""))
+        remote = re.findall(_TRACEBACK_LINE, getattr(error.__cause__, "tb", ""))
         frames = [(file, int(line), function) for file, line, function in remote]
     text = ": ".join(filter(None, [type(error).__name__, str(error)]))
     return {"error": text[:MAX_MESSAGE_CHARACTERS], "frames": frames[::-1][:MAX_FRAMES]}
@@ -116,7 +118,7 @@ def _failed_thread(thread: threading.Thread, error: BaseException) -> dict[str, 
     return dict(describe_error(error), name=thread.name)
 
 
-def _failed_task(_future: Future[Any], error: BaseException) -> dict[str, Any] | None:
+def _failed_task(_future: object, error: BaseException) -> dict[str, Any] | None:
     """Only an executor's futures count. Other code, such as a retrying decorator, keeps handled errors in one."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
     caller = next(name for name in modules if name != __name__)

@@ -37,7 +37,7 @@ class Endings:
         self._killing = os.fsencode(channel.path(f"{protocol.ENDED}{channel.key}"))
         # Keep our own references, since tests patch modules.
         self._exists, self._sleep, self._getpid = os.access, time.sleep, os.getpid
-        self._settled = channel.sender("settled")
+        self._write, self._settled = channel.file.append, channel.line("settled")
         self._failing: _Failing | None = None
         self._is_unfit = False
 
@@ -47,12 +47,15 @@ class Endings:
         The monitor writes its note and then reads the channel, and we do the reverse, so one of us sees the other.
         """
         if report.when == "teardown":
-            self._settled()
+            self._write(self._settled)
         elif report.when == "setup" and report.outcome == "passed":
             # Nothing counts this one.
             return
-        if self._exists(self._killing, os.F_OK) and not self._wait(lambda: not self._exists(self._killing, os.F_OK)):
+        if self._exists(self._killing, os.F_OK) and not self._wait(self._is_spared):
             os.kill(self._channel.pid, signal.SIGKILL)
+
+    def _is_spared(self) -> bool:
+        return not self._exists(self._killing, os.F_OK)
 
     def pytest_collection_finish(self) -> None:
         # By now the suite has taken its signals. Only the main thread may set a handler.

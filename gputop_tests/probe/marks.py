@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-_INSTALLED = re.compile(r"[/\\]lib(64)?[/\\]python|-packages[/\\]")
-_NUMBERED_WORD = re.compile(r"[\w.:-]*\d[\w.:-]*")
+_INSTALLED = r"[/\\]lib(64)?[/\\]python|-packages[/\\]"
+_NUMBERED_WORD = r"[\w.:-]*\d[\w.:-]*"
 _COLLECTIONS = (list, tuple, set, deque, dict)
 _SEQUENCES: tuple[Any, ...] = ([], (), range(0), "", set(), deque(), {}, {}.values(), {}.items())
 _ITERATORS: tuple[type, ...] = (*(type(iter(each)) for each in _SEQUENCES), type(reversed([])))
@@ -30,7 +30,7 @@ def mark(tasks: list[dict[str, Any]], chains: Iterable[Iterable[tuple[Any, Any]]
         own |= more
     functions, signs = [], []
     for coroutine, frame in (link for each, chain in zip(tasks, chains) if each["name"] in own for link in chain):
-        if not _INSTALLED.search(frame.f_code.co_filename):
+        if not re.search(_INSTALLED, frame.f_code.co_filename):
             # Unlike f_locals, this has the iterators of `for` loops, and keeps nothing alive.
             held = gc.get_referents(coroutine, frame)
             values = (each for each in held if each is not frame.f_globals and each is not frame.f_builtins)
@@ -45,7 +45,7 @@ def _sign(value: Any, depth: int = 0) -> object:
     if kind in _ITERATORS:
         return operator.length_hint(value)
     if kind is str:
-        return _NUMBERED_WORD.sub("", value[:_MAX_TEXT]), len(value) > _MAX_TEXT and len(value)
+        return re.sub(_NUMBERED_WORD, "", value[:_MAX_TEXT]), len(value) > _MAX_TEXT and len(value)
     if kind is int:
         return value if depth and value < _CLOCKLIKE else None
     if kind in (enumerate, zip) and depth < _MAX_DEPTH:

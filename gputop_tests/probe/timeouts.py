@@ -19,7 +19,6 @@ class Timeouts:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._cancelled = channel.sender("timer")
 
     def pytest_configure(self, config: pytest.Config) -> None:
         if hasattr(config.hook, "pytest_timeout_set_timer") and "pytest_timeout" in sys.modules:
@@ -33,10 +32,10 @@ class Timeouts:
 
     @_if_installed
     def pytest_timeout_cancel_timer(self) -> None:
-        self._cancelled()
+        self._channel.send("timer")
 
     def pytest_enter_pdb(self) -> None:
-        self._cancelled()
+        self._channel.send("timer")
 
 
 class _Markers:

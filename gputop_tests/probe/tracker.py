@@ -24,7 +24,10 @@ MAX_DETAIL_CHARACTERS = 16_000
 class Tracker:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._send = channel.send_encoded
+        # A test's usual messages are made here, since each call between them and the file would cost every test.
+        self._write, self._now_ns = channel.file.append, channel.now_ns
+        self._start, self._pass = channel.template("start", 1), channel.template("end", 1).replace(b"%b", b'"passed"')
+        self._call, self._teardown = channel.line("call"), channel.line("teardown")
         self._file: str | None = None
         self.outcome = ""
         self._failure: pytest.TestReport | None = None
@@ -40,7 +43,6 @@ class Tracker:
         self.on_failure: list[Callable[[pytest.TestReport, Any], None]] = []
         self._previous: pytest.Item | None = None
         self.after_end: Callable[[], None] | None = None
-        self._call, self._teardown = channel.sender("call"), channel.sender("teardown")
         self._deaths = Deaths(channel, lambda: None if self.fixture() else self.item)
 
     @first
@@ -100,7 +102,7 @@ class Tracker:
         self._deaths.counts.clear()
         marker = _our_marker(item)
         if marker is None:
-            self._send("start", "," + quoted(item.nodeid))
+            self._write(self._start % (self._now_ns(), quoted(item.nodeid).encode()))
         else:
             self._channel.send("start", item.nodeid, dict(marker.kwargs, **({"args": 1} if marker.args else {})))
         try:
@@ -112,11 +114,13 @@ class Tracker:
         finally:
             if self.savers:
                 self.save()
-            if self._failure is not None:
+            if self.outcome == "passed":
+                self._write(self._pass % self._now_ns())
+            elif self._failure is not None:
                 self._channel.send("end", self.outcome, detail_of(self._failure))
             elif self.outcome != "unknown":
                 # A test with no outcome was interrupted. It gets no end, so that a cancelled job still names it.
-                self._send("end", "," + quoted(self.outcome))
+                self._channel.send("end", self.outcome)
             if self.after_end:
                 self.after_end()
 
@@ -130,11 +134,11 @@ class Tracker:
     # These hooks mark the phases, not the reports: pytest-rerunfailures holds reports back until the test is over.
     @first
     def pytest_runtest_call(self) -> None:
-        self._call()
+        self._write(self._call)
 
     @first
     def pytest_runtest_teardown(self) -> None:
-        self._teardown()
+        self._write(self._teardown)
 
     @first
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -157,7 +161,7 @@ class Tracker:
         else:
             self.outcome = outcome
         if outcome == "rerun":
-            self._send("setup")
+            self._channel.send("setup")
 
     def pytest_enter_pdb(self) -> None:
         self._channel.send("debugger", True)
@@ -167,7 +171,7 @@ class Tracker:
 
     @outermost
     def pytest_sessionfinish(self) -> Generator[None, Any, Any]:
-        self._send("exit")
+        self._channel.send("exit")
         # The monitor has printed each hang's details already, and JUnit has read them.
         stats = getattr(self._plugins.getplugin("terminalreporter"), "stats", {})
         for report in (*stats.get("failed", ()), *stats.get("error", ())):

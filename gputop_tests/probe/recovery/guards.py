@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator
 from typing import Any, NoReturn
 
@@ -59,13 +60,17 @@ class SharedFixtures:
         self._channel = channel
         self._session = session
         self.current: str | None = None
+        self._unshared: set[object] = set()
 
     @outermost
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, Any, Any]:
-        # A parameter that is given a scope becomes a fixture too, and cannot hang.
-        if fixturedef.scope == "function" or fixturedef.func.__name__ == "get_direct_param_fixture_func":
-            with unseen:
+        if fixturedef in self._unshared or self._is_unshared(fixturedef):
+            try:
                 return (yield)
+            except BaseException:
+                # A `with` would cost every test.
+                unseen.__exit__(*sys.exc_info())
+                raise
         # Each module's or parameter's copy may load something else, so each has tries of its own.
         name = f"{fixturedef.baseid}:{fixturedef.argname}[{request.param_index}] for {request.node.nodeid}"
         notes = [note for note in self._channel.ended_in(self._session) if note["fixture"] == name]
@@ -89,3 +94,9 @@ class SharedFixtures:
                 fixturedef.func = function
             self.current = outer
             self._channel.send("fixture", outer)
+
+    def _is_unshared(self, fixturedef: Any) -> bool:
+        # A parameter that is given a scope becomes a fixture too, and cannot hang.
+        if fixturedef.scope == "function" or fixturedef.func.__name__ == "get_direct_param_fixture_func":
+            self._unshared.add(fixturedef)
+        return fixturedef in self._unshared

@@ -8,7 +8,8 @@ import os
 import sys
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import Any
 from warnings import WarningMessage
 
 import pytest
@@ -19,24 +20,24 @@ from .reports import Named
 # Later versions of marshal look for repeated objects, which takes longer than the rest of the encoding.
 # It pays only for captured output, which each phase's report repeats.
 _MARSHAL_VERSION = 2
+_REPORT = pytest.TestReport
+# Before pytest 7.3, reports have only the first two.
+_TIMING = "when", "duration", "start", "stop"
 
 
-class Entry(NamedTuple):
-    test: str
-    # Each is a report's fields or, for a plain pass, its phase and times.
-    reports: list[Any]
-    warnings: list[tuple[str, str, str, str, int]]
+class Entry:
+    def __init__(self, test: str) -> None:
+        self.test = test
+        # Each is a report's fields or, for a plain pass, its phase and times.
+        self.reports: list[Any] = []
+        self.warnings: list[tuple[str, str, str, str, int]] = []
 
     def restored_reports(self, config: pytest.Config, location: Any, keywords: Any) -> Iterator[Any]:
         for fields in self.reports:
             if isinstance(fields, dict):
                 yield config.hook.pytest_report_from_serializable(config=config, data=fields)
                 continue
-            when, duration, start, stop = fields
-            report = pytest.TestReport(self.test, location, keywords, "passed", None, when, duration=duration)
-            if start is not None:
-                report.start, report.stop = start, stop
-            yield report
+            yield pytest.TestReport(self.test, location, keywords, "passed", None, **dict(zip(_TIMING, fields)))
 
     def restored_warnings(self) -> Iterator[WarningMessage]:
         for text, module, name, file, line in self.warnings:
@@ -55,13 +56,14 @@ class Ledger:
         self._file = PrivateFile(path, os.O_CREAT)
         # With a gap in the file, a test would run twice. Without the file, nothing is resumed.
         self._file.on_gap = partial(os.unlink, path)
-        self._plain_size = len(vars(pytest.TestReport("", ("", 0, ""), {}, "passed", None, "call")))
+        plain = vars(pytest.TestReport("", ("", 0, ""), {}, "passed", None, "call"))
+        self._plain_size, self._timing = len(plain), itemgetter(*(name for name in _TIMING if name in plain))
         # The caller adds these as they come.
         self.reports: list[pytest.TestReport] = []
         self.warnings: list[WarningMessage] = []
 
     def list_tests(self, items: list[pytest.Item]) -> None:
-        self._file.append(marshal.dumps(list(map(name_of, items)), _MARSHAL_VERSION))
+        self._file.append(marshal.dumps(names_of(items), _MARSHAL_VERSION))
 
     def close(self) -> None:
         """Say that there is nothing left to resume."""
@@ -69,11 +71,24 @@ class Ledger:
 
     def begin(self, item: pytest.Item) -> None:
         try:
-            reports = [self._fields(item.config, report) for report in self.reports]
-            warned = list(map(_warning_fields, self.warnings)) if self.warnings else ()
+            reports, version, timing = [], _MARSHAL_VERSION, self._timing
+            for report in self.reports:
+                fields = report.__dict__
+                if (
+                    report.outcome == "passed"
+                    and len(fields) == self._plain_size
+                    and not (report.sections or report.user_properties)
+                    and report.longrepr is None
+                    and type(report) is _REPORT
+                ):
+                    reports.append(timing(fields))
+                else:
+                    reports.append(_all_fields(item.config, report))
+                    version = marshal.version
+            self.reports.clear()
+            warned = [*map(_warning_fields, self.warnings)] if self.warnings else ()
+            self.warnings.clear()
             record = reports, warned, item.nodeid
-            version = marshal.version if reports and isinstance(reports[-1], dict) else _MARSHAL_VERSION
-            self.forget()
             try:
                 data = marshal.dumps(record, version)
             except ValueError:
@@ -103,29 +118,27 @@ class Ledger:
                     tests = tests or record
                     continue
                 reports, warned, test = record
-                if entries:
+                if entries and reports:
+                    entries[-1].reports, entries[-1].warnings = reports, warned
+                elif entries:
                     # A test that began and left no results never ran, and begins again later.
-                    before = entries.pop()
-                    entries += [before._replace(reports=reports, warnings=warned)] if reports else []
-                entries.append(Entry(test, [], []))
+                    entries.pop()
+                entries.append(Entry(test))
         return tests, entries
 
-    def _fields(self, config: pytest.Config, report: pytest.TestReport) -> object:
-        if report.longrepr is not None or type(report) is not pytest.TestReport:
-            return dict(config.hook.pytest_report_to_serializable(config=config, report=report))
-        fields = vars(report)
-        has_extras = len(fields) != self._plain_size or report.sections or report.user_properties
-        if report.outcome == "passed" and not has_extras:
-            return report.when, report.duration, fields.get("start"), fields.get("stop")
-        # This gives the same fields as pytest_report_to_serializable, at a fraction of its cost.
-        fields = {**fields, "nodeid": report.nodeid, "$report_type": "TestReport"}
-        fields.pop("_id", None)
-        return fields
+
+def _all_fields(config: pytest.Config, report: pytest.TestReport) -> dict[str, Any]:
+    if report.longrepr is not None or type(report) is not pytest.TestReport:
+        return dict(config.hook.pytest_report_to_serializable(config=config, report=report))
+    # This gives the same fields as pytest_report_to_serializable, at a fraction of its cost.
+    fields = {**vars(report), "nodeid": report.nodeid, "$report_type": "TestReport"}
+    fields.pop("_id", None)
+    return fields
 
 
-def name_of(item: Any) -> Named:
+def names_of(items: list[Any]) -> list[Named]:
     """Unlike the id, the parameters' positions are the same at every collection."""
-    return item.nodeid, tuple(item.callspec.indices.values()) if hasattr(item, "callspec") else ()
+    return [(each.nodeid, (*each.callspec.indices.values(),) if hasattr(each, "callspec") else ()) for each in items]
 
 
 def _warning_fields(warning: WarningMessage) -> tuple[str, str, str, str, int]:

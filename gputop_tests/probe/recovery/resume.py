@@ -16,7 +16,7 @@ import pytest
 
 from ..hooks import first, outermost, unseen
 from . import reports
-from .ledger import Entry, Ledger, name_of
+from .ledger import Entry, Ledger, names_of
 
 __tracebackhide__ = True
 _LOST_TRACK = "gputop-tests cannot resume: the test that was ended is not among those that pytest collected"
@@ -81,7 +81,7 @@ class Resume:
         assert self._ended
         self._has_replayed, session.items = True, getattr(session, "items", [])
         tests, entries = self.ledger.read()
-        found = reports.recognise(tests, list(map(name_of, session.items)))
+        found = reports.recognise(tests, names_of(session.items))
         left = {at: None if index is None else session.items[index] for at, index in enumerate(found)}
         places = defaultdict(list)
         for at in reversed(left):
