@@ -119,7 +119,7 @@ def involved(case: Case) -> set[int]:
 
 def awaited_children(case: Case) -> list[int]:
     """The worker's descendants that the test's wait leads to."""
-    pids = dict.fromkeys(each.pid for each in _on_the_path(WaitGraph(case)))
+    pids = dict.fromkeys(each.pid for each in _on_the_path(WaitGraph(case))) if len(case.family) > 1 else ()
     return [pid for pid in pids if pid in case.family and pid != case.pid]
 
 

@@ -10,7 +10,7 @@ from gputop_tests.diagnosis import catalogue
 from gputop_tests.diagnosis.case import Case
 from gputop_tests.diagnosis.catalogue import Role
 from gputop_tests.model.processes import INTERPRETER, Call, Thread
-from gputop_tests.model.stacks import ThreadStack
+from gputop_tests.model.stacks import Frame, ThreadStack
 
 CHORES = (Role.HOUSEKEEPING, Role.EVENT_THREAD, Role.GPU_FEEDER)
 # xdist's controller waits for this, which kills a worker that has not exited within ten seconds.
@@ -21,21 +21,19 @@ _WATCHDOG_SLACK_S = 2.0
 
 def role_of(case: Case, thread: Thread) -> Role | None:
     stack = case.scene.stacks.get(thread.tid)
-    caller = stack and stack.caller
-    if stack is None:
-        role = _listed(thread.name, thread.library, "")
-    else:
-        role = _listed("", "", f"{caller.file}:{caller.function.rpartition('.')[2]}" if caller else "")
+    role, ends_a_worker, keeps_house = (
+        _read_stack(stack.frames) if stack else (_listed(thread.name, thread.library, ""), False, False)
+    )
     if thread.tid == case.tid:
         return None if role in CHORES else role
-    if stack and stack.is_inside(*ENDS_A_WORKER):
+    if ends_a_worker:
         return None
     if is_runners(case, thread, stack) or any(_is_named(each, thread, stack) for each in case.housekeeping):
         return Role.HOUSEKEEPING
     if stack and stack.only_beats:
         return Role.HOUSEKEEPING
     # A process that such a thread has forked inherits its frames.
-    if stack and thread.tid != thread.pid and any(stack.is_inside(*each) for each in catalogue.HOUSEKEEPING_LOOPS):
+    if keeps_house and thread.tid != thread.pid:
         return Role.HOUSEKEEPING
     if role is Role.EVENT_THREAD and _runs_callback(thread):
         return None
@@ -55,6 +53,18 @@ def pattern_for(thread: Thread, stack: ThreadStack | None, process_name: str) ->
     if thread.name != process_name or thread.tid == thread.pid:
         return thread.name
     return thread.library if thread.library not in ("", INTERPRETER) else None
+
+
+@lru_cache(maxsize=256)
+def _read_stack(frames: tuple[Frame, ...]) -> tuple[Role | None, bool, bool]:
+    """The caller's role, whether the stack ends a worker, and whether it is in a housekeeping loop."""
+    stack = ThreadStack(0, None, "", frames)
+    caller = stack.caller
+    return (
+        _listed("", "", f"{caller.file}:{caller.function.rpartition('.')[2]}" if caller else ""),
+        stack.is_inside(*ENDS_A_WORKER),
+        any(stack.is_inside(*each) for each in catalogue.HOUSEKEEPING_LOOPS),
+    )
 
 
 @lru_cache(maxsize=1024)

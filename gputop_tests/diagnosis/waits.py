@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import takewhile
 
 from gputop_tests.diagnosis.case import Case
@@ -11,7 +12,7 @@ from gputop_tests.diagnosis.catalogue import Role
 from gputop_tests.diagnosis.progress.trails import is_brief, is_queueing
 from gputop_tests.diagnosis.roles import CHORES, ENDS_A_WORKER, role_of
 from gputop_tests.model.processes import Awaited, Call, Thing, Thread
-from gputop_tests.model.stacks import ThreadStack, is_plumbing
+from gputop_tests.model.stacks import Frame, ThreadStack, is_plumbing
 
 _POOLS = ("concurrent/futures/", "multiprocessing/pool.py", "joblib/")
 _JOINS = {("threading.py", "join"), ("threading.py", "_shutdown"), ("queue.py", "join")}
@@ -53,6 +54,7 @@ class WaitGraph:
         holders = (self._threads.get(tid or 0) for tid, stack in self._stacks.items() if stack.owns_gil)
         self._gil_holders = {each.pid: each for each in holders if each and not is_brief(each, case.scene.at_s)}
         self._guesses: dict[tuple[int, bool, bool], list[Thread]] = {}
+        self._dead_ends: set[int] = set()
 
     @property
     def lead(self) -> Thread | None:
@@ -111,8 +113,12 @@ class WaitGraph:
         # Many threads can share one list of those that they wait for, which is then gone through once.
         followed: set[int] = set()
         for thread in queue:
-            targets: list[Thread] = []
-            for _, shared, threads in self._ends(thread):
+            if thread.tid in self._dead_ends:
+                continue
+            ends, targets = list(self._ends(thread)), list[Thread]()
+            if not ends:
+                self._dead_ends.add(thread.tid)
+            for _, shared, threads in ends:
                 if id(shared) not in followed:
                     followed.add(id(shared))
                     targets += threads
@@ -181,7 +187,7 @@ class WaitGraph:
         stacks = [(each, stack) for each in others if (stack := self.stack(each))]
         # Any thread of a server may be the one that answers.
         is_any = delegates or pid not in self._case.family
-        return [each for each, stack in stacks if is_any or _works_for_others(each, stack)]
+        return [each for each, stack in stacks if is_any or _works_for_others(each.wait.call, stack.frames)]
 
     def _may_be_the_real_waiter(self, thread: Thread) -> bool:
         """Whether a native thread may be waiting on its process's behalf, as in Go, which parks its main thread.
@@ -195,13 +201,8 @@ class WaitGraph:
 
     def _delegates(self, thread: Thread) -> bool:
         stack = self.stack(thread)
-        frames = stack.frames if stack else ()
-        inner = list(takewhile(lambda frame: is_plumbing(frame.file) or frame.file.startswith(_POOLS), frames))
-        names = {(frame.file, frame.function.rpartition(".")[2]) for frame in inner}
         to_itself = any(each.pids == (thread.pid,) and each.name for each in thread.wait.awaited)
-        is_pool_thread = bool(inner) and inner[-1].function.endswith("_bootstrap")
-        waits_on_pool = any(frame.file.startswith(_POOLS) for frame in inner) and not is_pool_thread
-        return waits_on_pool or to_itself or not names.isdisjoint(_JOINS)
+        return to_itself or (stack is not None and _joins_or_awaits_a_pool(stack.frames))
 
     def _promise(self, step: Step, visited: set[int]) -> tuple[bool, ...]:
         """A sort key for steps. A thread that is blocked for good in the user's own code is the likeliest cause."""
@@ -259,12 +260,22 @@ def _port(awaited: Awaited) -> str:
     return awaited.name.rpartition(":")[2]
 
 
-def _works_for_others(thread: Thread, stack: ThreadStack) -> bool:
+# A pool's many threads have one stack, so what follows from a stack is remembered.
+@lru_cache(maxsize=256)
+def _joins_or_awaits_a_pool(frames: tuple[Frame, ...]) -> bool:
+    inner = list(takewhile(lambda frame: is_plumbing(frame.file) or frame.file.startswith(_POOLS), frames))
+    names = {(frame.file, frame.function.rpartition(".")[2]) for frame in inner}
+    is_pool_thread = bool(inner) and inner[-1].function.endswith("_bootstrap")
+    waits_on_pool = any(frame.file.startswith(_POOLS) for frame in inner) and not is_pool_thread
+    return waits_on_pool or not names.isdisjoint(_JOINS)
+
+
+@lru_cache(maxsize=256)
+def _works_for_others(call: Call, frames: tuple[Frame, ...]) -> bool:
+    stack = ThreadStack(0, None, "", frames)
     # Before Python 3.12, asyncio waits for each child in a thread.
-    reaps_for_asyncio = thread.wait.call is Call.CHILD and any(
-        each.file.startswith("asyncio/") for each in stack.frames
-    )
-    in_pool = any(each.file.startswith(_POOLS) for each in stack.frames)
+    reaps_for_asyncio = call is Call.CHILD and any(each.file.startswith("asyncio/") for each in frames)
+    in_pool = any(each.file.startswith(_POOLS) for each in frames)
     runs_task = in_pool and stack.caller is not None and not stack.caller.file.startswith(_POOLS)
     serves = stack.is_inside("multiprocessing/queues.py", "_feed") or stack.is_inside(*ENDS_A_WORKER)
     return reaps_for_asyncio or runs_task or serves

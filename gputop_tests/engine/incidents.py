@@ -126,7 +126,8 @@ class Incidents:
         if watch.job and level:
             judgement = job.judge(watch.members(watch), watch.job.size)
             ruling = judgement.finding.level if judgement and judgement.speaker == watch.rank else None
-        self.tell(watch, states.Looked(level, ruling, sight.case.quiet_s, self._looks.unseen_s(watch)))
+        unseen_s = self._looks.unseen_s(watch)
+        self.tell(watch, states.Looked(level, ruling, sight.case.quiet_s, unseen_s, sight.is_unchanged))
 
     def _gather(self, watch: Watch, ticket: int, purpose: Level | Reason) -> None:
         def done() -> None:

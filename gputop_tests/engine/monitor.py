@@ -146,7 +146,7 @@ class Monitor:
         run = self._run
         if self._endings.under_way:
             return _ENDING_POLL_S
-        poll_s = _VIEWED_POLL_S if run.journal.viewers else run.world.poll_s
+        poll_s = _VIEWED_POLL_S if run.journal.viewers else run.poll_s
         return max(0.01, min(poll_s, min(self._tick_due_at, self._pulse_due_at) - run.now()))
 
     def _step(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 
+from gputop_tests.diagnosis.policy import pace
 from gputop_tests.engine.journal import Journal
 from gputop_tests.engine.looks.observer import Observer
 from gputop_tests.engine.target import Target
@@ -59,6 +60,11 @@ class Run:
         self.last_output = ""
         # The kinds of limit that the run has come near.
         self.warnings: set[str] = set()
+
+    @property
+    def poll_s(self) -> float:
+        """The runners are polled this often, so news of a test can be this late."""
+        return self.world.poll_s * pace.slowing(len(self.watches))
 
     def observer(self, shallow: bool = False) -> Observer:
         return Observer(self.world, self.journal, shallow)

@@ -19,7 +19,7 @@ from gputop_tests.sources.gpus import nccl_ras
 from gputop_tests.sources.gpus.watcher import GpuWatcher
 from gputop_tests.sources.host import blind_spots, limits
 from gputop_tests.sources.host.kernel_log import KernelLog
-from gputop_tests.sources.proc import counters, procfs, side_threads
+from gputop_tests.sources.proc import counters, side_threads
 from gputop_tests.sources.proc.capture import Capture
 from gputop_tests.sources.proc.live_environment import environment
 from gputop_tests.sources.proc.process_table import ProcessTable
@@ -53,13 +53,10 @@ class Sources:
         self.kernel_log = KernelLog()
         self.limits = limits.RunLimits(target.pid)
         self.holders = Holders()
+        self._pulses = counters.Pulses(self.table.tracked)
+        self.pulse = self._pulses.read
         self.ours = frozenset(filter(None, [os.getpid(), target.keeper]))
         self._is_ours = target.mode == "run"
-
-    def pulse(self, pid: int, tid: int) -> object:
-        """A value that changes whenever the thread runs, or None if the kernel does not tell."""
-        times = procfs.read(f"/proc/{pid}/task/{tid}/schedstat")
-        return None if times[:1] in "0" else times
 
     def blind_spots(self) -> dict[str, str]:
         """What cannot be seen on this machine, by the kind of warning."""
@@ -72,6 +69,7 @@ class Sources:
 
     def close(self) -> None:
         self.gpus.close()
+        self._pulses.close()
         self.kernel_log.close()
 
 
@@ -79,7 +77,7 @@ class Sources:
 class World:
     sources: Sources
     signaller: Signaller
-    # The runners are polled this often, so news of a test can be this late.
+    # How often the runners are polled, before any slowing.
     poll_s: float
     # Starts some work in the background, and returns something false if it cannot.
     spawn: Callable[[str, Callable[[], None]], object] = side_threads.start
@@ -91,7 +89,7 @@ class World:
 
 
 def _allow_many_files() -> None:
-    """Raise our limit on open files, since each worker costs two capture files.
+    """Raise our limit on open files, since each worker costs three.
 
     The command has started by now, and keeps its own limit.
     """

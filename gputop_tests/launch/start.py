@@ -71,6 +71,8 @@ def _never_garbage() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        # A tick makes thousands of objects and hardly a cycle.
+        gc.set_threshold(50_000)
         gc.enable()
 
 

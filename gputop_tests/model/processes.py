@@ -226,6 +226,11 @@ class Scene:
     def stacks(self) -> Mapping[int | None, ThreadStack]:
         return {stack.tid: stack for each in self.processes.values() for stack in each.stacks}
 
+    def is_as(self, before: Scene) -> bool:
+        """Whether every thread is in the very wait that it was in then."""
+        is_blocked = all(each.runs and each.wait.call is not Call.RUNNING for each in self.threads.values())
+        return is_blocked and self.threads == before.threads
+
     def has_finished_packets_since(self, before: Scene) -> bool:
         pairs = (
             (each.packets, was.packets) for pid, each in self.processes.items() if (was := before.processes.get(pid))

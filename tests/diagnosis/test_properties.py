@@ -1,6 +1,7 @@
 """What must hold of the pure diagnosis, whatever the scene."""
 
 from dataclasses import replace
+from unittest import mock
 
 from diagnosis.scripting import HANG_AFTER_S, PATIENCE_S, case_of
 from hypothesis import Phase, given, settings
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from gputop_tests.diagnosis.case import Grade, Level
 from gputop_tests.diagnosis.kinds import Kind
 from gputop_tests.diagnosis.policy.limits import Known, limits_of
+from gputop_tests.diagnosis.progress import trails
 from gputop_tests.diagnosis.progress.meter import Meter
 from gputop_tests.diagnosis.verdict import diagnose
 from gputop_tests.diagnosis.words.explanation import explain
@@ -234,6 +236,14 @@ def test_progress_is_seen_whatever_else_goes_on(world, gpus, blur, quiet_s, endi
     first, second = (judge(world, gpus, quiet_s, blur, ending, turns).level for turns in (10, 11))
     # A thread that leaves a loop must be seen outside it twice.
     assert first is Level.HEALTHY or (first, second) == (Level.WAITING, Level.HEALTHY)
+
+
+@seeded
+@given(worlds, st.just(unchanged) | progress)
+def test_the_short_cut_for_resting_threads_changes_no_trail(world, ending):
+    with mock.patch.object(trails, "_is_still_at_rest", return_value=False):
+        worked_out = play(world, ending=ending, turns=13).trails
+    assert play(world, ending=ending, turns=13).trails == worked_out
 
 
 @settings(seeded, max_examples=300)

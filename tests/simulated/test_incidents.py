@@ -206,6 +206,12 @@ def test_max_hangs_stops_the_run():
     assert run.outcomes == ["failed", "failed"]
 
 
+def test_a_second_look_is_taken_only_if_a_thread_has_run():
+    slow = Faults(look_s=1.5)
+    still, moving = (simulate([act], faults=slow, until=90) for act in (blocks(), polls()))
+    assert 61.5 <= still.events("hang")[0].quiet_s < 63 <= moving.events("suspect")[0].quiet_s
+
+
 def test_a_crowd_gets_no_look_while_its_tests_move_and_every_hang_is_named_in_time():
     run = simulate(workers=[[[polls(28)], [polls(28)], [polls(17), blocks()]]] * 192, until=72)
     assert run.last_look_s == {}

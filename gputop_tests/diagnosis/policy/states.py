@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gputop_tests.diagnosis.case import Level
 from gputop_tests.diagnosis.policy.limits import Limits
 
-# A scene is not taken in one instant, so a verdict needs two looks in a row that agree.
+# A scene is not taken in one instant, so a verdict needs two looks in a row that agree, or one that finds no change.
 CONFIRM_AFTER_S = 0.15
 # A test may have woken during a look that took longer than this, so only the patience ends it on such a look.
 _FRESH_S = 5.0
@@ -104,6 +104,8 @@ class Looked:
     # The quiet time when the look began, and how long the look took if the test's thread has run in the meantime.
     quiet_s: float
     unseen_s: float = 0.0
+    # No thread has run since the look before.
+    is_unchanged: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -232,6 +234,7 @@ def _ticked(state: State, news: Ticked, facts: Facts) -> Step:
 
 
 def _looked(state: State, news: Looked, facts: Facts) -> Step:
+    state = state._replace(seen=news.level) if news.is_unchanged and not news.unseen_s else state
     settled = state._replace(stage=Stage.STUCK if state.verdict else Stage.WORKING)
     if news.level is None or not _is_quiet(facts):
         return settled._replace(seen=None), ()

@@ -152,6 +152,9 @@ def extend(memory: Memory, scene: Scene, family: frozenset[int], window_s: float
             receiving.add(process.pid)
         for thread in process.threads:
             tid, stack = thread.tid, scene.stacks.get(thread.tid)
+            if thread is base.threads.get(tid) and _is_still_at_rest(memory, thread, stack):
+                trails[tid], places[tid] = memory.trails.threads[tid], memory.places[tid]
+                continue
             known = memory.places.get(tid, _Places())
             role = (process.name, thread.wait.call, tid == process.pid or thread.wait.site[1:])
             if was := before.threads.get(tid):
@@ -185,6 +188,17 @@ def is_brief(thread: Thread, now_s: float) -> bool:
     wait = thread.wait
     is_short = wait.call is Call.FUTEX and wait.expires_s is not None and wait.expires_s - now_s < _GIL_WAIT_S
     return is_short or wait.call is Call.RUNNING
+
+
+def _is_still_at_rest(memory: Memory, thread: Thread, stack: ThreadStack | None) -> bool:
+    """Whether nothing could change in the thread's trail, as holds for most. This only saves working it out."""
+    before, tid = memory.scene, thread.tid
+    if thread is not before.threads.get(tid) or stack is not before.stacks.get(tid):
+        return False
+    trail, known = memory.trails.threads[tid], memory.places.get(tid, _Places())
+    changes = None if stack is None or stack.state is None else 0
+    is_blank = trail == Trail(trail.first_seen_s, trail.still_since_s, changes=changes)
+    return is_blank and bool(known.sites) and not known.before and thread.wait.call is not Call.RUNNING
 
 
 def _is_between_tries(trail: Trail, was: Thread, thread: Thread, rates: Rates, then_s: float) -> bool:

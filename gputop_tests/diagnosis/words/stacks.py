@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from functools import cache
 from itertools import groupby, takewhile
 
 from gputop_tests.diagnosis.ranks import collectives
@@ -57,8 +58,9 @@ def group(
     Among equals, rarer stacks lead.
     """
     same: dict[tuple[tuple[Frame, ...], str], list[ThreadStack]] = defaultdict(list)
+    folded = cache(fold)
     for stack in stacks:
-        same[fold(stack.frames), waits.get(stack.tid or 0, "")].append(stack)
+        same[folded(stack.frames), waits.get(stack.tid or 0, "")].append(stack)
 
     def order(item: tuple[tuple[tuple[Frame, ...], str], list[ThreadStack]]) -> tuple[int, ...]:
         (frames, _), members = item
@@ -69,7 +71,7 @@ def group(
         return not is_lead, not is_rank, not (is_rank or is_involved), not is_own, len(members), in_collective
 
     return merge(
-        replace(_alone(stack, owners, frames, wait), involved=stack.tid in involved)
+        _alone(stack, owners, frames, wait, stack.tid in involved)
         for (frames, wait), members in sorted(same.items(), key=order)[:MAX_GROUPS]
         for stack in members
     )
@@ -93,10 +95,12 @@ def merge(groups: Iterable[StackGroup]) -> tuple[StackGroup, ...]:
     )
 
 
-def _alone(stack: ThreadStack, owners: Mapping[int, str], frames: tuple[Frame, ...], wait: str) -> StackGroup:
+def _alone(
+    stack: ThreadStack, owners: Mapping[int, str], frames: tuple[Frame, ...], wait: str, involved: bool
+) -> StackGroup:
     owner = owners.get(stack.pid, "process") if stack.rank is None else f"rank {stack.rank}"
     thread, ranks = stack.name or f"thread {stack.tid}", () if stack.rank is None else (stack.rank,)
-    return StackGroup((f"{owner} (pid {stack.pid}) {thread}",), frames, wait, (stack.pid,), ranks, (thread,))
+    return StackGroup((f"{owner} (pid {stack.pid}) {thread}",), frames, wait, (stack.pid,), ranks, (thread,), involved)
 
 
 def _is_plumbing(frame: Frame) -> bool:

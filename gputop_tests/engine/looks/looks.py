@@ -38,6 +38,7 @@ class Sight(NamedTuple):
     memory: Memory
     account: Account
     finding: Finding
+    is_unchanged: bool
 
 
 @dataclass
@@ -85,13 +86,13 @@ class Looks:
         # Evidence pauses the worker, which a look would mistake for a sign of life.
         if sight is None or watch.gatherings or lookout.began_at < watch.progress.began_at:
             return False
-        case, memory, account, finding = sight
+        case, memory, account, finding, _ = sight
         watch.seen.case = case
         watch.progress = clocks.after_look(
             watch.progress, lookout.began_at, now, finding, account, memory, lookout.is_shallow
         )
         if test := watch.tests.running:
-            run.table.trace_to(watch.info.pid, finding.dependencies, time.time() - test.time + run.world.poll_s)
+            run.table.trace_to(watch.info.pid, finding.dependencies, time.time() - test.time + run.poll_s)
         barriers = {*run.sources.ours, run.target.pid, *run.watches}
         # Another rank's CPU time may be a spin, which only its own looks can tell.
         judged = watch.family.union(*(each.family for each in watch.living_ranks))
@@ -193,7 +194,7 @@ class Looks:
         if finding.is_stuck:
             case = observer.with_clues(case, task, finding.poller)
             finding = finding if case.clues == Clues() else diagnose(case, account)
-        return Sight(case, memory, account, finding)
+        return Sight(case, memory, account, finding, case.scene.is_as(task.memory.scene))
 
     def _count_failures(self, watch: Watch, lookout: _Lookout, has_failed: bool) -> None:
         """A full look blocks while a wedged driver holds the worker's memory. Shallow ones fill in until the next."""

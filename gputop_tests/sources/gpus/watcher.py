@@ -50,6 +50,8 @@ class GpuWatcher:
         self._bad_sysfs = notices.bad_sysfs(self._sysfs)
         self._read_at: dict[str, float] = {}
         self._warned: set[object] = set()
+        # By card, as of the last readings. All of a card's partitions have the same.
+        self._holders: dict[str, list[Holder]] = {}
         self._channels: dict[str, Channel] = {}
         self._has_library = find_spec("pyamdgpuinfo") is not None
         if names_in(f"{self._sysfs}/class/drm") or os.path.isdir(f"{self._sysfs}/class/kfd"):
@@ -122,7 +124,10 @@ class GpuWatcher:
         """The memory in use on that GPU which no live process is listed as holding; None if that cannot be told."""
         if index >= len(self.gpus) or (used := self.gpus[index].vram_used) is None:
             return None
-        held = [each.held_bytes for each in self.holders(index) if each.pid not in dead]
+        card = card_of(self.details[index][0])
+        if card not in self._holders:
+            self._holders[card] = self.holders(index)
+        held = [each.held_bytes for each in self._holders[card] if each.pid not in dead]
         return None if None in held else max(0, used - sum(filter(None, held)))
 
     def silent_s(self, index: int) -> float:
@@ -176,7 +181,7 @@ class GpuWatcher:
     def _refresh(self) -> None:
         moment = time.monotonic()
         self._now += min(moment - self._ticked_at, self._patience_s / 2)
-        self._ticked_at = moment
+        self._ticked_at, self._holders = moment, {}
         sensors: dict[str, Sensors] = {}
         clients: list[Client] = []
         variables: dict[int, dict[str, str]] = {}

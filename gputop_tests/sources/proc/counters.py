@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 import time
+from collections.abc import Container
 from typing import NamedTuple
 
 import psutil
@@ -52,6 +53,31 @@ class Counters(NamedTuple):
 
     def age_s(self) -> float | None:
         return procfs.age_s(self.started) if self.started else None
+
+
+class Pulses:
+    """Keeps a file open for each thread that is asked about, since opening it costs far more than reading it."""
+
+    def __init__(self, living: Container[int]) -> None:
+        self._living = living
+        self._files: dict[tuple[int, int], int] = {}
+
+    def read(self, pid: int, tid: int) -> object:
+        """A value that changes whenever the thread runs, or None if the kernel does not tell."""
+        try:
+            if (pid, tid) not in self._files:
+                self.close(keep=self._living)
+                self._files[pid, tid] = os.open(f"/proc/{pid}/task/{tid}/schedstat", os.O_RDONLY)
+            times = os.pread(self._files[pid, tid], 128, 0)
+        except OSError:
+            if (pid, tid) in self._files:
+                os.close(self._files.pop((pid, tid)))
+            return None
+        return None if times[:1] in b"0" else times
+
+    def close(self, keep: Container[int] = ()) -> None:
+        for pid, tid in [each for each in self._files if each[0] not in keep]:
+            os.close(self._files.pop((pid, tid)))
 
 
 def cpu_clock_s(pid: int) -> float | None:

@@ -137,18 +137,11 @@ class ProcessTable:
                 process.origin = self.tracked.get(worker)
                 self.version += 1
 
-    def refresh(self, outsiders: Collection[int] = (), skipped: Collection[int] = ()) -> None:
-        """Read the counters, and take in new processes.
-
-        ``outsiders`` are the processes beyond the run that matter just now. Those in ``skipped`` are only checked to
-        exist, and what they use meanwhile shows in their next reading.
-        """
+    def refresh(self, outsiders: Collection[int] = ()) -> None:
+        """Read the counters, and take in new processes. ``outsiders`` are those beyond the run that matter now."""
         for pid in [pid for pid, process in self.tracked.items() if not process.in_run and pid not in outsiders]:
             del self.tracked[pid]
-        readings = {
-            pid: each.counters if pid in skipped and _exists(pid) else read_counters(each.handle, each.counters)
-            for pid, each in self.tracked.items()
-        }
+        readings = {pid: read_counters(each.handle, each.counters) for pid, each in self.tracked.items()}
         for pid in [pid for pid, reading in readings.items() if reading is None]:
             self._drop(pid)
         for pid, process in self.tracked.items():
@@ -308,11 +301,6 @@ class ProcessTable:
                 ancestors.append(origin.pid)
                 origin = origin.origin
             self.exits.append(Exit(pid, name, code, tuple(ancestors), now - age_s, now))
-
-
-def _exists(pid: int) -> bool:
-    """Whether the pid exists, even as a zombie. Unlike a reading in /proc, this does not walk the process's threads."""
-    return _session(pid) is not None
 
 
 def _session(pid: int) -> int | None:

@@ -43,7 +43,7 @@ def next_stop(tid: int, block: bool = True) -> int | None:
 def restart_failed_call(tid: int) -> None:
     """If our stop has made the thread's system call fail, have the kernel make it again, as it does most calls.
 
-    A signal that the program ignores does the same while it is traced. The call still fails if a handler runs meanwhile.
+    A signal that the program ignores does the same while it is traced. The call still fails if a handler runs.
     """
     number, result = (call("ptrace", _PEEK, tid, place, 0) for place in (_CALL_AT, _RESULT_AT))
     if CAN_RESTART_CALLS and number in _RESTARTABLE and result == -errno.EINTR:

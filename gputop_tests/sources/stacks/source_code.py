@@ -63,7 +63,13 @@ def python_stack(pid: int, tid: int | None, name: str, raw: Iterable[Frame], run
         if is_caller:
             loop = loop_around(lines, frame.line)
     header, only_beats = loop or ("", False)
-    return ThreadStack(pid, tid, name, tuple(frames), loop=header, only_beats=only_beats, running=running)
+    return ThreadStack(pid, tid, name, _shared(tuple(frames)), loop=header, only_beats=only_beats, running=running)
+
+
+@lru_cache(maxsize=64)
+def _shared(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """Workers have the same stacks. As one object, they take less memory, and no time to compare."""
+    return frames
 
 
 def loop_names(pid: int, file: str, function: str, line: int) -> LoopNames:
