@@ -137,9 +137,7 @@ class Console:
     def _kill(self, event: ev.Kill, state: RunState) -> None:
         verdict, worker = self._open.pop(event.worker, None), state.workers.get(event.worker)
         dump = worker.dump if worker and worker.dump and worker.dump.test == event.test else None
-        # Outside a test, only the verdict or the dump knows what the worker was doing.
-        who, subject = one_line(event.worker, 60), wording.subject(event if event.test else verdict or dump or event)
-        title = wording.TITLE.format(label=wording.label(event), worker=who, subject=subject)
+        who, subject, title = one_line(event.worker, 60), wording.subject(event), wording.title(event)
         if not verdict and not (dump and dump.reason == "deadline"):
             self._alert(event, state, title, dump.stacks if dump else ())
             return

@@ -52,7 +52,7 @@ def ended(how: str) -> str:
 
 def subject(event: Told) -> str:
     """The test, or what the worker was doing in place of one."""
-    phase = "call" if isinstance(event, ev.Kill) else one_line(event.phase, 20)
+    phase = one_line(event.phase, 20)
     if not event.test:
         return NO_TEST.get(phase, NO_TEST["call"])
     return one_line(event.test, 300) + (f" (in {phase})" if phase not in ("call", "") else "")

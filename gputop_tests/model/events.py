@@ -233,6 +233,8 @@ class Kill(Event):
     reason: str
     # The step that ended the test: interrupt or kill.
     how: str = "kill"
+    # Outside a test, what the worker was in, such as collection or exit.
+    phase: str = "call"
     summary: str = ""
     evidence: str | None = None
     place: Frame | None = None

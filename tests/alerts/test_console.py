@@ -193,10 +193,10 @@ def test_a_timeout_comes_with_its_stack(log):
 
 
 def test_a_kill_outside_a_test_says_what_the_worker_was_in(log):
-    text = log(run_start(), hang(test=None, phase="exit"), kill(test=None))
+    text = log(run_start(), hang(test=None, phase="exit"), kill(test=None, phase="exit"))
     assert "killed gw0 (1 process) because it hung: shutdown\n" in text
-    text = log(run_start(), dump(test=None, phase="collection", reason="user"), kill(test=None, reason="user"))
-    assert "gputop-tests: KILLED on gw0: test collection\n" in text
+    text = log(run_start(), kill(test=None, phase="collection", reason="user"), END)
+    assert "gputop-tests: KILLED on gw0: test collection\n" in text and "no named test" not in text
 
 
 def test_the_step_summary_gives_each_kill_its_stack_once(log, tmp_path):

@@ -187,6 +187,7 @@ def test_a_thread_that_holds_up_the_exit(project, workers, worker):
     hang = project.first("hang")
     assert (hang["worker"], hang["phase"], hang["test"], hang["kind"]) == (worker, "exit", None, "exit-thread")
     assert project.junit() == [("test_it", "passed")]
+    assert project.first("kill")["phase"] == "exit"
 
 
 def test_a_stuck_controller(project):

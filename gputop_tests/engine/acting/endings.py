@@ -105,6 +105,7 @@ class Endings:
     def record(self, watch: Watch, test: str | None, cause: Cause, pids: Iterable[int], how: str) -> None:
         kill = ev.Kill(worker=watch.name, test=test, pids=tuple(sorted(pids)), reason=cause.reason.value, how=how)
         kill.summary, kill.evidence, kill.place = cause.summary, cause.evidence, cause.place
+        kill.phase = "call" if test else watch.info.phase
         self._ended_at[watch.info.pid] = self._run.now()
         self._run.journal.emit(kill)
 
