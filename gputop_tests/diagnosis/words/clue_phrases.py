@@ -23,7 +23,7 @@ _LEFT_BEHIND = (
 )
 _REFUSED = "Check the address. If a server should be there, it has gone or never got as far as listening."
 _PASS_IT_ON = "If the test waits for what failed, pass the failure on to it, or give the wait a timeout."
-_WATCH_THE_CHILD = "If the test waits for that process, check in the wait that it is still alive."
+_WATCH_THE_CHILD = "If the test waits for a child that has exited, make the wait check that the child is alive."
 _KILLED = " Unless something in the run sent that SIGKILL, look in the kernel log for the out-of-memory killer."
 _OTHER_LOOP = (
     "A task only runs while its own loop does. If the test waits for it, run both on one loop: "
