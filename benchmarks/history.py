@@ -43,13 +43,15 @@ def main() -> int:
         subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=folder, check=True, stdout=subprocess.DEVNULL)
         pytest_s = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
         earlier, latest = record(folder / "earlier", count), record(folder / "latest", count)
+        # A run gathers its results as it goes.
+        results = [(name(number), "passed", 0.0004) for number in range(count)]
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         index.add(folder, [earlier])
 
         began, known = time.process_time(), index.History(folder)
         assert all(known.usual_s(name(number)) for number in range(count))
         looked_up = time.process_time()
-        assert index.add(folder, [latest])
+        assert index.add(folder, [latest], lambda *_: iter(results))
         look_up_s, exit_s = looked_up - began, time.process_time() - looked_up
         growth_mib = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
         file_mib = (folder / home.HISTORY).stat().st_size / 2**20
