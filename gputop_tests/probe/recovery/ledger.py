@@ -48,7 +48,7 @@ class Entry:
 class Ledger:
     """Most records hold the results of the test before, and the name of the test that begins.
 
-    One is the list of the run's tests, and an empty list says only that a process has begun to collect.
+    One lists the run's tests, and an empty such list says only that a process has begun to collect.
     """
 
     def __init__(self, path: str) -> None:
@@ -115,7 +115,7 @@ class Ledger:
                     file.truncate(whole_bytes)
                     break
                 if isinstance(record, list):
-                    tests = tests or record
+                    tests = tests or list(zip(*record))
                     continue
                 reports, warned, test = record
                 if entries and reports:
@@ -136,9 +136,13 @@ def _all_fields(config: pytest.Config, report: pytest.TestReport) -> dict[str, A
     return fields
 
 
-def names_of(items: list[Any]) -> list[Named]:
-    """Unlike the id, the parameters' positions are the same at every collection."""
-    return [(each.nodeid, (*each.callspec.indices.values(),) if hasattr(each, "callspec") else ()) for each in items]
+def names_of(items: list[Any]) -> list[list[Any]]:
+    """The ids, and digests of the parameters' positions, which unlike the ids are the same at every collection.
+
+    A pair for each test would bring on a garbage collection.
+    """
+    places = [hash((*each.callspec.indices.values(),)) if hasattr(each, "callspec") else 0 for each in items]
+    return [[each.nodeid for each in items], places]
 
 
 def _warning_fields(warning: WarningMessage) -> tuple[str, str, str, str, int]:

@@ -9,7 +9,7 @@ from typing import Any, Tuple
 
 import pytest
 
-# A test's id, and the position of each of its parameters in its list.
+# A test's id, and what stands for the positions of its parameters in their lists.
 Named = Tuple[str, Hashable]
 
 _PLAIN_FIELDS = {*vars(pytest.TestReport("", ("", 0, ""), {}, "passed", None, "call")), "wasxfail", "gputop_ended"}

@@ -81,7 +81,7 @@ class Resume:
         assert self._ended
         self._has_replayed, session.items = True, getattr(session, "items", [])
         tests, entries = self.ledger.read()
-        found = reports.recognise(tests, names_of(session.items))
+        found = reports.recognise(tests, list(zip(*names_of(session.items))))
         left = {at: None if index is None else session.items[index] for at, index in enumerate(found)}
         places = defaultdict(list)
         for at in reversed(left):
