@@ -212,6 +212,12 @@ def test_a_second_look_is_taken_only_if_a_thread_has_run():
     assert 61.5 <= still.events("hang")[0].quiet_s < 63 <= moving.events("suspect")[0].quiet_s
 
 
+@pytest.mark.parametrize("act", [polls, computes, sleeps])
+@pytest.mark.parametrize("seconds", [1.5, 6.7, 10.6, 22.3])
+def test_a_hang_is_dated_closely_whatever_came_before_it(act, seconds):
+    assert 0 <= simulate([act(seconds), blocks()], until=100).time_of("hang") - seconds - 60 < 3
+
+
 def test_a_crowd_gets_no_look_while_its_tests_move_and_every_hang_is_named_in_time():
     run = simulate(workers=[[[polls(28)], [polls(28)], [polls(17), blocks()]]] * 192, until=72)
     assert run.last_look_s == {}

@@ -80,9 +80,9 @@ class Progress(NamedTuple):
         return max(self.proven_at, self.held_until, self.dependency_meter.worked_at)
 
 
-def after_running(progress: Progress, now: float) -> Progress:
-    """The test's own thread, or something else that could be its progress, has run since we last asked."""
-    return progress if progress.is_watched else progress._replace(held_until=max(progress.held_until, now))
+def after_running(progress: Progress, until: float) -> Progress:
+    """The test's own thread, or something else that could be its progress, may have run until then."""
+    return progress if progress.is_watched or until <= progress.held_until else progress._replace(held_until=until)
 
 
 def after_gap(progress: Progress, now: float, gap_s: float) -> Progress:

@@ -40,10 +40,10 @@ class Sampler:
     def take_pulses(self, now: float) -> None:
         """Note which tests' threads have run. This is cheap enough to keep its pace in any crowd."""
         for watch in self._run.watches.values():
-            if not watch.progress.is_watched:
-                pulse = self._run.sources.pulse(watch.info.pid, watch.lead_tid)
-                if pulse is None or pulse != watch.readings.pulse:
-                    watch.readings.pulse, watch.progress = pulse, clocks.after_running(watch.progress, now)
+            readings, pulse = watch.readings, self._run.sources.pulse(watch.info.pid, watch.lead_tid)
+            if pulse is None or pulse != readings.pulse:
+                readings.pulse, readings.pulsed_at = pulse, now
+            watch.progress = clocks.after_running(watch.progress, readings.pulsed_at)
 
     def read(self, now: float, elapsed_s: float) -> None:
         run, journal = self._run, self._run.journal

@@ -67,7 +67,9 @@ class Readings:
 
     # The worker has something to do and is not exempt, so it can get a verdict.
     judged: bool = False
+    # The pulse of the test's own thread, and when it was last seen to change.
     pulse: object = None
+    pulsed_at: float = -math.inf
     cpu_pct: float = 0.0
     rss_bytes: int = 0
     gpus: tuple[GpuUse, ...] = ()
