@@ -40,6 +40,7 @@ from gputop_tests.model.settings import Settings
 from gputop_tests.model.stacks import Frame, ThreadStack
 from gputop_tests.recording.masking import Secrets
 from gputop_tests.sources.runners import base
+from gputop_tests.sources.stacks.tools import StackError
 
 FOR_EVER = math.inf
 # No real process has such a pid.
@@ -416,7 +417,9 @@ class Sources(Quiet):
         return self.world.worker_of(pid) is not None
 
     def python_stacks(self, pid, with_state):
-        return self.world.worker_of(pid).stacks()
+        if worker := self.world.worker_of(pid):
+            return worker.stacks()
+        raise StackError("it has ended", lasting=False)
 
     def cpu_clock_s(self, pid):
         return self.world.totals_of(pid)[0]
