@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from functools import partial
 from typing import Any
 
 import pytest
@@ -19,6 +20,7 @@ class Timeouts:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
+        self._cancelled = partial(channel.file.append, channel.line("timer"))
 
     def pytest_configure(self, config: pytest.Config) -> None:
         if hasattr(config.hook, "pytest_timeout_set_timer") and "pytest_timeout" in sys.modules:
@@ -32,10 +34,10 @@ class Timeouts:
 
     @_if_installed
     def pytest_timeout_cancel_timer(self) -> None:
-        self._channel.send("timer")
+        self._cancelled()
 
     def pytest_enter_pdb(self) -> None:
-        self._channel.send("timer")
+        self._cancelled()
 
 
 class _Markers:
