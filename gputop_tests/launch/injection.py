@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import socket
@@ -73,6 +74,11 @@ class ProbeFolder:
         }
         # A full disk must not cut the probe off.
         protocol.keep_in_memory(os.path.join(self.path, protocol.CHANNEL))
+        if (slots := protocol.keep_in_memory(os.path.join(self.path, protocol.PHASE_SLOTS))) is not None:
+            with suppress(OSError):
+                # If the file shrank, a test that has it mapped would die of SIGBUS.
+                fcntl.fcntl(slots, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+                os.ftruncate(slots, protocol.MOST_PIDS)
         for name, text in files.items():
             with open(os.path.join(self.path, name), "w") as file:
                 file.write(text)

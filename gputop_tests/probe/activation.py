@@ -55,8 +55,10 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
     os.environ[protocol.WORKER_VARIABLE] = str(channel.key)
     access.allow_tracing(channel.monitor)
     hello.update(resumable=bool(resume), stacks=access.offer_stacks(channel), namespace=protocol.pid_namespace())
+    slot = channel.phase_slot()
+    hello["has_slot"] = slot is not None
     channel.send("hello", hello)
-    tracker = Tracker(channel)
+    tracker = Tracker(channel, slot)
     plugins.register(tracker)
     plugins.register(Timeouts(channel))
     plugins.register(_EarlyFacts(channel))

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import json
+import mmap
 import os
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from . import protocol
@@ -104,6 +105,13 @@ class Channel:
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}"
 
+    def phase_slot(self) -> memoryview | None:
+        """This process's slot, if it can be reached."""
+        with contextlib.suppress(OSError, ValueError):
+            if self.monitor and self._reaches_channel():
+                return _mapped_byte(self.path(protocol.PHASE_SLOTS), self.pid)
+        return None
+
     def send(self, kind: str, *values: object) -> None:
         self._append(self.template(kind, len(values)) % (self.now_ns(), *(self._encode(v).encode() for v in values)))
 
@@ -138,3 +146,11 @@ class Channel:
             self.note(name) for name in names if name.startswith((protocol.ENDED, protocol.CRASHED, protocol.RETIRED))
         )
         return [note for note in notes if note and note["session"] == session]
+
+
+# A mapping is kept for good. Freeing it would close its descriptor, whose number a test may have taken by then.
+@lru_cache(maxsize=None)
+def _mapped_byte(path: str, position: int) -> memoryview:
+    within = position % mmap.ALLOCATIONGRANULARITY
+    with open(path, "r+b", buffering=0) as file:
+        return memoryview(mmap.mmap(file.fileno(), within + 1, offset=position - within))[within:]

@@ -40,6 +40,12 @@ SETTINGS = "settings.json"
 CHANNEL = "channel"
 # The same, for processes with a /proc of their own, through which the first cannot be reached.
 SPARE_CHANNEL = "spare-channel"
+# A byte for each pid, in which that process marks each phase of a test. A line would take two system calls, which
+# cost a trivial test more than all our hooks do. A process that cannot reach its slot sends its marks as lines.
+PHASE_SLOTS, MOST_PIDS = "phases", 2**22
+# A mark is one of these, plus a count that tells a second try at a phase from the first.
+SETUP, CALL, TEARDOWN = range(3)
+MARK_COUNTS = range(0, 256, 4)
 # Each worker passes its capture files through this socket, so that they can be read after it has crashed.
 CAPTURE_SOCKET = "capture"
 # Added to PYTHONPATH.
@@ -70,6 +76,10 @@ DONE = "done"
 AGAIN, RANKS_ALIVE = "again", "ranks-alive"
 
 
+def phase_of(mark: int) -> str:
+    return ("setup", "call", "teardown")[min(mark % MARK_COUNTS.step, TEARDOWN)]
+
+
 def is_pytest(program: str) -> bool:
     """Whether this word of a command line names pytest's script or module."""
     return bool(re.fullmatch(r"(?:.*/)?py\.?test(?:-?[\d.]+|/__main__\.py)?", program))
@@ -85,7 +95,7 @@ def pid_namespace(pid: int | str = "self") -> str:
 def keep_in_memory(path: str, content: bytes = b"") -> int | None:
     """Make the path lead to a new file that takes no disk space, if possible. The descriptor keeps it in being."""
     with contextlib.suppress(AttributeError, OSError):
-        fd = os.memfd_create("gputop")
+        fd = os.memfd_create("gputop", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         target = f"/proc/{os.readlink('/proc/self')}/fd/{fd}"
         os.write(fd, content)
         os.chmod(target, 0o600)

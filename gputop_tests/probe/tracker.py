@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Generator
+from itertools import cycle
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
@@ -15,19 +16,28 @@ from . import access, protocol
 from .channel import Channel
 from .deaths import Deaths
 from .hooks import first, outermost, unseen
+from .protocol import CALL, SETUP, TEARDOWN
 from .tasks import offer_tasks
 
 __tracebackhide__ = True
 MAX_DETAIL_CHARACTERS = 16_000
 
 
-class Tracker:
+class _SlotOfLines:
     def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def __setitem__(self, _position: int, mark: int) -> None:
+        self._channel.send("phase", mark)
+
+
+class Tracker:
+    def __init__(self, channel: Channel, slot: memoryview | None) -> None:
         self._channel = channel
         # A test's usual messages are made here, since each call between them and the file would cost every test.
         self._write, self._now_ns = channel.file.append, channel.now_ns
         self._start, self._pass = channel.template("start", 1), channel.template("end", 1).replace(b"%b", b'"passed"')
-        self._call, self._teardown = channel.line("call"), channel.line("teardown")
+        self._slot, self._count = slot or _SlotOfLines(channel), cycle(protocol.MARK_COUNTS).__next__
         self._file: str | None = None
         self.outcome = ""
         self._failure: pytest.TestReport | None = None
@@ -100,6 +110,7 @@ class Tracker:
         self._previous = self.item
         self.item, self.outcome, self._failure = item, "unknown", None
         self._deaths.counts.clear()
+        self._slot[0] = self._count() + SETUP
         marker = _our_marker(item)
         if marker is None:
             self._write(self._start % (self._now_ns(), quoted(item.nodeid).encode()))
@@ -134,11 +145,11 @@ class Tracker:
     # These hooks mark the phases, not the reports: pytest-rerunfailures holds reports back until the test is over.
     @first
     def pytest_runtest_call(self) -> None:
-        self._write(self._call)
+        self._slot[0] = self._count() + CALL
 
     @first
     def pytest_runtest_teardown(self) -> None:
-        self._write(self._teardown)
+        self._slot[0] = self._count() + TEARDOWN
 
     @first
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -161,7 +172,7 @@ class Tracker:
         else:
             self.outcome = outcome
         if outcome == "rerun":
-            self._channel.send("setup")
+            self._slot[0] = self._count() + SETUP
 
     def pytest_enter_pdb(self) -> None:
         self._channel.send("debugger", True)

@@ -119,7 +119,7 @@ KINDS = [
     "exec",
     "fixture",
     "died",
-    "setup",
+    "phase",
     "start",
     "end",
     "collecting",

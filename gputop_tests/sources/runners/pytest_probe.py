@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import itertools
 import json
 import math
-import mmap
 import os
-import re
 import signal
 import socket
-import stat
 import sys
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,20 +41,18 @@ from gputop_tests.sources.runners.base import (
     Update,
     WorkerInfo,
 )
+from gputop_tests.sources.runners.pytest_channel import Channels
 from gputop_tests.sources.runners.pytest_ranks import PytestRanks
 from gputop_tests.sources.stacks import pyspy
 from gputop_tests.sources.stacks.tools import StackError
 
-MAX_LINE_BYTES = 4 * 1024 * 1024
 MAX_NAME_CHARACTERS = 16_000
 _MOST_LISTED = 20
-_FREED_AT_ONCE_BYTES = 1 << 20
 # How long before the previous poll a line may have been dated, and how long before the first.
 _WRITE_DELAY_S, _START_UP_S = 1.0, 60.0
 # How long a test has to finish once its last report is under way.
 _SETTLE_S = 2.0
 _NO_BOUNDARIES = frozenset(["clue", "timer", "timeout_marker", "properties", "failure"])
-_PHASES = frozenset(["setup", "call", "teardown"])
 
 _REPLACED = "Its test fails, xdist starts another worker, and the run goes on."
 _RESUMED = "Its test fails, and pytest resumes with the next one."
@@ -74,6 +68,10 @@ class _Process:
     # The pid of the session's first process.
     lead_pid: int
     is_xdist_worker: bool
+    # It marks its phases in a slot, where this mark was last read, and not in lines.
+    has_slot: bool
+    mark: int | None = None
+    is_in_test: bool = False
     began: float = 0.0
     fixture_began: float = 0.0
     facts: dict[str, Any] = field(default_factory=dict)
@@ -85,33 +83,6 @@ class _Process:
     properties: list[Any] = field(default_factory=list)
 
 
-class _ChannelFile:
-    def __init__(self, path: str) -> None:
-        self.fd = os.open(path, os.O_RDWR)
-        self._read_bytes = self._freed_bytes = 0
-        self._partial = b""
-
-    def has_news_of(self, key: int) -> bool:
-        unread = os.pread(self.fd, max(0, os.fstat(self.fd).st_size - self._read_bytes), self._read_bytes)
-        return bool(re.search(rb'^\[%d,"(?!clue|properties)' % key, self._partial + unread, re.MULTILINE))
-
-    def lines(self) -> Iterator[bytes]:
-        while chunk := os.read(self.fd, 1 << 16):
-            *lines, self._partial = (self._partial + chunk).split(b"\n")
-            if len(self._partial) > MAX_LINE_BYTES:
-                self._partial = b""
-            self._read_bytes += len(chunk)
-            yield from filter(None, lines)
-        while self._read_bytes - self._freed_bytes >= _FREED_AT_ONCE_BYTES:
-            # Free the part that has been read, since the file grows with every test.
-            with (
-                contextlib.suppress(OSError, AttributeError, ValueError),
-                mmap.mmap(self.fd, _FREED_AT_ONCE_BYTES, offset=self._freed_bytes) as done,
-            ):
-                done.madvise(mmap.MADV_REMOVE)
-            self._freed_bytes += _FREED_AT_ONCE_BYTES
-
-
 class ProbedPytest(Runner):
     def __init__(self, folder: str, listener: socket.socket | None, quarantined: Iterable[str] = ()) -> None:
         self._unmatched = dict.fromkeys(quarantined)
@@ -119,9 +90,7 @@ class ProbedPytest(Runner):
         self._ranks = PytestRanks(folder)
         self._listener = listener
         self._connections: list[socket.socket] = []
-        self._channels = [
-            _ChannelFile(os.path.join(folder, each)) for each in (protocol.CHANNEL, protocol.SPARE_CHANNEL)
-        ]
+        self._channels = Channels(folder)
         self._polled_at = time.perf_counter() - _START_UP_S
         # Each process by its key, and each key by the pid that the engine knows.
         self._processes: dict[int, _Process] = {}
@@ -141,7 +110,7 @@ class ProbedPytest(Runner):
             return updates
         earliest, self._polled_at = self._polled_at - _WRITE_DELAY_S, time.perf_counter()
         to_unix = time.time() - self._polled_at
-        for line in itertools.chain.from_iterable(each.lines() for each in self._channels):
+        for line in self._channels.lines():
             try:
                 key, kind, at, *values = codec.loads(line)
                 # A line was written since the previous poll, whatever a mocked or shifted clock says.
@@ -153,6 +122,7 @@ class ProbedPytest(Runner):
                     updates += self._message(_checked(int, key), kind, at, values)
             except (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError, OverflowError):
                 updates += self._tell_once("probe", _GARBLED)
+        self._read_phases()
         for key, until in list(self._ramping.items()):
             is_ramping = time.time() < until
             if controller := self._processes.get(key):
@@ -160,7 +130,7 @@ class ProbedPytest(Runner):
             if not is_ramping:
                 del self._ramping[key]
         self._take_capture_files()
-        if not all(os.fstat(each.fd).st_mode & stat.S_IWUSR for each in self._channels):
+        if self._channels.have_a_gap:
             self._lost = True
             summary = (
                 f"pytest can no longer write to {self._folder}; is that disk full? Watching from outside instead. "
@@ -180,7 +150,7 @@ class ProbedPytest(Runner):
             return False
         # The probe holds still once it has seen the note. If it has said nothing by now, it will see it.
         self._leave_note(protocol.ENDED, info, _with(report, variables))
-        if any(each.has_news_of(process.key) for each in self._channels):
+        if self._new_marks([process]) or process.key in self._channels.keys_with_news():
             with contextlib.suppress(OSError):
                 os.unlink(os.path.join(self._folder, f"{protocol.ENDED}{process.key}"))
             return False
@@ -269,8 +239,19 @@ class ProbedPytest(Runner):
 
     def close(self) -> None:
         self._lost = True
-        for each in self._channels:
-            os.close(each.fd)
+        self._channels.close()
+
+    def _read_phases(self) -> None:
+        marks = self._new_marks(self._processes.values())
+        # A mark must not overtake the lines that were written before it.
+        for key in marks.keys() - self._channels.keys_with_news() if marks else ():
+            process = self._processes[key]
+            process.mark, process.info.phase = marks[key], protocol.phase_of(marks[key])
+            process.info.steps += 1
+
+    def _new_marks(self, processes: Iterable[_Process]) -> dict[int, int]:
+        slots, marking = self._channels.phase_slots, (each for each in processes if each.has_slot and each.is_in_test)
+        return {each.key: mark for each in marking if (mark := slots[each.key]) != each.mark}
 
     def _message(self, key: int, kind: str, at: float, values: list[Any]) -> Iterable[Update]:
         if kind == "died":
@@ -284,20 +265,20 @@ class ProbedPytest(Runner):
             _note(process, kind, at, values)
             return ()
         info.steps += 1
-        if kind in _PHASES:
-            info.phase = kind
-        elif kind == "start":
+        if kind == "start":
             test = _checked(str, values[0])[:MAX_NAME_CHARACTERS]
             info.test, info.phase, info.idle, process.began = test, "setup", False, at
-            info.spans[-1] = at, math.inf
+            info.spans[-1], process.is_in_test, process.mark = (at, math.inf), True, None
             return [TestBegan(info, test, at), *(_apply_marker(info, values[1]) if len(values) > 1 else ())]
-        elif kind == "end":
+        if kind == "end":
             detail = _checked(str, values[1]) if len(values) > 1 else None
             outcome, spent_s = _checked(str, values[0]), round(max(0.0, at - process.began), 4)
             finished = TestFinished(info, info.test, at, outcome, spent_s, detail) if info.test else None
-            _leave_test(info, idle=process.is_xdist_worker)
+            _leave_test(process, "teardown", idle=process.is_xdist_worker)
             process.settled, process.failure, process.properties = 0.0, "", []
             return [finished] if finished else []
+        if kind == "phase":
+            info.phase = protocol.phase_of(_checked(int, values[0]))
         elif kind == "fixture":
             if info.fixture:
                 info.shared_setup_s += max(0.0, at - process.fixture_began)
@@ -344,9 +325,8 @@ class ProbedPytest(Runner):
         elif kind == "debugger":
             info.debugging = bool(values[0])
         elif kind == "exit":
-            _leave_test(info, idle=False)
-            info.spans[-1] = at, math.inf
-            info.phase, info.finished = "exit", process.is_xdist_worker
+            _leave_test(process, "exit", idle=False)
+            info.spans[-1], info.finished = (at, math.inf), process.is_xdist_worker
         elif kind == "resting":
             info.idle = True
         elif kind == "goodbye":
@@ -368,7 +348,8 @@ class ProbedPytest(Runner):
         if earlier := self._processes.get(key):
             # A script has called pytest.main again.
             self._counted.discard(earlier.session)
-        self._processes[key], self._keys[pid] = _Process(info, key, session, lead_pid, is_worker), key
+        has_slot = bool(facts.get("has_slot")) and key < len(self._channels.phase_slots)
+        self._processes[key], self._keys[pid] = _Process(info, key, session, lead_pid, is_worker, has_slot), key
         if not facts.get("obstacle"):
             return [info]
         summary = f"This pytest cannot be resumed, since {facts['obstacle']}. Without xdist, a kill or a crash ends it."
@@ -482,7 +463,9 @@ def _tell_allure(process: _Process, report: str) -> None:
         json.dump(result | rest | {"labels": [{"name": "suite", "value": module.rpartition(".")[2]}]}, file)
 
 
-def _leave_test(info: WorkerInfo, idle: bool) -> None:
+def _leave_test(process: _Process, phase: str, idle: bool) -> None:
+    info, process.is_in_test = process.info, False
+    info.phase = phase
     info.timer_s = info.timeout_marker_s = None
     info.test, info.idle, info.debugging, info.fixture, info.shared_setup_s = None, idle, False, None, 0.0
     info.timeout_s, info.hang_after_s, info.patience_s, info.exempt = None, None, None, False
