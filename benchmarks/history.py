@@ -49,7 +49,7 @@ def main() -> int:
         index.add(folder, [earlier])
 
         began, known = time.process_time(), index.History(folder)
-        assert all(known.usual_s(name(number)) for number in range(count))
+        assert all(known.times(name(number)).usual_s for number in range(count))
         looked_up = time.process_time()
         assert index.add(folder, [latest], lambda *_: iter(results))
         look_up_s, exit_s = looked_up - began, time.process_time() - looked_up

@@ -13,6 +13,7 @@ from gputop_tests.engine.environment import EnvironmentRecorder
 from gputop_tests.engine.journal import Journal
 from gputop_tests.engine.run import PastRuns
 from gputop_tests.model import events as ev
+from gputop_tests.model.results import PastTimes
 from gputop_tests.model.stacks import Frame
 from gputop_tests.model.state import RunState
 from gputop_tests.recording import home
@@ -43,17 +44,11 @@ class ProjectPastRuns(PastRuns):
         self._held = home.hold(recording, not named_by_user and recording.parent == folder) if recording else None
         self._opening = self._in_background(self._open) if os.path.isdir(folder) else None
 
-    def usual_s(self, test: str) -> float | None:
+    def times(self, test: str) -> PastTimes:
         if self._opening:
             self._opening.join(0 if self._history else _OPEN_PATIENCE_S)
             self._opening = None
-        return self._history.usual_s(test) if self._history else None
-
-    def longest_pass_s(self, test: str) -> float | None:
-        return self._history.longest_pass_s(test) if self._history else None
-
-    def longest_quiet_s(self, test: str) -> float | None:
-        return self._history.longest_quiet_s(test) if self._history else None
+        return self._history.times(test) if self._history else PastTimes()
 
     def changes(self, test: str, state: RunState) -> tuple[str, ...]:
         # The engine's thread goes on changing the state, so it is copied in single steps.

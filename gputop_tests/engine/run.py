@@ -11,6 +11,7 @@ from gputop_tests.engine.target import Target
 from gputop_tests.engine.workers.watch import Watch
 from gputop_tests.engine.world import World
 from gputop_tests.model.gpus import Gpu
+from gputop_tests.model.results import PastTimes
 from gputop_tests.model.settings import Settings
 from gputop_tests.model.stacks import Frame
 from gputop_tests.model.state import RunState
@@ -19,15 +20,8 @@ from gputop_tests.model.state import RunState
 class PastRuns:
     """What earlier runs can tell about a test. This base class knows of no earlier run."""
 
-    def usual_s(self, test: str) -> float | None:
-        return None
-
-    def longest_pass_s(self, test: str) -> float | None:
-        return None
-
-    def longest_quiet_s(self, test: str) -> float | None:
-        """The longest quiet time after which the test has passed."""
-        return None
+    def times(self, test: str) -> PastTimes:
+        return PastTimes()
 
     def changes(self, test: str, state: RunState) -> tuple[str, ...]:
         """What differs from the last run in which the test passed, a line each. It may block briefly."""

@@ -21,8 +21,7 @@ class _Course:
     """How one test has spent its time."""
 
     test: ev.TestStart
-    # Its own thread's pulse, and when that last changed.
-    pulse: object
+    # When its own thread last ran.
     ran_at: float
     # The functions of the user's in which that thread's stack was sampled.
     samples: Counter[str] = field(default_factory=Counter)
@@ -41,7 +40,7 @@ class SlowTests:
         for watch in self._run.watches.values():
             if test := watch.tests.running:
                 course = known.get(watch)
-                course = course if course and course.test is test else _Course(test, watch.readings.pulse, now)
+                course = course if course and course.test is test else _Course(test, now)
                 self._courses[watch] = course
                 if watch.readings.judged:
                     self._follow(watch, course, now)
@@ -58,14 +57,13 @@ class SlowTests:
     def _follow(self, watch: Watch, course: _Course, now: float) -> None:
         seen, tests = watch.seen, watch.tests
         tests.longest_quiet_s = max(tests.longest_quiet_s, watch.quiet_s(now))
-        if course.pulse != watch.readings.pulse or course.pulse is None or watch.progress.is_watched:
-            course.pulse, course.ran_at = watch.readings.pulse, now
+        course.ran_at = now if watch.progress.is_watched else max(course.ran_at, watch.readings.pulsed_at)
         if seen.stacks is not course.stacks and seen.stacks_test is course.test:
             course.stacks, places = seen.stacks, (each.own_frame for each in seen.stacks if each.tid == watch.lead_tid)
             course.samples.update(place.function for place in places if place)
         in_test_s = watch.in_test_s(now)
         if not (course.is_told or watch.verdict) and is_slow(
-            watch.limits, in_test_s, watch.quiet_s(now), tests.longest_pass_s
+            watch.limits, in_test_s, watch.quiet_s(now), tests.past.longest_pass_s
         ):
             course.is_told, tell = True, partial(self._tell, course, self._blocked_s(watch, now))
             self._dossiers.dump(watch, "slow", "a slow test", instead=tell)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from gputop_tests.model import events as ev
 from gputop_tests.model.gpus import IDLE_BELOW_PCT
@@ -177,6 +178,16 @@ class Attempt(Span):
             self.fate = UNFINISHED
         if self.fate:
             self.lost_s = max(at - self.start, stuck_s, 0.0)
+
+
+class PastTimes(NamedTuple):
+    """What earlier runs say of a test. Each time is None if there is none."""
+
+    # The median duration of its last five passes, and its longest pass.
+    usual_s: float | None = None
+    longest_pass_s: float | None = None
+    # The longest time without progress after which it has passed.
+    longest_quiet_s: float | None = None
 
 
 def name_of(test: str | None, phase: str) -> str:

@@ -21,7 +21,7 @@ from gputop_tests.recording.reader import Recording
 
 def usual_s(folder, test):
     with closing(History(folder)) as known:
-        return known.usual_s(test)
+        return known.times(test).usual_s
 
 
 def test_usual_is_the_median_of_the_last_five_passes_each_counted_once(tmp_path):
@@ -31,9 +31,9 @@ def test_usual_is_the_median_of_the_last_five_passes_each_counted_once(tmp_path)
     write(tmp_path / "failed", ran("t", 500, "failed"), packages={"x": "broken"})
     assert index.catch_up(tmp_path) and not index.catch_up(tmp_path)
     with closing(History(tmp_path)) as known:
-        assert known.usual_s("t") == 4
+        assert known.times("t").usual_s == 4
         assert known.last_pass("t").environment == {"packages": {"x": "7"}}
-        assert known.usual_s("other") is known.last_pass("other") is None
+        assert known.times("other").usual_s is known.last_pass("other") is None
 
 
 def test_ranks_give_one_pass_and_only_if_all_of_them_passed(tmp_path):
@@ -54,7 +54,8 @@ def test_the_longest_pass_and_quiet_time_outlast_later_runs_and_come_only_from_p
         index.add(tmp_path / "home", [recording])
     with closing(History(tmp_path / "home")) as known:
         found = {
-            test: (known.longest_pass_s(test), known.longest_quiet_s(test)) for test in ("t", "job", "brisk", "new")
+            test: (known.times(test).longest_pass_s, known.times(test).longest_quiet_s)
+            for test in ("t", "job", "brisk", "new")
         }
     assert found == {"t": (90, 80), "job": (51, 40), "brisk": (2, None), "new": (None, None)}
 
@@ -72,7 +73,7 @@ def test_a_recording_that_comes_late_does_not_become_the_last_pass(tmp_path):
     index.add(tmp_path / "home", [old])
     with closing(History(tmp_path / "home")) as known:
         assert known.last_pass("t").environment == {"packages": {"x": "2"}}
-        assert (known.usual_s("t"), known.usual_s("only-then")) == (1, 9)
+        assert (known.times("t").usual_s, known.times("only-then").usual_s) == (1, 9)
 
 
 def test_runs_that_end_together_are_all_kept(tmp_path, monkeypatch):
@@ -126,7 +127,7 @@ def test_any_id_is_stored_and_any_damage_is_survived(tmp_path_factory, test, off
         file.seek(offset)
         file.write(junk)
     with closing(History(folder)) as known:
-        assert known.usual_s(test) is None or known.usual_s(test) >= 0
+        assert known.times(test).usual_s is None or known.times(test).usual_s >= 0
         known.last_pass(test)
     index.add(folder, [write(folder / "later", ran(test, 2))])
 
@@ -169,7 +170,7 @@ def test_a_run_that_is_summarised_as_it_goes_is_stored_like_its_recording(tmp_pa
     def stored(folder, *summariser):
         assert index.add(folder, [recording], *summariser)
         with closing(History(folder)) as known:
-            return known.summaries(), known.results(1), known.usual_s("t7")
+            return known.summaries(), known.results(1), known.times("t7").usual_s
 
     summaries, results, usual = as_it_went = stored(tmp_path / "live", live.summarise)
     assert as_it_went == stored(tmp_path / "read")

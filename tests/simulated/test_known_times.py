@@ -5,6 +5,7 @@ from simulation import Test, blocks, computes, polls, simulate, streams, waits_f
 
 from gputop_tests.diagnosis.policy.limits import Known, limits_of
 from gputop_tests.engine.run import PastRuns
+from gputop_tests.model.results import PastTimes
 from gputop_tests.model.settings import Settings
 
 KILLS = {"on_hang": "kill", "on_suspect": "kill"}
@@ -12,7 +13,7 @@ KILLS = {"on_hang": "kill", "on_suspect": "kill"}
 
 class Earlier(PastRuns):
     def __init__(self, pass_s=None, quiet_s=None):
-        self.longest_pass_s, self.longest_quiet_s = lambda test: pass_s, lambda test: quiet_s
+        self.times = lambda test: PastTimes(None, pass_s, quiet_s)
 
 
 def marked(seconds, *acts):

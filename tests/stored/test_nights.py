@@ -52,7 +52,7 @@ def test_the_next_run_takes_in_the_recordings_that_the_history_names(cache, caps
         assert (
             precedent.sentence(known, "test_it.py::test_hangs", place) == "This test hung here in 3 of the last 7 runs."
         )
-        assert known.usual_s("test_it.py::test_hangs") == 0.0013
+        assert known.times("test_it.py::test_hangs").usual_s == 0.0013
 
 
 def test_large_recordings_are_taken_in_before_pruning_reaches_them(cache, capsys, monkeypatch):

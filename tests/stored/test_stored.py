@@ -63,8 +63,10 @@ def test_a_history_gives_durations_and_environments(stored, tmp_path, migrated):
         assert index.catch_up(tmp_path) and not index.catch_up(tmp_path)
     with contextlib.closing(History(tmp_path)) as history:
         assert history.needs_migration != migrated
-        assert history.usual_s("test_it.py::test_passes") == pytest.approx(0.5, abs=0.05)
-        assert history.longest_pass_s("test_it.py::test_passes") == (pytest.approx(0.5, abs=0.05) if migrated else None)
+        assert history.times("test_it.py::test_passes").usual_s == pytest.approx(0.5, abs=0.05)
+        assert history.times("test_it.py::test_passes").longest_pass_s == (
+            pytest.approx(0.5, abs=0.05) if migrated else None
+        )
         assert history.last_pass("test_it.py::test_passes").environment["packages"]["pytest"] in ("9.2.0", "8.4.2")
 
 

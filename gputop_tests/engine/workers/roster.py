@@ -81,10 +81,9 @@ class Roster:
 
     def begin_test(self, watch: Watch, test: str, at: float) -> None:
         self.finish_test(watch, "unknown")
-        start = ev.TestStart(time=at, worker=watch.name, test=test, usual_s=self._run.past_runs.usual_s(test))
+        watch.tests.past = past = self._run.past_runs.times(test)
+        start = ev.TestStart(time=at, worker=watch.name, test=test, usual_s=past.usual_s)
         watch.tests.begin(start, self._run.now())
-        watch.tests.learnt_quiet_s = self._run.past_runs.longest_quiet_s(test)
-        watch.tests.longest_pass_s = self._run.past_runs.longest_pass_s(test)
         self._run.journal.emit(start)
 
     def finish_test(self, watch: Watch, outcome: str, detail: str | None = None) -> None:

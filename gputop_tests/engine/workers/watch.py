@@ -17,6 +17,7 @@ from gputop_tests.diagnosis.progress.repeats import RepeatingOutput
 from gputop_tests.diagnosis.ranks.job import Member
 from gputop_tests.model import events as ev
 from gputop_tests.model.gpus import GpuUse
+from gputop_tests.model.results import PastTimes
 from gputop_tests.model.settings import Settings
 from gputop_tests.model.stacks import ThreadStack
 from gputop_tests.sources.proc.capture import Capture
@@ -36,10 +37,9 @@ class TestLog:
     began_at: float = 0.0
     # The part of its time that does not count against its budget, as at a debugger's prompt.
     excused_s: float = 0.0
-    # The longest that it has gone without progress, in this run and in any earlier one that it passed.
+    # The longest that it has gone without progress.
     longest_quiet_s: float = 0.0
-    learnt_quiet_s: float | None = None
-    longest_pass_s: float | None = None
+    past: PastTimes = field(default_factory=PastTimes)
     earlier: deque[ev.TestEnd] = field(default_factory=lambda: deque(maxlen=10))
     finished: int = 0
     # The end of every test so far. Only a rank keeps these.
@@ -162,7 +162,7 @@ class Watch:
             info.timer_s,
             info.timeout_marker_s,
             usual_s=None if is_unusual or not running else running.usual_s,
-            longest_quiet_s=self.tests.learnt_quiet_s if running else None,
+            longest_quiet_s=self.tests.past.longest_quiet_s if running else None,
             shared_setup_s=info.shared_setup_s,
             is_proven=bool(self.progress.finding and self.progress.finding.certain),
             gpu_is_dead=self.readings.gpu_is_dead,

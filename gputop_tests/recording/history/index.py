@@ -23,6 +23,7 @@ from typing import Any
 
 from gputop_tests.model import codec
 from gputop_tests.model import events as ev
+from gputop_tests.model.results import PastTimes
 from gputop_tests.recording import home, layout
 from gputop_tests.recording.history import summary_store
 from gputop_tests.recording.history.summary import Result, Summary, summarise
@@ -70,7 +71,6 @@ class History:
     def __init__(self, folder: Path) -> None:
         self._lock = threading.Lock()
         self._database: sqlite3.Connection | None = None
-        self._latest: tuple[str | None, list[float | None]] = None, []
         self.too_new = False
         path = (folder / home.HISTORY).absolute()
         with contextlib.suppress(sqlite3.Error, OSError, ValueError):
@@ -83,26 +83,13 @@ class History:
             self.too_new = version > VERSION
             self.close()
 
-    def usual_s(self, test: str) -> float | None:
-        """The median duration of the test's last five passes, or None if it has none."""
-        durations = sorted(each for each in self._times(test)[:5] if each is not None)
-        return durations[len(durations) // 2] if durations else None
-
-    def longest_pass_s(self, test: str) -> float | None:
-        return self._times(test)[5]
-
-    def longest_quiet_s(self, test: str) -> float | None:
-        """The longest time without progress after which the test has passed, or None if it never was quiet."""
-        return self._times(test)[6]
-
-    def _times(self, test: str) -> list[float | None]:
-        """The test's last five passes, longest pass and longest quiet time, which are asked for together."""
-        asked, times = self._latest
-        if asked != test:
-            row = (self._rows("SELECT * FROM tests WHERE test = ?", _key(test)) or [()])[0]
-            times = [each if type(each) is float and 0 <= each < 1e9 else None for each in (*row[2:], *[None] * 7)]
-            self._latest = test, times
-        return times
+    def times(self, test: str) -> PastTimes:
+        for row in self._rows("SELECT * FROM tests WHERE test = ?", _key(test)):
+            times = [each if type(each) is float and 0 <= each < 1e9 else None for each in row[2:9]]
+            passes = sorted(each for each in times[:5] if each is not None)
+            # Format 1 lacks the last two.
+            return PastTimes(passes[len(passes) // 2] if passes else None, *times[5:])
+        return PastTimes()
 
     def last_pass(self, test: str) -> PastRun | None:
         query = "SELECT started, folder, environment FROM tests JOIN runs ON run = id WHERE test = ?"
