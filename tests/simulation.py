@@ -399,7 +399,7 @@ class Sources(Quiet):
     def __init__(self, world):
         self.world, self.table, self.kernel_log = world, Table(world), Quiet()
         self.limits, self.gpus = SimpleNamespace(read=tuple), Quiet()
-        self.gpus.uses, self.gpus.unclaimed_bytes = self._gpu_uses, lambda index: None
+        self.gpus.uses, self.gpus.unclaimed_bytes = self._gpu_uses, lambda index, alive: None
         self.blind_spots, self.capture, self.environment = dict, lambda pid: Quiet(), lambda pid: {}
         self.rank = self.open_files = self.kernel_call = lambda *_: None
 

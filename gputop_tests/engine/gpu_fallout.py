@@ -103,7 +103,7 @@ class GpuFallout:
             uses = policy.own_uses(watch.readings.gpus, known.shares if known else (), self._gpus.gpus)
             if uses and not is_kept:
                 for index in {use.gpu.index for use in uses} - unclaimed.keys():
-                    unclaimed[index] = self._gpus.unclaimed_bytes(index)
+                    unclaimed[index] = self._gpus.unclaimed_bytes(index, alive=self._run.table.parents)
                 shares = {use.gpu.index: Share(unclaimed[use.gpu.index], use.host_pids) for use in uses}
                 self._footprints[watch.name] = _Footprint(watch, shares)
             watch.readings.gpu_is_dead = any(use.gpu.index in self._dead for use in uses)

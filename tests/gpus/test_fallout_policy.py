@@ -38,7 +38,7 @@ def card(monkeypatch):
             def silent_s(self, index):
                 return 0.0
 
-            def unclaimed_bytes(self, index, dead=()):
+            def unclaimed_bytes(self, index, dead=(), alive=()):
                 return unclaimed_gib(self._run) * GIB
 
         class Sources(simulation.Sources):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -106,8 +106,8 @@ class GpuWatcher:
         clients = (client for clients in roster.by_card.values() for client in clients)
         return [(indices[client.device], roster.user(client).label, client) for client in clients]
 
-    def holders(self, index: int) -> list[Holder]:
-        """The live processes that the driver lists on that GPU."""
+    def holders(self, index: int, alive: Container[int] = ()) -> list[Holder]:
+        """The live processes that the driver lists on that GPU. Those in ``alive`` need no check."""
         roster, found = self._attribution.roster, dict[int, Holder]()
         clients = roster.by_card.get(card_of(self.details[index][0]), ()) if index < len(self.details) else ()
         # The driver's list and fdinfo describe the same memory.
@@ -115,18 +115,19 @@ class GpuWatcher:
         for client in (each for each in clients if each.origin != "fdinfo" or each.pid not in listed):
             user, known = roster.user(client), found.get(client.pid)
             # A driver lists a process for a while after its death, and its parent may never reap it.
-            if not user.local or (is_alive(client.pid) and procfs.state(client.pid, client.pid) != "Z"):
+            pid = client.pid
+            if not user.local or pid in alive or (is_alive(pid) and procfs.state(pid, pid) != "Z"):
                 held = (known.held_bytes or 0) + (client.held_bytes or 0) if known else client.held_bytes
-                found[client.pid] = Holder(client.pid, user.label, held, user.local)
+                found[pid] = Holder(pid, user.label, held, user.local)
         return list(found.values())
 
-    def unclaimed_bytes(self, index: int, dead: Collection[int] = ()) -> int | None:
+    def unclaimed_bytes(self, index: int, dead: Collection[int] = (), alive: Container[int] = ()) -> int | None:
         """The memory in use on that GPU which no live process is listed as holding; None if that cannot be told."""
         if index >= len(self.gpus) or (used := self.gpus[index].vram_used) is None:
             return None
         card = card_of(self.details[index][0])
         if card not in self._holders:
-            self._holders[card] = self.holders(index)
+            self._holders[card] = self.holders(index, alive)
         held = [each.held_bytes for each in self._holders[card] if each.pid not in dead]
         return None if None in held else max(0, used - sum(filter(None, held)))
 

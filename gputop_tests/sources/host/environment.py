@@ -47,7 +47,9 @@ def mapped_files(pid: int) -> set[str]:
 
 
 def libraries_in_maps(maps: str) -> set[str]:
-    return {each.path.removesuffix(" (deleted)") for each in memory.parse_maps(maps) if ".so" in each.path}
+    # Most of a map is threads' stacks and heaps.
+    libraries = "\n".join(line for line in maps.split("\n") if ".so" in line)
+    return {each.path.removesuffix(" (deleted)") for each in memory.parse_maps(libraries)}
 
 
 def gpu_libraries(pid: int, files: Iterable[str]) -> dict[str, set[str]]:

@@ -88,10 +88,13 @@ class LivePytest(Runner):
         parents = tree.parents
         self._others &= parents.keys()
         probed = {pid for pid, info in claimed.items() if info.runner == "pytest" and not self._is_ours(info)}
-        for pid in probed:
-            if (parent := parents.get(pid, 0)) in parents and tree.command(parent) == tree.command(pid):
-                # The parent is the probe's supervisor. Neither it nor its other children are workers.
-                self._others |= {parent, *(each for each in parents if parents[each] == parent)} - probed
+        # Neither the probe's supervisor nor its other children are workers.
+        supervisors = {
+            parents[pid]
+            for pid in probed
+            if parents.get(pid) in parents and tree.command(parents[pid]) == tree.command(pid)
+        }
+        self._others |= supervisors.union(each for each in parents if parents[each] in supervisors) - probed
         for pid, process in list(self._processes.items()):
             self._others |= {pid} if process.reader.is_supervisor else set()
             if pid in self._others or pid in probed:
