@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-_INSTALLED = r"[/\\]lib(64)?[/\\]python|-packages[/\\]"
+INSTALLED = r"[/\\]lib(64)?[/\\]python|-packages[/\\]"
 _NUMBERED_WORD = r"[\w.:-]*\d[\w.:-]*"
 _COLLECTIONS = (list, tuple, set, deque, dict)
 _SEQUENCES: tuple[Any, ...] = ([], (), range(0), "", set(), deque(), {}, {}.values(), {}.items())
@@ -20,23 +20,24 @@ _MAX_ITEMS, _MAX_DEPTH, _MAX_TEXT = 20, 3, 200
 _CLOCKLIKE = 10**9
 
 
-def mark(tasks: list[dict[str, Any]], chains: Iterable[Iterable[tuple[Any, Any]]]) -> list[int]:
+def mark(tasks: list[dict[str, Any]], chains: Iterable[Iterable[tuple[Any, Any]]], joined: int) -> list[int]:
     """Hashes of the user's own functions in the test's task and those that it awaits, and of the signs that they hold.
 
-    ``chains`` has the coroutines of each of the described tasks, with their frames.
+    ``chains`` has the coroutines of each of the described tasks, with their frames. ``joined`` is the number of
+    tasks that others wait for as a group, which is a collection that empties.
     """
     own = {each["name"] for each in tasks if each["is_main"] or any(at[2].startswith("test") for at in each["frames"])}
     while more := {name for each in tasks if each["name"] in own for name in each["awaits"]} - own:
         own |= more
     functions, signs = [], []
     for coroutine, frame in (link for each, chain in zip(tasks, chains) if each["name"] in own for link in chain):
-        if not re.search(_INSTALLED, frame.f_code.co_filename):
+        if not re.search(INSTALLED, frame.f_code.co_filename):
             # Unlike f_locals, this has the iterators of `for` loops, and keeps nothing alive.
             held = gc.get_referents(coroutine, frame)
             values = (each for each in held if each is not frame.f_globals and each is not frame.f_builtins)
             functions.append(frame.f_code.co_name)
             signs += [repr(sign) for sign in map(_sign, values) if sign is not None]
-    return [hash(frozenset(functions)), hash(frozenset(signs))]
+    return [hash(frozenset(functions)), hash((frozenset(signs), joined))]
 
 
 def _sign(value: Any, depth: int = 0) -> object:

@@ -56,7 +56,7 @@ def _survey(asyncio: Any, config: pytest.Config) -> dict[str, Any]:
     return {
         "count": len(pending),
         "pending": described,
-        "mark": mark(described, (_chain(task.get_coro()) for task in pending)),
+        "mark": mark(described, (_chain(task.get_coro()) for task in pending), sum(map(_is_joined, pending))),
         "failed": [dict(describe_error(error), name=name) for name, error in failures[:_MAX_FAILURES]],
     }
 
@@ -83,8 +83,15 @@ def _survey_trio() -> dict[str, Any] | None:
     for task in tasks:
         tasks += children(task)
     described = [describe(task) for task in tasks[:MAX_TASKS]]
-    marked = mark(described, (_chain(task.coro) for task in tasks))
+    joined = sum(len(children(task)) for task, each in zip(tasks, described) if each["awaits"])
+    marked = mark(described, (_chain(task.coro) for task in tasks), joined)
     return {"count": len(tasks), "pending": described, "failed": [], "mark": marked}
+
+
+def _is_joined(task: Any) -> bool:
+    """Whether gather, wait or a TaskGroup has asked to hear of the task's end."""
+    callbacks = (callback for callback, _ in getattr(task, "_callbacks", None) or ())
+    return any(str(getattr(each, "__module__", "")).startswith("asyncio.") for each in callbacks)
 
 
 def _code_of(task: Any) -> object:

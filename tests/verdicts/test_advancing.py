@@ -28,13 +28,21 @@ def test_loops_that_advance_outlast_the_patience_and_their_twin_is_ended(project
                 for _ in range(9999):
                     await asyncio.sleep(0 if os.path.exists("gate") else 0.2)
             asyncio.run(main())
+        def test_gathers_a_queue_of_tasks():
+            async def request(turn):
+                async with turn:
+                    await asyncio.sleep(0 if os.path.exists("gate") else 0.2)
+            async def main():
+                turn = asyncio.Lock()
+                await asyncio.gather(*(request(turn) for _ in range(999)))
+            asyncio.run(main())
         def test_polls_a_failed_job():
             for tries in itertools.count():
                 reply = {"state": "failed", "at": time.time()}
                 time.sleep(0.2)
         """,
     )
-    monitor = project.watch(*PYTEST, "-n4", options=["--on-hang=kill", "--on-suspect=kill", "--patience=6"])
+    monitor = project.watch(*PYTEST, "-n5", options=["--on-hang=kill", "--on-suspect=kill", "--patience=6"])
     project.first("kill")
     project.write("gate", "")
     assert project.finish(monitor) == 1
