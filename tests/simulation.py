@@ -117,8 +117,9 @@ class Test:
     acts: list
     # Fields of WorkerInfo, as a marker sets them.
     marker: dict = field(default_factory=dict)
-    # What it does after an interrupt.
+    # What it does after an interrupt, and what its process then does if it retires.
     teardown: list = field(default_factory=list)
+    session_teardown: list = field(default_factory=list, repr=False)
     id: str = field(default="", repr=False)
     began: float = field(default=FOR_EVER, repr=False)
     # Each act so far, with its start.
@@ -189,7 +190,7 @@ class Worker:
         self.info = base.WorkerInfo(self.name, self.handle.pid, "simulated", "", phase="call")
         self.info.interrupt_signal = INTERRUPT if self.world.faults.has_probe else None
         # The test that an interrupt is meant for, and whether the worker waits to be released after one.
-        self.aim, self.is_interrupted, self.is_held = None, False, False
+        self.aim, self.is_interrupted, self.is_held, self.is_retiring = None, False, False, False
         self.totals, self.counted_to, self.line = Counter(), self.world.now(), 0
         self.world.news.append(self.info)
 
@@ -219,6 +220,10 @@ class Worker:
             self._say(is_unwound=True, phase="teardown")
             self._next_act()
 
+    def retire(self):
+        self.is_retiring, self.test, self.acts = True, Test([]), deque(self.aim.session_teardown)
+        self._next_act()
+
     def _say(self, **fields):
         def tell(info=self.info):
             for name, value in {**fields, "steps": info.steps + 1}.items():
@@ -241,6 +246,9 @@ class Worker:
     def _next_act(self):
         if self.child and self.child.is_alive:
             self.child.is_alive = False
+        if not self.acts and self.is_retiring:
+            self.handle.is_alive, self.test = False, None
+            return
         if not self.acts:
             outcome, self.is_held = "failed" if self.is_interrupted else "passed", self.is_interrupted
             if self.is_interrupted:
@@ -492,13 +500,13 @@ class Runner(base.Runner):
     def before_interrupt(self, info, report, variables):
         self._worker(info).aim = self.world.tests[info.test]
 
-    def release(self, info, retire):
+    def release(self, info, retire, ended=()):
         worker = self._worker(info)
         if worker.is_held:
             worker.is_held, worker.counted_to = False, self.world.now()
         if retire:
             self.world.news += [lambda: setattr(info, "finished", True), base.Leaving(info, retire)]
-            worker.handle.is_alive = False
+            worker.retire()
 
 
 class NoCensor:

@@ -88,6 +88,7 @@ class Incidents:
             defers=job_is_ending or self._endings.frees(watch),
             gpus_are_idle=all(activity(use) is GpuActivity.IDLE for use in watch.readings.gpus),
             has_hook=self._hook is not None,
+            is_retiring=watch in self._endings.leaving,
         )
 
     def _do(self, watch: Watch, action: states.Action) -> None:
@@ -113,6 +114,9 @@ class Incidents:
                 self._hooks.submit(partial(partial, self._hook, about), partial(self._hooked, dossier, ticket))
             case states.End(reason):
                 self._end(watch, reason)
+            case states.Dismiss():
+                told = self._dossiers.account(watch)[1]
+                self._endings.dismiss(watch, told.summary if told else "")
 
     def _later(self, watch: Watch, news: states.News) -> None:
         self.catch_up()

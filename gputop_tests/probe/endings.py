@@ -21,6 +21,7 @@ import pytest
 from . import protocol
 from .channel import Channel
 from .deaths import is_made_by
+from .fitness import Fitness
 from .hooks import first, outermost, unseen
 from .tracker import Tracker
 
@@ -95,8 +96,6 @@ class Endings:
 
     def _tidy(self) -> None:
         """Wait for the monitor to end what the test has left, and decide whether this process can go on."""
-        from . import fitness
-
         failing, self._failing, self._tracker.after_end = self._failing, None, None
         assert failing
         failing.item.config.pluginmanager.unregister(failing)
@@ -108,14 +107,15 @@ class Endings:
         failing.restore_sigchld()
         if stop := self._channel.note(protocol.STOP):
             failing.item.session.shouldfail = stop["reason"]
-        why = (self._channel.note(name) or {}).get("retire")
+        release = self._channel.note(name) or {}
+        why = release.get("retire")
         if failing.fixture:
             # pytest would give the same error to every test that shares it.
             why = "a shared fixture was stuck"
         try:
-            why = why or fitness.obstacle(failing.item, failing.frame, failing.line, self._sleep)
+            why = why or failing.fitness.obstacle(release.get("ended", ()), self._sleep)
         except Exception:
-            why = "its threads could not be checked"
+            why = "it could not be checked"
         if why:
             self.retire(why, failing.fixture)
 
@@ -155,8 +155,11 @@ class _Failing:
     """Makes an interrupted test fail, whatever it did with the exception. It is registered only for that test."""
 
     def __init__(self, channel: Channel, tracker: Tracker, item: pytest.Item, frame: FrameType) -> None:
-        self._channel, self._tracker, self.item, self.frame = channel, tracker, item, frame
-        self.fixture, self.line = tracker.fixture(), frame.f_lineno
+        self._channel, self._tracker, self.item = channel, tracker, item
+        self.fixture = tracker.fixture()
+        # The test's patches are still in place. If they make this fail, the process retires.
+        with contextlib.suppress(Exception):
+            self.fitness = Fitness(item, frame)
         self._phase: FrameType | None = None
         self._text = ""
         self._on_sigchld = signal.getsignal(signal.SIGCHLD)
@@ -187,6 +190,16 @@ class _Failing:
         pytest.fail(self._text, pytrace=False)
 
     pytest_runtest_call = pytest_runtest_setup
+
+    @outermost
+    def pytest_runtest_teardown(self) -> Generator[None, Any, Any]:
+        try:
+            with unseen:
+                return (yield)
+        finally:
+            # A destructor can block too, and here it is still watched as part of this test.
+            with contextlib.suppress(Exception):
+                self.fitness.let_go()
 
     @outermost
     def pytest_runtest_makereport(self, item: Any, call: Any) -> Generator[None, Any, Any]:

@@ -59,7 +59,8 @@ ENDED = "ended-"
 CRASHED = "crashed-"
 # Followed by a key: {"session", "test": null, "phase", "fixture", "time", "stuck"}, once a worker retires.
 RETIRED = "retired-"
-# Followed by a key: {"aim": [test, phase], "report"} before an interrupt, and {"retire": null or why} once it is over.
+# Followed by a key: {"aim": [test, phase], "report"} before an interrupt, and once it is over
+# {"retire": null or why, "ended": [pid, ...]}.
 INTERRUPT = "interrupt-"
 # Followed by a key: a test's id and its last log records, each ended by a zero byte.
 LOG = "log-"

@@ -1,7 +1,7 @@
 """The steps by which a test is ended, at the real defaults."""
 
 import pytest
-from simulation import Faults, Test, blocks, computes, simulate, waits_for_a_stuck_child
+from simulation import Faults, Test, blocks, computes, polls, simulate, waits_for_a_stuck_child
 
 from gputop_tests.diagnosis.policy import ladder
 from gputop_tests.diagnosis.policy.ladder import Rung
@@ -66,6 +66,25 @@ def test_a_teardown_that_finishes_before_its_own_interrupt_does_not_spare_the_te
 def test_a_process_whose_gpu_stays_busy_retires():
     run = ending([computes().beside_a_gpu(100).in_python()], test_timeout=30)
     assert (run.steps, run.processes, run.story) == (["interrupt", "teardown", "retire"], 2, ["kill"])
+
+
+@pytest.mark.parametrize(
+    ("session_teardown", "story", "cut_short_after_s"),
+    [
+        ([computes(900), polls(300)], ["kill", "suspect"], None),
+        ([blocks()], ["kill"], 60),
+        ([polls()], ["kill", "suspect"], 600),
+    ],
+)
+def test_a_stuck_retirement_is_cut_short_under_any_option_and_is_no_second_ending(
+    session_teardown, story, cut_short_after_s
+):
+    unfit = Test([computes().beside_a_gpu(100).in_python()], session_teardown=session_teardown)
+    run = simulate(unfit, [computes(1)], test_timeout=30, max_hangs=2)
+    assert (run.story, run.outcomes) == (story, ["failed", "passed"])
+    retired_at = next(at for at, event in run.log if getattr(event, "step", "") == "retire")
+    notices = [(event.kind, at - retired_at) for at, event in run.log if event.type == "warning"]
+    assert notices == [("teardown-cut-short", pytest.approx(cut_short_after_s, abs=5))] * bool(cut_short_after_s)
 
 
 def test_a_test_that_finishes_before_it_takes_the_interrupt_is_spared():

@@ -85,6 +85,8 @@ class Facts(NamedTuple):
     defers: bool = False
     gpus_are_idle: bool = True
     has_hook: bool = False
+    # Its test has been ended, and it tears down its session to make way for a new process.
+    is_retiring: bool = False
 
 
 # News
@@ -178,7 +180,12 @@ class End:
     reason: Reason
 
 
-Action = Look | Gather | Announce | Record | RunHook | Clear | End
+@dataclass(frozen=True, slots=True)
+class Dismiss:
+    """Kill a retiring worker. That is the last step of an ending that has been reported, and no new incident."""
+
+
+Action = Look | Gather | Announce | Record | RunHook | Clear | End | Dismiss
 Step = tuple[State, tuple[Action, ...]]
 # These end a test whatever it is doing.
 _REGARDLESS = (Reason.BUDGET, Reason.USER)
@@ -240,6 +247,8 @@ def _looked(state: State, news: Looked, facts: Facts) -> Step:
         return settled._replace(seen=None), ()
     if news.level is not state.seen:
         return state._replace(stage=Stage.CONFIRMING, seen=news.level), (Look(CONFIRM_AFTER_S),)
+    if facts.is_retiring and (news.level is Level.HANG or news.quiet_s >= facts.limits.patience_s):
+        return state._replace(stage=Stage.ENDING), (Dismiss(),)
     # A look that sees less does not turn a hang back into a suspect. The hang is only not acted on.
     if news.ruling and state.verdict not in (news.ruling, Level.HANG):
         return _gather(state, news.ruling, facts)

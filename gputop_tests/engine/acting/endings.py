@@ -55,7 +55,7 @@ class Endings:
         self._killings: list[_Killing] = []
         # An interrupt is waiting for an answer.
         self.is_interrupting = False
-        self._leaving: list[Watch] = []
+        self.leaving: list[Watch] = []
         self._ended_at: dict[int, float] = {}
         self.ended_a_job = False
         self._kills = 0
@@ -127,7 +127,17 @@ class Endings:
     def see_out(self, watch: Watch, why: str) -> None:
         """The worker is retiring. What it leaves is ended, as after a kill."""
         self._run.journal.emit(ev.Ending(worker=watch.name, test=None, step="retire", why=why))
-        self._leaving.append(watch)
+        self.leaving.append(watch)
+
+    def dismiss(self, watch: Watch, stuck_summary: str) -> None:
+        """Kill a retiring worker whose teardown is stuck, as it often is on whatever made the worker unfit."""
+        summary = f"{watch.name} was killed before its shared fixtures were all torn down. {stuck_summary}"
+        self._run.journal.warn("teardown-cut-short", summary, watch.name)
+        self.leaving.remove(watch)
+        watch.ending = True
+        watch.runner.before_kill(watch.info, summary)
+        family, spared = self._family(watch)
+        self._kill(watch.handle, family, watch, leaves_some=bool(spared))
 
     def end_orphans(self, dead: Watch) -> None:
         family, spared = self._family(dead, with_workers=False)
@@ -179,8 +189,8 @@ class Endings:
         )
 
     def step(self) -> None:
-        for watch in [each for each in self._leaving if each.info.pid not in self._run.table.parents]:
-            self._leaving.remove(watch)
+        for watch in [each for each in self.leaving if each.info.pid not in self._run.table.parents]:
+            self.leaving.remove(watch)
             self.end_orphans(watch)
         for killing in list(self._killings):
             if (alive := next(killing.steps, None)) is not None:

@@ -115,7 +115,7 @@ class Ladders:
                 self._endings.record(watch, test, own.cause, own.ended, "interrupt")
             case Rung.GO_ON | Rung.RETIRE:
                 why = "a shared fixture's process was ended" if own.broke_a_fixture else "its GPU is still busy"
-                watch.runner.release(info, why if rung is Rung.RETIRE else None)
+                watch.runner.release(info, why if rung is Rung.RETIRE else None, own.ended)
                 del self._ladders[watch]
             case Rung.SPARE:
                 watch.runner.release(info, None)

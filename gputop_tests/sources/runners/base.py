@@ -188,8 +188,8 @@ class Runner:
     def before_interrupt(self, info: WorkerInfo, report: str, variables: str) -> None:
         """Say which test the worker's ``interrupt_signal`` is meant for, and what its failure is to say."""
 
-    def release(self, info: WorkerInfo, retire: str | None) -> None:
-        """The interrupt is over. The worker goes on, unless ``retire`` says why it must not."""
+    def release(self, info: WorkerInfo, retire: str | None, ended: Iterable[int] = ()) -> None:
+        """The interrupt is over, and has ended those pids. The worker goes on, unless ``retire`` says why not."""
 
     def variables(self, info: WorkerInfo) -> str:
         """The test's variables, not yet masked, if the user has asked the runner to show them."""

@@ -161,8 +161,8 @@ class ProbedPytest(Runner):
         note = {"aim": (info.test, info.phase), "report": _with(report, variables)}
         self._write(f"{protocol.INTERRUPT}{self._process(info).key}", note)
 
-    def release(self, info: WorkerInfo, retire: str | None) -> None:
-        self._write(f"{protocol.INTERRUPT}{self._process(info).key}", {"aim": (), "retire": retire})
+    def release(self, info: WorkerInfo, retire: str | None, ended: Iterable[int] = ()) -> None:
+        self._write(f"{protocol.INTERRUPT}{self._process(info).key}", {"aim": (), "retire": retire, "ended": [*ended]})
 
     def variables(self, info: WorkerInfo) -> str:
         lines = []
