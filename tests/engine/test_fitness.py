@@ -95,6 +95,30 @@ def test_a_new_process_goes_on_after(project, leftover):
     assert retirements(project, source) == [why]
 
 
+def test_a_new_process_goes_on_after_a_test_that_polled_a_stuck_shared_engine(project):
+    source = """
+    def serve(jobs):
+        while True:
+            job = jobs.get()
+            job()
+
+    @pytest.fixture(scope="session")
+    def shared():
+        jobs = multiprocessing.Queue()
+        multiprocessing.get_context("fork").Process(target=serve, args=[jobs], daemon=True).start()
+        return jobs
+
+    def run(jobs, job):
+        jobs.put(job)
+        while not os.path.exists("done"): time.sleep(0.1)
+
+    def test_stuck(shared): run(shared, hang)
+    def test_after(shared): run(shared, functools.partial(os.mkdir, "done"))
+    """
+    (why,) = retirements(project, source, options=AT_THE_PATIENCE)
+    assert why.endswith("may be stuck too")
+
+
 def test_the_tests_variables_are_freed_and_idle_threads_keep_the_process(project):
     source = """
     class Tensor: pass

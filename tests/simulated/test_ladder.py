@@ -63,6 +63,12 @@ def test_a_teardown_that_finishes_before_its_own_interrupt_does_not_spare_the_te
     assert (run.story, run.hows, run.processes) == (["hang", "hang", "kill"], ["interrupt"], 1)
 
 
+@pytest.mark.parametrize(("between", "processes"), [([], 2), ([[computes(1)]], 1)])
+def test_a_process_retires_once_two_tests_in_a_row_were_ended(between, processes):
+    run = ending([blocks().in_python()], *between, [blocks().in_python()])
+    assert (run.hows, run.processes) == (["interrupt"] * 2, processes)
+
+
 def test_a_process_whose_gpu_stays_busy_retires():
     run = ending([computes().beside_a_gpu(100).in_python()], test_timeout=30)
     assert (run.steps, run.processes, run.story) == (["interrupt", "teardown", "retire"], 2, ["kill"])

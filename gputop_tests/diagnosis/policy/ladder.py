@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection
 from enum import Enum, auto
 from typing import NamedTuple
 
+from gputop_tests.diagnosis.case import Case
+from gputop_tests.diagnosis.roles import role_of
 from gputop_tests.model.processes import INTERPRETER, Call, Thing, Thread
 
 # How long the test's thread has to take the interrupt, and then to leave the test each time that it is raised.
@@ -12,6 +16,8 @@ TAKE_S, UNWIND_S = 2.0, 3.0
 # How long its GPUs have to fall idle after its teardown.
 TIDY_S = 3.0
 _BEYOND_SIGNALS = (Call.GPU, Call.DISK, Call.STOPPED, Call.SUSPENDED, Call.DEBUGGER)
+# The functions and lines in which a thread waits for its next job, or for other threads.
+_WAITS_FOR_WORK = re.compile(r"\b(get|join|_worker|_feed|_shutdown)\b")
 
 
 class Rung(Enum):
@@ -42,8 +48,8 @@ class Facts(NamedTuple):
     has_failed: bool = False
     has_leftovers: bool = False
     gpu_is_busy: bool = False
-    # It was stuck on a process of a fixture that later tests share.
-    broke_a_fixture: bool = False
+    # See ``unfitness``.
+    is_unfit: bool = False
 
 
 def first_rung(can_interrupt: bool, thread: Thread | None) -> Rung:
@@ -55,6 +61,35 @@ def _is_native(thread: Thread) -> bool:
     wait = thread.wait
     is_a_librarys = wait.call is Call.FUTEX and wait.timed is False and thread.inner_library not in ("", INTERPRETER)
     return is_a_librarys or wait.call in _BEYOND_SIGNALS or any(each.thing is Thing.MUTEX for each in wait.awaited)
+
+
+def unfitness(case: Case | None, shared: Collection[int], awaited: Collection[int], follows_an_ending: bool) -> str:
+    """Why the worker must retire after the interrupt, or nothing. Its probe checks the inside of the process.
+
+    ``shared`` are the processes of its family that outlast the test, and ``awaited`` those that the test waits for.
+    """
+    if not set(shared).isdisjoint(awaited):
+        return "a shared fixture's process was ended"
+    # A wait through a library's own threads, or a loop that polls, does not lead to the server that should answer.
+    stuck = case and [
+        each.pid for each in case.scene.threads.values() if each.pid in shared and _is_in_a_job(case, each)
+    ]
+    if stuck:
+        return f"shared process {stuck[0]} may be stuck too"
+    # Whatever else a test has left behind, it must not hang every test after it.
+    return "two tests in a row were ended" if follows_an_ending else ""
+
+
+def _is_in_a_job(case: Case, thread: Thread) -> bool:
+    wait, stack = thread.wait, case.scene.stacks.get(thread.tid)
+    if role_of(case, thread):
+        return False
+    if thread.motion or wait.call in _BEYOND_SIGNALS or any(each.thing is Thing.MUTEX for each in wait.awaited):
+        return True
+    if not (stack and wait.call is Call.FUTEX and wait.timed is False):
+        return False
+    inner = stack.frames[: stack.frames.index(stack.caller) + 1] if stack.caller else stack.frames
+    return not any(_WAITS_FOR_WORK.search(f"{each.function} {each.source}") for each in inner)
 
 
 def climb(rung: Rung, facts: Facts) -> Rung:
@@ -73,5 +108,5 @@ def climb(rung: Rung, facts: Facts) -> Rung:
         case Rung.TEARDOWN if facts.is_finished:
             return Rung.TIDY
         case Rung.TIDY if not facts.has_leftovers and (not facts.gpu_is_busy or facts.waited_s >= TIDY_S):
-            return Rung.RETIRE if facts.gpu_is_busy or facts.broke_a_fixture else Rung.GO_ON
+            return Rung.RETIRE if facts.gpu_is_busy or facts.is_unfit else Rung.GO_ON
     return rung

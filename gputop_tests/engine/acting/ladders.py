@@ -28,7 +28,8 @@ class _Ladder:
     since: float = 0.0
     is_counted: bool = False
     ended: set[int] = field(default_factory=set)
-    broke_a_fixture: bool = False
+    # Why the worker must retire afterwards, if it must.
+    unfitness: str = ""
 
 
 class Ladders:
@@ -46,7 +47,7 @@ class Ladders:
         earlier, own = self._ladders.get(watch), _Ladder(watch, cause, _aim(watch), awaited)
         if earlier:
             # Its teardown is stuck too.
-            own.is_counted, own.ended, own.broke_a_fixture = True, earlier.ended, earlier.broke_a_fixture
+            own.is_counted, own.ended, own.unfitness = True, earlier.ended, earlier.unfitness
         self._ladders[watch] = own
         can_interrupt = bool(info.interrupt_signal and watch.tests.running and not (earlier and earlier.aim == own.aim))
         process = case.scene.processes.get(info.pid) if case else None
@@ -80,7 +81,7 @@ class Ladders:
             own.is_counted,
             self._endings.is_killing(own.ended),
             any(map(may_be_own_work, watch.readings.gpus)),
-            own.broke_a_fixture,
+            bool(own.unfitness),
         )
 
     def _enter(self, own: _Ladder, rung: Rung) -> None:
@@ -92,8 +93,11 @@ class Ladders:
             case Rung.INTERRUPT | Rung.INTERRUPT_AGAIN:
                 if rung is Rung.INTERRUPT:
                     # Later, a child that the test has reaped on its way out could not be told from a fixture's.
-                    shared = own.awaited - run.table.started_by(info.pid, test, info.spans)
-                    own.broke_a_fixture |= not shared.isdisjoint(run.table.parents)
+                    its_own = {info.pid, *run.table.started_by(info.pid, test, info.spans)}
+                    shared = (watch.family - its_own).intersection(run.table.parents)
+                    own.unfitness = own.unfitness or ladder.unfitness(
+                        watch.seen.case, shared, own.awaited, watch.tests.follows_an_ending
+                    )
                     watch.runner.before_interrupt(info, own.cause.report, own.cause.variables)
                 if watch.handle and info.interrupt_signal:
                     run.world.signaller.send_if_handled(watch.handle, info.interrupt_signal)
@@ -114,7 +118,7 @@ class Ladders:
                 own.ended |= self._endings.end_processes(run.table.started_by(info.pid, test, info.spans))
                 self._endings.record(watch, test, own.cause, own.ended, "interrupt")
             case Rung.GO_ON | Rung.RETIRE:
-                why = "a shared fixture's process was ended" if own.broke_a_fixture else "its GPU is still busy"
+                why, watch.tests.follows_an_ending = own.unfitness or "its GPU is still busy", True
                 watch.runner.release(info, why if rung is Rung.RETIRE else None, own.ended)
                 del self._ladders[watch]
             case Rung.SPARE:
