@@ -33,6 +33,7 @@ _AT_REST = {
 # A thread that is inside one of these is in the middle of a task, and takes no other until that ends.
 _TASKS = {("concurrent.futures.thread", "run"), ("asyncio.events", "_run")}
 _ASYNCIO_LOOP, _TRIO_LOOP = ("asyncio.base_events", "run_forever"), ("trio._core._run", "run")
+_FUTURES_RESULT = "concurrent.futures._base", "result"
 _POPEN = subprocess.Popen
 # The names and lines of the functions in which a thread waits for something to do.
 _WAITS_FOR_WORK = r"\b_?(sleep|get\b|select|poll|accept|recv|read(?!y)|waitpid|run_until|run_forever|for .* in )"
@@ -49,7 +50,10 @@ class Fitness:
     def __init__(self, item: object, interrupted: FrameType) -> None:
         self._item, self._stack = item, list(traceback.walk_stack(interrupted))
         self._locks = _locks_on(*self._stack[0])
-        self._loops = [each.f_locals["self"] for each, _ in self._stack if _name(each) == _ASYNCIO_LOOP]
+        self._loops, self._futures = (
+            [each.f_locals["self"] for each, _ in self._stack if _name(each) == method]
+            for method in (_ASYNCIO_LOOP, _FUTURES_RESULT)
+        )
         self._cut_before = _cut_connections()
 
     def let_go(self) -> None:
@@ -72,7 +76,7 @@ class Fitness:
         """What could make a later test fail or hang, if anything could. ``ended`` are the pids that were ended."""
         if skipped := next(filter(None, (_skipped_clean_up(*each) for each in self._stack)), None):
             return f"the test did not reach its own clean-up ({skipped})"
-        if any(_name(each) == _TRIO_LOOP for each, _ in self._stack) or not all(e.is_closed() for e in self._loops):
+        if self._has_left_tasks():
             return "the test's tasks have not finished"
         if ended and self._still_uses(ended):
             return "a process that was ended with the test is still in use"
@@ -85,6 +89,13 @@ class Fitness:
                 return None
             sleep(0.01)
         return f"thread '{stuck[0].name}' has not finished" if stuck else "the test's lock is still held"
+
+    def _has_left_tasks(self) -> bool:
+        """An interrupt cancels no task, unless the loop's owner does that as it closes the loop, which trio cannot."""
+        # A future that stands for a task on another thread's loop has a callback, to pass a cancellation on.
+        is_pending = any(not each.done() and vars(each).get("_done_callbacks") for each in self._futures)
+        is_in_trio = any(_name(each) == _TRIO_LOOP for each, _ in self._stack)
+        return is_pending or is_in_trio or not all(each.is_closed() for each in self._loops)
 
     def _still_uses(self, ended: Collection[int]) -> bool:
         """Pools and cached servers start their processes at the first use, which may have been in this test."""

@@ -43,6 +43,18 @@ LEFTOVERS = {
     def test_after(shared): assert not asyncio.all_tasks(shared)
     """,
     ),
+    "another thread's event loop with the test's task": (
+        "the test's tasks have not finished",
+        """
+    @pytest.fixture(scope="session")
+    def shared():
+        start((loop := asyncio.new_event_loop()).run_forever)
+        return loop
+
+    def test_stuck(shared): asyncio.run_coroutine_threadsafe(asyncio.Event().wait(), shared).result()
+    def test_after(shared): assert not asyncio.all_tasks(shared)
+    """,
+    ),
     "a shared pool whose workers the test started": (
         IN_USE,
         """
