@@ -149,6 +149,8 @@ class Faults:
     refuses_signals: bool = False
     ignores_sigterm: bool = False
     has_probe: bool = True
+    # Each worker has an idle child that outlasts its tests.
+    has_server: bool = False
     # The monitor is stopped at the first time for the second.
     stall: tuple = ()
 
@@ -182,11 +184,12 @@ class Worker:
 
     def __init__(self, world, name, tests):
         self.world, self.name, self.waiting = world, name, deque(tests)
-        self.handle = self.child = self.test = self.info = None
+        self.handle = self.child = self.server = self.test = self.info = None
         self.start_at = world.now()
 
     def begin_process(self):
         self.handle, self.child = self.world.new_process(ROOT), None
+        self.server = self.world.new_process(self.handle.pid) if self.world.faults.has_server else None
         self.info = base.WorkerInfo(self.name, self.handle.pid, "simulated", "", phase="call")
         self.info.interrupt_signal = INTERRUPT if self.world.faults.has_probe else None
         # The test that an interrupt is meant for, and whether the worker waits to be released after one.
@@ -377,7 +380,8 @@ class Table:
         return set()
 
     def started_by(self, worker, *_):
-        return {pid for pid, parent in self.parents.items() if parent == worker}
+        servers = {each.server.pid for each in self.world.workers if each.server}
+        return {pid for pid, parent in self.parents.items() if parent == worker} - servers
 
     def _track(self, handle, in_run):
         counters = SimpleNamespace(name="python", rss_bytes=2**20)

@@ -1,9 +1,9 @@
 """Which of a shared fixture's processes make a worker retire after an interrupt."""
 
 import pytest
-from diagnosis.scripting import CHILD, Story, busy, thread
+from diagnosis.scripting import CHILD, HELPER, Story, busy, thread
 
-from gputop_tests.diagnosis.policy.ladder import unfitness
+from gputop_tests.diagnosis.policy.ladder import Company, unfitness
 from gputop_tests.model.processes import Awaited, Call, Thing
 
 STUCK, IDLE = f"shared process {CHILD} may be stuck too", ""
@@ -24,6 +24,12 @@ SERVERS = {
 def test_a_shared_process(server):
     why, script = SERVERS[server]
     case = Story(server, "", thread(Call.SLEEP, timeout_s=0.1), script).case()
-    assert unfitness(case, shared={CHILD}, awaited=(), follows_an_ending=False) == why
-    assert unfitness(case, shared=(), awaited={CHILD}, follows_an_ending=False) == ""
-    assert unfitness(case, shared={CHILD}, awaited={CHILD}, follows_an_ending=False).endswith("was ended")
+    assert unfitness(Company(case, shared={CHILD}, awaited=set()), False) == why
+    assert unfitness(Company(case, shared=set(), awaited={CHILD}), True) == ""
+    assert unfitness(Company(case, shared={CHILD}, awaited={CHILD}), False).endswith("was ended")
+
+
+@pytest.mark.parametrize(("helper", "why"), [(thread(tid=HELPER), IDLE), (thread(Call.POLL, tid=HELPER), STUCK)])
+def test_a_blocked_test_can_wait_for_a_shared_process_only_through_another_thread(helper, why):
+    case = Story("", "", thread(), helper, SERVERS["in a wait of its own"][1]).case()
+    assert unfitness(Company(case, shared={CHILD}, awaited=set()), False) == why

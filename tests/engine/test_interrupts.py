@@ -70,26 +70,18 @@ def test_an_interrupted_test_fails_once_and_the_process_goes_on(project, workers
             with subprocess.Popen(["yes"], stdout=subprocess.PIPE) as child:
                 child.wait()
 
-        # Two endings in a row would retire the process.
-        def test_1(): pass
-
         @pytest.mark.xfail
         def test_swallows():
             with contextlib.suppress(BaseException):
                 hang()
-
-        def test_2(): pass
 
         @pytest.mark.flaky(reruns=2)
         def test_flaky():
             note("flaky")
             asyncio.run(asyncio.Event().wait())
 
-        def test_3(): pass
         def test_setup(stuck_setup): pass
-        def test_4(): pass
         def test_teardown(stuck_teardown): pass
-        def test_5(): pass
 
         class TestCase(unittest.TestCase):
             @unittest.expectedFailure
@@ -100,10 +92,11 @@ def test_an_interrupted_test_fails_once_and_the_process_goes_on(project, workers
     assert run(project, source, workers) == 1
     stuck = ["test_child", "test_flaky", "test_setup", "test_swallows", "test_teardown", "test_unit"]
     assert project.junit() == [
-        *((f"test_{name}", "passed") for name in (1, 2, 3, 4, 5, "after", "before")),
+        ("test_after", "passed"),
+        ("test_before", "passed"),
         *((name, "failure") for name in stuck),
     ]
-    assert "6 failed, 7 passed in" in project.read("log.out")
+    assert "6 failed, 2 passed in" in project.read("log.out")
     assert list(project.hows.values()) == ["interrupt"] * 6
     assert project.read("steps").split() == ["load", "helper-None", "flaky", "unload"]
     assert project.read("junit.xml").count("Stacks, innermost first") >= 6

@@ -63,9 +63,13 @@ def test_a_teardown_that_finishes_before_its_own_interrupt_does_not_spare_the_te
     assert (run.story, run.hows, run.processes) == (["hang", "hang", "kill"], ["interrupt"], 1)
 
 
-@pytest.mark.parametrize(("between", "processes"), [([], 2), ([[computes(1)]], 1)])
-def test_a_process_retires_once_two_tests_in_a_row_were_ended(between, processes):
-    run = ending([blocks().in_python()], *between, [blocks().in_python()])
+@pytest.mark.parametrize(
+    ("stuck", "between", "processes"), [(polls, [], 2), (polls, [[computes(1)]], 1), (blocks, [], 1)]
+)
+def test_a_process_retires_once_two_tests_in_a_row_may_have_waited_for_its_server(stuck, between, processes):
+    run = ending(
+        [stuck().in_python()], *between, [stuck().in_python()], on_suspect="kill", faults=Faults(has_server=True)
+    )
     assert (run.hows, run.processes) == (["interrupt"] * 2, processes)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Set
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -63,21 +63,38 @@ def _is_native(thread: Thread) -> bool:
     return is_a_librarys or wait.call in _BEYOND_SIGNALS or any(each.thing is Thing.MUTEX for each in wait.awaited)
 
 
-def unfitness(case: Case | None, shared: Collection[int], awaited: Collection[int], follows_an_ending: bool) -> str:
-    """Why the worker must retire after the interrupt, or nothing. Its probe checks the inside of the process.
+class Company(NamedTuple):
+    """A test's last look, if it has had one, and the other processes of its family."""
 
-    ``shared`` are the processes of its family that outlast the test, and ``awaited`` those that the test waits for.
-    """
-    if not set(shared).isdisjoint(awaited):
+    case: Case | None
+    # Those that outlast the test, and those that it is known to wait for.
+    shared: Set[int]
+    awaited: Set[int]
+
+    @property
+    def may_wait_for_a_shared_process(self) -> bool:
+        """A wait through a library's own threads, or a loop that polls, does not lead to the one that should answer."""
+        return bool(self.shared) and not (self.awaited or (self.case and _waits_by_itself(self.case)))
+
+
+def unfitness(company: Company, follows_such_a_wait: bool) -> str:
+    """Why the worker must retire after the interrupt, or nothing. Its probe checks the inside of the process."""
+    case, shared, awaited = company
+    if shared & awaited:
         return "a shared fixture's process was ended"
-    # A wait through a library's own threads, or a loop that polls, does not lead to the server that should answer.
-    stuck = case and [
-        each.pid for each in case.scene.threads.values() if each.pid in shared and _is_in_a_job(case, each)
-    ]
-    if stuck:
+    if not company.may_wait_for_a_shared_process:
+        return ""
+    if case and (stuck := [t.pid for t in case.scene.threads.values() if t.pid in shared and _is_in_a_job(case, t)]):
         return f"shared process {stuck[0]} may be stuck too"
-    # Whatever else a test has left behind, it must not hang every test after it.
-    return "two tests in a row were ended" if follows_an_ending else ""
+    # A server can be broken and still look idle. It must not hang every test after this one.
+    return "two tests in a row may have waited for a shared process" if follows_such_a_wait else ""
+
+
+def _waits_by_itself(case: Case) -> bool:
+    """Whether no thread of the worker could hear from another process."""
+    threads = (each for each in case.scene.threads.values() if each.pid == case.pid and not role_of(case, each))
+    waits = [each.wait for each in threads]
+    return bool(waits) and all(each.call is Call.FUTEX and each.timed is False and not each.awaited for each in waits)
 
 
 def _is_in_a_job(case: Case, thread: Thread) -> bool:

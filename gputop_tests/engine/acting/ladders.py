@@ -93,11 +93,7 @@ class Ladders:
             case Rung.INTERRUPT | Rung.INTERRUPT_AGAIN:
                 if rung is Rung.INTERRUPT:
                     # Later, a child that the test has reaped on its way out could not be told from a fixture's.
-                    its_own = {info.pid, *run.table.started_by(info.pid, test, info.spans)}
-                    shared = (watch.family - its_own).intersection(run.table.parents)
-                    own.unfitness = own.unfitness or ladder.unfitness(
-                        watch.seen.case, shared, own.awaited, watch.tests.follows_an_ending
-                    )
+                    own.unfitness = own.unfitness or self._unfitness(own)
                     watch.runner.before_interrupt(info, own.cause.report, own.cause.variables)
                 if watch.handle and info.interrupt_signal:
                     run.world.signaller.send_if_handled(watch.handle, info.interrupt_signal)
@@ -118,13 +114,24 @@ class Ladders:
                 own.ended |= self._endings.end_processes(run.table.started_by(info.pid, test, info.spans))
                 self._endings.record(watch, test, own.cause, own.ended, "interrupt")
             case Rung.GO_ON | Rung.RETIRE:
-                why, watch.tests.follows_an_ending = own.unfitness or "its GPU is still busy", True
+                why = own.unfitness or "its GPU is still busy"
                 watch.runner.release(info, why if rung is Rung.RETIRE else None, own.ended)
                 del self._ladders[watch]
             case Rung.SPARE:
                 watch.runner.release(info, None)
                 del self._ladders[watch]
                 self._resume(watch, states.Resumed(is_spared=True))
+
+    def _unfitness(self, own: _Ladder) -> str:
+        table, watch, info, tests = self._run.table, own.watch, own.watch.info, own.watch.tests
+        shared = watch.family.intersection(table.parents) - {
+            info.pid,
+            *table.started_by(info.pid, info.test, info.spans),
+        }
+        company = ladder.Company(watch.seen.case, shared, own.awaited)
+        why = ladder.unfitness(company, tests.doubts_shared_processes and not own.is_counted)
+        tests.doubts_shared_processes |= company.may_wait_for_a_shared_process
+        return why
 
     def _count(self, own: _Ladder) -> None:
         if not own.is_counted:

@@ -99,7 +99,7 @@ class Roster:
             ended.quiet_s = round(watch.tests.longest_quiet_s, 1)
         watch.tests.running = None
         watch.tests.finished += 1
-        watch.tests.follows_an_ending &= ended.outcome != "passed"
+        watch.tests.doubts_shared_processes &= ended.outcome != "passed"
         watch.tests.earlier.append(ended)
         if watch.job:
             watch.tests.all_ends.append(ended)

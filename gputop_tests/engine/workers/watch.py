@@ -42,8 +42,8 @@ class TestLog:
     past: PastTimes = field(default_factory=PastTimes)
     earlier: deque[ev.TestEnd] = field(default_factory=lambda: deque(maxlen=10))
     finished: int = 0
-    # A test was interrupted, and none has passed since.
-    follows_an_ending: bool = False
+    # An interrupted test may have waited for a shared fixture's process, and none has passed since.
+    doubts_shared_processes: bool = False
     # The end of every test so far. Only a rank keeps these.
     all_ends: list[ev.TestEnd] = field(default_factory=list)
     last_output: str = ""
