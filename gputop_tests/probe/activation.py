@@ -51,7 +51,7 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
         resume = None if hello["obstacle"] else _resume(channel, plugins)
 
     lineage = protocol.RANKS_SESSION if membership else session
-    is_successor = bool(channel.ended_in(lineage))
+    predecessors = channel.ended_in(lineage)
     os.environ[protocol.WORKER_VARIABLE] = str(channel.key)
     access.allow_tracing(channel.monitor)
     hello.update(resumable=bool(resume), stacks=access.offer_stacks(channel), namespace=protocol.pid_namespace())
@@ -72,7 +72,7 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
         shared = SharedFixtures(channel, lineage)
         tracker.fixture = lambda: shared.current
         plugins.register(CarryOver(channel, lineage, tracker))
-        if is_successor:
+        if predecessors:
             plugins.register(Successor(channel, lineage))
         plugins.register(shared)
         plugins.register(Keepsakes(channel, tracker))
@@ -87,9 +87,10 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
         plugins.register(Quarantine(channel, *channel.settings["quarantine"]))
     gpu = GpuFallout(channel, tracker, endings.retire if may_kill and (controller or resume) else None)
     plugins.register(gpu)
-    if is_successor:
+    if predecessors:
         gpu.take_over()
-    notes, stop = channel.ended_in(session), Stop(channel)
+    # A job's ranks start again only after a test, and only if the run is to go on.
+    notes, stop = [] if membership else predecessors, Stop(channel)
 
     def heed_stop(*_: object) -> None:
         """Looking for the note costs every test, so without --max-hangs it begins at the first sign of trouble."""
@@ -103,7 +104,7 @@ def activate(plugins: pytest.PytestPluginManager) -> None:
     if resume:
         # It comes after Stop, so that it replays the earlier results before a stop is raised.
         plugins.register(resume)
-    own = [note for note in notes if membership or note.get("worker") == hello["name"]]
+    own = [note for note in notes if note.get("worker") == hello["name"]]
     if files := {note["test"]: note["report"] for note in own if note["phase"] == "collection" and note["test"]}:
         plugins.register(Uncollectable(files))
 

@@ -10,6 +10,7 @@ import linecache
 import os
 import re
 import select
+import stat
 import subprocess
 import sys
 import threading
@@ -109,10 +110,15 @@ class Fitness:
 
 def _cut_connections() -> set[int]:
     """The inodes of this process's pipes and sockets whose other end has gone."""
-    waiter = select.poll()
-    for name in os.listdir("/dev/fd"):
-        waiter.register(int(name), getattr(select, "POLLRDHUP", 0))
-    return {os.fstat(fd).st_ino for fd, events in waiter.poll(0) if not events & select.POLLNVAL}
+    waiter, inodes = select.poll(), {}
+    for fd in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            status = os.fstat(fd)
+            # Polling a GPU's device file could take an event that its runtime waits for.
+            if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
+                inodes[fd] = status.st_ino
+                waiter.register(fd, getattr(select, "POLLRDHUP", 0))
+    return {inodes[fd] for fd, _ in waiter.poll(0)}
 
 
 def _skipped_clean_up(frame: FrameType, number: int) -> str | None:
