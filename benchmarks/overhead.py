@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import os
 import re
+import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import psutil
-from side_by_side import MONITOR, PYTEST, memory_mb, scratch_project, take_turns, verdict, wall_s
+from side_by_side import MONITOR, PYTEST, in_slices, memory_mb, scratch_project, take_turns, verdict, wall_s
 
 TRIVIAL = "import pytest\n@pytest.mark.parametrize('n', range({count}))\ndef test_it(n): pass\n"
 GIGABYTE = "yes 'tests/models/test_flux.py::test_export[bf16] PASSED' | head -c 1000000000"
@@ -62,10 +63,16 @@ def startup() -> bool:
 def trivial() -> bool:
     with scratch_project() as project:
         project.write("test_it.py", TRIVIAL.format(count=10_000))
-        commands = [PYTEST, [*MONITOR, "--", *PYTEST], [*KILLING, *PYTEST]]
+        wall_s(project, PYTEST)
+        killing = [*MONITOR, "--out=out2", "--on-hang=kill", "--on-suspect=kill", "--"]
+        commands = [PYTEST, [*MONITOR, "--", *PYTEST], [*killing, *PYTEST]]
         # As in CI, something reads the output.
-        bare, *watched = take_turns(project, [["sh", "-c", '"$@" | cat', "sh", *each] for each in commands], rounds=5)
-    return within(5, "10,000 trivial tests", bare, watched, f"{bare:.2f} s")
+        piped = [["sh", "-c", '"$@" | cat', "sh", *each] for each in commands]
+        rounds = [in_slices(project, piped) for _ in range(7)]
+    bare = statistics.median(times[0] for times in rounds)
+    plain, with_kills = (statistics.median(times[column] / times[0] for times in rounds) - 1 for column in (1, 2))
+    print(f"With both kill options, which has no target: {with_kills:+.2%}")
+    return verdict("10,000 trivial tests", f"{plain:+.2%} on {bare:.2f} s", plain <= 0.05, "+5%")
 
 
 def instructions() -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import compileall
 import contextlib
 import os
+import select
+import signal
 import subprocess
 import sys
 import tempfile
@@ -50,6 +52,29 @@ def take_turns(project: Project, commands: Sequence[Sequence[str]], rounds: int)
     """Each command's fastest time. They alternate, so that a change in the machine's speed hits all alike."""
     times = [[wall_s(project, command) for command in commands] for _ in range(rounds)]
     return [min(column) for column in zip(*times, strict=True)]
+
+
+def in_slices(project: Project, commands: Sequence[Sequence[str]], slice_s: float = 0.1) -> list[float]:
+    """Each command's time, when they have the whole machine in turns and are stopped in between.
+
+    A virtual machine's speed drifts by a tenth from one run to the next, but hardly from one slice to the next.
+    """
+    processes: dict[int, subprocess.Popen] = {}
+    times, running = [0.0] * len(commands), list(range(len(commands)))
+    while running:
+        number, began = running.pop(0), time.perf_counter()
+        if number in processes:
+            os.killpg(processes[number].pid, signal.SIGCONT)
+        else:
+            processes[number] = project.start(commands[number], stdout=subprocess.DEVNULL)
+        with open(os.pidfd_open(processes[number].pid)) as ending:
+            has_ended = select.select([ending], [], [], slice_s)[0]
+        if not has_ended:
+            os.killpg(processes[number].pid, signal.SIGSTOP)
+            running.append(number)
+        times[number] += time.perf_counter() - began
+    assert all(each.wait() == 0 for each in processes.values()), project.read("log.err")
+    return times
 
 
 def own_processes(monitor: int) -> list[psutil.Process]:
