@@ -90,5 +90,5 @@ def test_a_coroutines_mark_changes_only_if_the_tests_loop_advances(name, is_main
     for _ in range(3):
         coroutine.send(None)
         task = {"name": "Task-1", "is_main": is_main, "frames": [], "awaits": []}
-        seen.add(tuple(marks.mark([task], [chain(coroutine)])))
+        seen.add(tuple(marks.mark([task], [chain(coroutine)], joined=0)))
     assert len(seen) == (3 if is_main and name in ADVANCE else 1)
