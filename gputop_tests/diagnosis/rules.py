@@ -302,7 +302,7 @@ def has_a_timer(seen: Situation) -> Ruling | None:
 
 
 def a_thread_has_just_moved(seen: Situation) -> Ruling | None:
-    """A thread has moved once lately, and may be about to do more."""
+    """A thread has moved once lately, or has just started, and may be about to do more."""
     return _first(Kind.WAKING_THREAD, filter(seen.just_moved, seen.threads))
 
 

@@ -54,10 +54,10 @@ class Situation:
         return len(trail.woken_at) > 1 and self.now_s - trail.woken_at[-1] < case.hang_after_s
 
     def just_moved(self, thread: Thread) -> bool:
-        """Whether an uncatalogued thread has moved lately. Even a single move may be the start of something."""
-        trail = self.case.trail(thread)
+        """Whether an uncatalogued thread has moved or appeared lately. Even once may be the start of something."""
+        still_since_s, watched_since_s = self.case.trail(thread).still_since_s, self.case.trail(self.lead).first_seen_s
         is_known = thread.wait.call is Call.DEVICE or self.graph.role(thread) or self.graph.gil_holder(thread)
-        recent = trail.moves > 0 and self.now_s - trail.still_since_s < self.case.hang_after_s / 2
+        recent = still_since_s > max(watched_since_s, self.now_s - self.case.hang_after_s / 2)
         return recent and not is_known and not self._only_beats(thread)
 
     def _only_beats(self, thread: Thread) -> bool:

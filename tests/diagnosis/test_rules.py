@@ -140,6 +140,8 @@ STIRRING = [
     Story("a thread last woken 40 s ago", "suspect waking-thread",
           BLOCKED, thread(tid=HELPER, runs=lambda now_s: min(now_s, 20))),
     Story("a thread woken once, just now", "suspect waking-thread", BLOCKED, thread(tid=HELPER, wakes_every_s=50)),
+    Story("a timer's new thread, caught starting the next", "suspect waking-thread",
+          BLOCKED, switch(thread(tid=HELPER, timeout_s=1), 60, thread(tid=HELPER + 1))),
     Story("a timer in another thread", "suspect waking-thread", BLOCKED, thread(tid=HELPER, timeout_s=200)),
     Story("a listener", "suspect open-door", BLOCKED, thread(Call.ACCEPT, LISTENER, tid=HELPER)),
     Story("a signal handler", "suspect alarm", BLOCKED, worker={"handled_signals": ("SIGUSR1",)}),
@@ -150,6 +152,8 @@ FROZEN = [
     Story("a fence beside an idle GPU", "likely futex-gpu-idle", BLOCKED, gpus=IDLE_GPU),
     Story("a timeout of half an hour", "likely futex", thread(timeout_s=1800)),
     Story("a heartbeat", "likely futex", BLOCKED, thread(Call.SLEEP, tid=HELPER, timeout_s=1, only_beats=True)),
+    Story("a thread that started 40 s ago, and blocked", "likely futex",
+          BLOCKED, switch(thread(tid=HELPER), 20, thread(Call.READ, tid=HELPER + 1))),
     Story("keep-alives", "likely futex", BLOCKED, worker=receives(9)),
 ]
 

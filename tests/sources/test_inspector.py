@@ -43,3 +43,31 @@ def test_parked_threads_are_read_again_only_when_one_of_them_has_run(project, mo
     calls, count = look_after("wake")
     assert count >= 22
     wait_for(lambda: Call.SLEEP in calls + look_after("")[0], "the woken thread's new wait")
+
+
+RELAY = """
+import threading
+def hand_over():
+    input()
+    threading.Thread(target=threading.Event().wait).start()
+threading.Thread(target=hand_over).start()
+threading.Event().wait()
+"""
+
+
+@linux_only
+def test_a_thread_that_hands_over_during_a_look_leaves_its_successor_in_the_scene(project, monkeypatch):
+    child = project.start([sys.executable, "-c", RELAY], stdin=subprocess.PIPE)
+    listing, folder = procfs.listing, f"/proc/{child.pid}/task"
+    (first,) = wait_for(lambda: set(listing(folder)) - {child.pid})
+
+    def list_and_hand_over(path):
+        found = listing(path)
+        if first in found:
+            os.write(child.stdin.fileno(), b"\n")
+            wait_for(lambda: first not in listing(folder))
+        return found
+
+    monkeypatch.setattr(procfs, "listing", list_and_hand_over)
+    scene = Inspector(Holders()).inspect([child.pid], Bounds(frozenset([os.getpid()]), frozenset()), child.pid)
+    assert len(scene.threads) == 2 and first not in scene.threads

@@ -157,6 +157,10 @@ class Inspector:
         seen.threads = {
             tid: read for tid in tids if (read := known.get(tid) or self._thread(pid, tid, seen, ends, memory))
         }
+        if len(seen.threads) < len(tids):
+            # A thread that has ended since the listing may have started its successor, as a repeating Timer does.
+            later = set(procfs.listing(f"/proc/{pid}/task")).difference(tids)
+            seen.threads |= {tid: read for tid in later if (read := self._thread(pid, tid, seen, ends, memory))}
         seen.restless = [
             tid
             for tid, read in seen.threads.items()
