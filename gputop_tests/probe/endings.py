@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -112,11 +112,7 @@ class Endings:
         if failing.fixture:
             # pytest would give the same error to every test that shares it.
             why = "a shared fixture was stuck"
-        try:
-            why = why or failing.fitness.obstacle(release.get("ended", ()), self._sleep)
-        except Exception:
-            why = "it could not be checked"
-        if why:
+        if why := why or failing.obstacle(release.get("ended", ()), self._sleep):
             self.retire(why, failing.fixture)
 
     def _leave(self, session: Any, why: str, note: dict[str, Any]) -> None:
@@ -157,12 +153,25 @@ class _Failing:
     def __init__(self, channel: Channel, tracker: Tracker, item: pytest.Item, frame: FrameType) -> None:
         self._channel, self._tracker, self.item = channel, tracker, item
         self.fixture = tracker.fixture()
+        self._fitness: Fitness | None = None
         # The test's patches are still in place. If they make this fail, the process retires.
         with contextlib.suppress(Exception):
-            self.fitness = Fitness(item, frame)
+            self._fitness = Fitness(item, frame)
         self._phase: FrameType | None = None
         self._text = ""
         self._on_sigchld = signal.getsignal(signal.SIGCHLD)
+
+    def obstacle(self, ended: Collection[int], sleep: Callable[[float], None]) -> str | None:
+        with contextlib.suppress(Exception):
+            if self._fitness:
+                return self._fitness.obstacle(ended, sleep)
+        return "it could not be checked"
+
+    def _let_go(self) -> None:
+        """A destructor can block too, so this is done while the test is still watched."""
+        with contextlib.suppress(Exception):
+            if self._fitness:
+                self._fitness.let_go()
 
     def muffle_sigchld(self) -> None:
         """The test's children are about to be ended. torch's handler would raise at that, even inside pytest itself."""
@@ -197,9 +206,7 @@ class _Failing:
             with unseen:
                 return (yield)
         finally:
-            # A destructor can block too, and here it is still watched as part of this test.
-            with contextlib.suppress(Exception):
-                self.fitness.let_go()
+            self._let_go()
 
     @outermost
     def pytest_runtest_makereport(self, item: Any, call: Any) -> Generator[None, Any, Any]:
@@ -207,7 +214,10 @@ class _Failing:
         is_ours = self._phase is not None and _running_phase(sys._getframe()) is not self._phase
         if is_ours:
             self._phase = None
-            if call.when != "teardown":
+            if call.when == "teardown":
+                # If this was the first interrupt, the hook above came too late for the teardown.
+                self._let_go()
+            else:
                 self._channel.send("unwound")
             try:
                 pytest.fail(self._text, pytrace=False)

@@ -81,11 +81,13 @@ class Fitness:
             return "the test's tasks have not finished"
         if ended and self._still_uses(ended):
             return "a process that was ended with the test is still in use"
-        stuck = [each for each in threading.enumerate() if each is not threading.current_thread()]
+        stuck, fit = threading.enumerate(), {threading.current_thread()}
         places = {ident: (frame, frame.f_lasti) for ident, frame in sys._current_frames().items()}
         for _ in range(_TRIES):
             frames = sys._current_frames()
-            stuck = [each for each in stuck if _is_stuck(each, frames.get(each.ident or 0), places, self._item)]
+            fit |= {each for each in stuck if not _is_stuck(each, frames.get(each.ident or 0), places, self._item)}
+            # A thread that has ended may have started its successor, as a repeating Timer does.
+            stuck = [each for each in threading.enumerate() if each not in fit]
             if not (stuck or _is_any_held(self._locks)):
                 return None
             sleep(0.01)
@@ -135,7 +137,8 @@ def _skipped_clean_up(frame: FrameType, number: int) -> str | None:
 def _is_stuck(thread: threading.Thread, frame: FrameType | None, places: Mapping[Any, object], item: object) -> bool:
     """The test's own threads must end. One that tests share must move, or be waiting for work."""
     if frame is None:
-        return False
+        # It has ended, or is yet to begin.
+        return thread.ident is None
     frames = [each for each, _ in traceback.walk_stack(frame)]
     if not _TASKS.isdisjoint(map(_name, frames)) or _is_any_held(_locks_on(frame, frame.f_lineno)):
         return True

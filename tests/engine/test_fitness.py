@@ -33,6 +33,21 @@ LEFTOVERS = {
     def test_after(shared): shared.put((done := threading.Event()).set); assert done.wait(20)
     """,
     ),
+    "a timer that keeps setting the next": (
+        "thread 'beat' has not finished",
+        """
+    @pytest.fixture
+    def shared(): pass
+
+    def beat():
+        timer = threading.Timer(0.1, beat)
+        timer.name = "beat"
+        timer.start()
+
+    def test_stuck(): beat(); hang()
+    def test_after(): assert "beat" not in [each.name for each in threading.enumerate()]
+    """,
+    ),
     "a shared event loop with the test's task": (
         "the test's tasks have not finished",
         """
@@ -92,7 +107,7 @@ LEFTOVERS = {
 }
 
 
-def retirements(project, source, *arguments, options=("--on-hang=kill",)):
+def retirements(project, source, *arguments, options=("--on-hang=kill", "--patience=4")):
     project.write("test_it.py", PRELUDE + source)
     monitor = project.watch(*PYTEST_WITH_PLUGINS, "--junitxml=junit.xml", *arguments, options=options, hang_after=1)
     assert project.finish(monitor) == 1
@@ -169,6 +184,23 @@ def test_the_tests_variables_are_freed_and_idle_threads_keep_the_process(project
         with open("lock", "w") as lock: fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     """
     assert retirements(project, source, options=AT_THE_PATIENCE) == []
+
+
+def test_the_variables_of_a_stuck_teardown_are_freed(project):
+    source = """
+    @pytest.fixture
+    def shared(): pass
+
+    @pytest.fixture
+    def locked():
+        fcntl.flock(lock := open("lock", "w"), fcntl.LOCK_EX)
+        yield
+        hang()
+
+    def test_stuck(locked): pass
+    def test_after(): fcntl.flock(open("lock", "w"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    """
+    assert retirements(project, source) == []
 
 
 @pytest.mark.parametrize("workers", ["-n0", "-n1"])
