@@ -20,11 +20,24 @@ _MAX_ITEMS, _MAX_DEPTH, _MAX_TEXT = 20, 3, 200
 _CLOCKLIKE = 10**9
 
 
+class Dwindling:
+    """A count that shows progress only as it falls. A stuck loop can keep adding to it."""
+
+    def __init__(self) -> None:
+        self._count = self._sign = 0
+
+    def sign(self, count: int) -> int:
+        if count < self._count:
+            self._sign = count
+        self._count = count
+        return self._sign
+
+
 def mark(tasks: list[dict[str, Any]], chains: Iterable[Iterable[tuple[Any, Any]]], joined: int) -> list[int]:
     """Hashes of the user's own functions in the test's task and those that it awaits, and of the signs that they hold.
 
-    ``chains`` has the coroutines of each of the described tasks, with their frames. ``joined`` is the number of
-    tasks that others wait for as a group, which is a collection that empties.
+    ``chains`` has the coroutines of each of the described tasks, with their frames. ``joined`` is a sign of how
+    many tasks are left of those that others wait for as a group.
     """
     own = {each["name"] for each in tasks if each["is_main"] or any(at[2].startswith("test") for at in each["frames"])}
     while more := {name for each in tasks if each["name"] in own for name in each["awaits"]} - own:

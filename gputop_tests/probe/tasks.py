@@ -16,7 +16,7 @@ import pytest
 
 from .channel import Channel
 from .deaths import MAX_FRAMES, describe_error
-from .marks import mark
+from .marks import Dwindling, mark
 
 MAX_TASKS = 100
 _MAX_FAILURES = 12
@@ -24,14 +24,14 @@ _CHAINS = (("cr_frame", "cr_await"), ("ag_frame", "ag_await"), ("gi_frame", "gi_
 
 
 def offer_tasks(channel: Channel, config: pytest.Config) -> None:
-    getpid = os.getpid
+    getpid, joined = os.getpid, Dwindling()
 
     def answer(_number: int, _frame: object) -> None:
         if getpid() == channel.pid:
             found: dict[str, Any] = {}
             # An exception here would be raised in the test.
             with contextlib.suppress(Exception):
-                found = _survey_trio() or _survey(sys.modules["asyncio"], config)
+                found = _survey_trio(joined) or _survey(sys.modules["asyncio"], config, joined)
             channel.send("clue", dict(found, kind="tasks"))
 
     # Only the main thread may set a handler, and only Linux has signals to spare.
@@ -42,7 +42,7 @@ def offer_tasks(channel: Channel, config: pytest.Config) -> None:
             signal.signal(number, answer)
 
 
-def _survey(asyncio: Any, config: pytest.Config) -> dict[str, Any]:
+def _survey(asyncio: Any, config: pytest.Config, joined: Dwindling) -> dict[str, Any]:
     tasks = _all_tasks(asyncio)
     pending = [task for task in tasks if not task.done() and not task.get_loop().is_closed()]
     # If some tasks must be left out, drop them from the largest group that runs the same code.
@@ -53,15 +53,16 @@ def _survey(asyncio: Any, config: pytest.Config) -> dict[str, Any]:
     failures = [(task.get_name(), task._exception) for task in unseen if not task.get_loop().is_closed()]
     failures += (("", error) for error in _logged_errors(config))
     described = [_describe(task) for task in pending[:MAX_TASKS]]
+    left = joined.sign(sum(map(_is_joined, pending)))
     return {
         "count": len(pending),
         "pending": described,
-        "mark": mark(described, (_chain(task.get_coro()) for task in pending), sum(map(_is_joined, pending))),
+        "mark": mark(described, (_chain(task.get_coro()) for task in pending), left),
         "failed": [dict(describe_error(error), name=name) for name, error in failures[:_MAX_FAILURES]],
     }
 
 
-def _survey_trio() -> dict[str, Any] | None:
+def _survey_trio(joined: Dwindling) -> dict[str, Any] | None:
     """None unless this thread runs trio. Its tasks form a tree, and one that fails takes its parent with it."""
     try:
         root = sys.modules["trio"].lowlevel.current_root_task()
@@ -83,15 +84,18 @@ def _survey_trio() -> dict[str, Any] | None:
     for task in tasks:
         tasks += children(task)
     described = [describe(task) for task in tasks[:MAX_TASKS]]
-    joined = sum(len(children(task)) for task, each in zip(tasks, described) if each["awaits"])
-    marked = mark(described, (_chain(task.coro) for task in tasks), joined)
+    left = joined.sign(sum(len(children(task)) for task, each in zip(tasks, described) if each["awaits"]))
+    marked = mark(described, (_chain(task.coro) for task in tasks), left)
     return {"count": len(tasks), "pending": described, "failed": [], "mark": marked}
 
 
 def _is_joined(task: Any) -> bool:
     """Whether gather, wait or a TaskGroup has asked to hear of the task's end."""
-    callbacks = (callback for callback, _ in getattr(task, "_callbacks", None) or ())
-    return any(str(getattr(each, "__module__", "")).startswith("asyncio.") for each in callbacks)
+    return any(str(getattr(each, "__module__", "")).startswith("asyncio.") for each in _callbacks(task))
+
+
+def _callbacks(task: Any) -> list[object]:
+    return [callback for callback, _ in getattr(task, "_callbacks", None) or ()]
 
 
 def _code_of(task: Any) -> object:
@@ -121,7 +125,6 @@ def _logged_errors(config: pytest.Config) -> list[BaseException]:
 
 def _describe(task: Any) -> dict[str, Any]:
     waiter = getattr(task, "_fut_waiter", None)
-    callbacks = (callback for callback, _ in getattr(task, "_callbacks", None) or ())
     return {
         "name": task.get_name(),
         "frames": _frames(task.get_coro()),
@@ -131,7 +134,7 @@ def _describe(task: Any) -> dict[str, Any]:
             if hasattr(each, "get_name") and not each.done()
         ],
         "loop_runs": task.get_loop().is_running(),
-        "is_main": any(getattr(each, "__name__", "") == "_run_until_complete_cb" for each in callbacks),
+        "is_main": any(getattr(each, "__name__", "") == "_run_until_complete_cb" for each in _callbacks(task)),
     }
 
 

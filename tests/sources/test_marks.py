@@ -92,3 +92,8 @@ def test_a_coroutines_mark_changes_only_if_the_tests_loop_advances(name, is_main
         task = {"name": "Task-1", "is_main": is_main, "frames": [], "awaits": []}
         seen.add(tuple(marks.mark([task], [chain(coroutine)], joined=0)))
     assert len(seen) == (3 if is_main and name in ADVANCE else 1)
+
+
+@pytest.mark.parametrize(("counts", "signs"), [([9, 8, 7, 6], 4), ([6, 7, 8, 9], 1), ([2, 3, 2, 3, 2, 3], 2)])
+def test_a_group_of_tasks_advances_only_as_it_empties(counts, signs):
+    assert len(set(map(marks.Dwindling().sign, counts))) == signs
