@@ -19,7 +19,15 @@ MAX_GROUPS, MAX_FRAMES, MAX_FACTS, MAX_OUTPUT_LINES = 3, 10, 12, 12
 MAX_ALERT_FACTS, MAX_ALERT_OUTPUT_LINES, MAX_NATIVE_CALLS = 4, 4, 6
 MAX_STATUS_TESTS, MAX_LISTED_INCIDENTS = 3, 30
 # The warnings that change what the run's results are worth, and so are named again at its end.
-_GRAVE = ("gpu-context-lost", "gpu-dead", "gpu-worker-dropped", "gpu-repeated-hang", "gpu-leftover", "not-run")
+_GRAVE = (
+    "gpu-context-lost",
+    "gpu-dead",
+    "gpu-worker-dropped",
+    "gpu-repeated-hang",
+    "gpu-leftover",
+    "not-run",
+    "teardown-cut-short",
+)
 
 
 def incident_lines(event: wording.IncidentEvent | ev.Dump, usual: str = "") -> Iterator[str]:

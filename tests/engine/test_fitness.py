@@ -217,3 +217,4 @@ def test_a_retirement_that_is_stuck_too_is_cut_short(project, workers):
     assert {each["test"] for each in project.events("hang", "suspect", "crash")} <= {"test_it.py::test_stuck"}
     (warning,) = (each for each in project.events("warning") if each["kind"] == "teardown-cut-short")
     assert "in shared" in warning["summary"]
+    assert "were all torn down" in project.read("log.err").partition("gputop-tests: 1 ")[2]
