@@ -90,15 +90,13 @@ def instructions() -> bool:
 
         bare, *watched = map(count, [valgrind, [*MONITOR, "--", *probed], [*KILLING, *probed]])
         print(f"Hooks that do nothing: {count([*valgrind, '-p', 'empty_hooks']) / bare - 1:+.2%}")
-    return within(3, "Instructions in 10,000 trivial tests", bare, watched, f"{bare:,}")
-
-
-def within(percent: int, name: str, bare: float, watched: list[float], base: str) -> bool:
-    extras = {name: watched[0] / bare - 1, "The same with both kill options": watched[1] / bare - 1}
-    return False not in [
-        verdict(label, f"{extra:+.2%} on {base}", extra <= percent / 100, f"+{percent}%")
-        for label, extra in extras.items()
+    met = [
+        verdict(label, f"{each / bare - 1:+.2%} on {bare:,}", each <= 1.03 * bare, "+3%")
+        for label, each in zip(
+            ["Instructions in 10,000 trivial tests", "The same with both kill options"], watched, strict=True
+        )
     ]
+    return False not in met
 
 
 def compute() -> bool:

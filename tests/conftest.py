@@ -1,8 +1,10 @@
+import contextlib
 import gc
 import signal
 
 import pytest
 from harness import Project
+from scripted_probe import ScriptedProbe
 
 # With Textual and Hypothesis loaded, the usual rate of collection takes a good part of the time.
 gc.set_threshold(50_000, 20, 50)
@@ -21,3 +23,9 @@ def project(tmp_path):
     # The monitor outlives its own bugs, so a test could pass in spite of one. A patched monitor has them on purpose.
     if not project.read("patched.py"):
         assert [line for line in project.read("out/events.jsonl").splitlines() if '"internal-error"' in line] == []
+
+
+@pytest.fixture
+def scripted_probe(project):
+    with contextlib.closing(ScriptedProbe(project.start(["sleep", "600"]).pid)) as probe:
+        yield probe

@@ -83,7 +83,8 @@ class Channel:
         self.now_ns = time.perf_counter_ns
         self._open, self._list, self._load = open, os.listdir, json.load
         self._encode = json.JSONEncoder(default=str, check_circular=False).encode
-        self.file = PrivateFile(self.path(protocol.CHANNEL if self._reaches_channel() else protocol.SPARE_CHANNEL))
+        self._is_spare = not self._reaches_channel()
+        self.file = PrivateFile(self.path(protocol.SPARE_CHANNEL if self._is_spare else protocol.CHANNEL))
         self.file.on_gap, self._append = partial(os.chmod, self.file.path, 0), self.file.append
         self.pid = os.getpid()
         # The monitor's pid, or 0 where that number means another process.
@@ -108,7 +109,7 @@ class Channel:
     def phase_slot(self) -> memoryview | None:
         """This process's slot, if it can be reached."""
         with contextlib.suppress(OSError, ValueError):
-            if self.monitor and self._reaches_channel():
+            if self.monitor and not self._is_spare:
                 return _mapped_byte(self.path(protocol.PHASE_SLOTS), self.pid)
         return None
 

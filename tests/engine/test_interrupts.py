@@ -2,14 +2,12 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 from harness import PYTEST_WITH_PLUGINS, linux_only, wait_for
 
-from gputop_tests.launch.injection import ProbeFolder
 from gputop_tests.probe import protocol
-from gputop_tests.sources.proc.process_table import ProcessTable
-from gputop_tests.sources.runners.pytest_probe import ProbedPytest
 
 pytestmark = linux_only
 JUNIT = [*PYTEST_WITH_PLUGINS, "--junitxml=junit.xml"]
@@ -177,27 +175,20 @@ def test_a_kill_keeps_what_the_test_had_said(project):
     ]
 
 
-def test_a_kill_is_withdrawn_if_the_test_may_have_finished(project):
-    table, folder = ProcessTable(project.start(["sleep", "600"]).pid), ProbeFolder(may_kill=True)
-    runner, note = ProbedPytest(folder.path, None), project.folder / folder.path / f"{protocol.ENDED}{table.root}"
-
-    def say(kind, *values):
-        with open(f"{folder.path}/{protocol.CHANNEL}", "a") as channel:
-            print(json.dumps([table.root, kind, 0, *values], separators=",:"), file=channel)
-
-    say("hello", {"name": "main", "session": table.root, "resumable": True})
-    say("start", "test_a")
-    info = runner.poll(table, {}, "")[0]
-    say("settled")
+def test_a_kill_is_withdrawn_if_the_test_may_have_finished(scripted_probe):
+    probe, runner = scripted_probe, scripted_probe.runner
+    note = Path(probe.folder.path, f"{protocol.ENDED}{probe.pid}")
+    probe.say("hello", {"name": "main", "session": probe.pid, "resumable": True})
+    probe.say("start", "test_a")
+    info = probe.poll()[0]
+    probe.say("settled")
     assert not runner.claim(info, "", "") and not note.exists()
-    runner.poll(table, {}, "")
+    probe.poll()
     assert not runner.claim(info, "", "")
-    say("end", "passed")
-    say("start", "test_b")
-    runner.poll(table, {}, "")
+    probe.say("end", "passed")
+    probe.say("start", "test_b")
+    probe.poll()
     assert runner.claim(info, "", "") and json.loads(note.read_text())["test"] == "test_b"
-    runner.close()
-    folder.remove()
 
 
 def test_a_handler_that_raises_when_a_child_is_ended_costs_no_other_test(project):

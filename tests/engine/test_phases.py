@@ -1,50 +1,26 @@
 """A test's phases reach the monitor through memory, beside the channel's lines. No race may tell the two apart."""
 
-import json
 import os
 import sys
 
 import pytest
 from harness import linux_only, needs_namespaces
 
-from gputop_tests.launch.injection import ProbeFolder
 from gputop_tests.probe import protocol
-from gputop_tests.sources.proc.process_table import ProcessTable
 from gputop_tests.sources.runners.pytest_channel import Channels
-from gputop_tests.sources.runners.pytest_probe import ProbedPytest
 
 pytestmark = linux_only
 
 
-class Probe:
-    """Speaks for a sleeping process, which is in the call of its first test."""
-
-    def __init__(self, pid):
-        self.table, self.folder = ProcessTable(pid), ProbeFolder(may_kill=True)
-        self.runner, self.slots = ProbedPytest(self.folder.path, None), f"{self.folder.path}/{protocol.PHASE_SLOTS}"
-        self.say("hello", {"name": "main", "session": pid, "resumable": True, "has_slot": True})
-        self.say("start", "test_a")
-        self.mark(4 + protocol.CALL)
-        self.info = self.poll()[0]
-
-    def say(self, kind, *values):
-        with open(f"{self.folder.path}/{protocol.CHANNEL}", "a") as channel:
-            print(json.dumps([self.table.root, kind, 0, *values], separators=",:"), file=channel)
-
-    def mark(self, mark):
-        with open(self.slots, "r+b") as slots:
-            os.pwrite(slots.fileno(), bytes([mark]), self.table.root)
-
-    def poll(self):
-        return list(self.runner.poll(self.table, {}, ""))
-
-
 @pytest.fixture
-def probe(project):
-    probe = Probe(project.start(["sleep", "600"]).pid)
-    yield probe
-    probe.runner.close()
-    probe.folder.remove()
+def probe(scripted_probe):
+    """It is in the call of its first test."""
+    probe = scripted_probe
+    probe.say("hello", {"name": "main", "session": probe.pid, "resumable": True, "has_slot": True})
+    probe.say("start", "test_a")
+    probe.mark(4 + protocol.CALL)
+    probe.info = probe.poll()[0]
+    return probe
 
 
 def test_only_a_new_mark_is_a_boundary_even_in_the_same_phase(probe):

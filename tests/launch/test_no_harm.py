@@ -1,6 +1,5 @@
 """The probe changes no healthy run, and what it reports is checked."""
 
-import json
 import os
 import re
 import sys
@@ -10,11 +9,8 @@ import psutil
 import pytest
 from harness import PYTEST, linux_only, needs_namespaces
 
-from gputop_tests.launch.injection import ProbeFolder
 from gputop_tests.probe import protocol
-from gputop_tests.sources.proc.process_table import ProcessTable
 from gputop_tests.sources.runners.base import TestBegan, TestFinished, WorkerInfo
-from gputop_tests.sources.runners.pytest_probe import ProbedPytest
 
 JUNIT = [*PYTEST, "--junitxml=junit.xml"]
 KILL = ["--on-hang=kill"]
@@ -32,59 +28,45 @@ def ends(project):
     return [(each["test"], each["outcome"]) for each in project.events("test_end")]
 
 
-@pytest.fixture
-def told(project):
-    """Gives a runner some lines, as from the probe of a run that is one sleeping process."""
-    table = ProcessTable(project.start(["sleep", "600"]).pid)
-    folder = ProbeFolder(may_kill=True)
-    runner = ProbedPytest(folder.path, None)
-
-    def told(*lines):
-        with open(os.path.join(folder.path, protocol.CHANNEL), "a") as channel:
-            channel.writelines(f"{json.dumps(line)}\n" for line in lines)
-        return list(runner.poll(table, {}, ""))
-
-    told.table, told.runner = table, runner
-    yield told
-    runner.close()
-    folder.remove()
-
-
 def hello(key, session=None, name="main"):
     return [key, "hello", 0, {"name": name, "session": session or key, "resumable": True, "stacks": True}]
 
 
-def test_a_reported_outsider_is_neither_a_worker_nor_signalled(project, told):
-    outsider, root = project.start(["sleep", "600"]).pid, told.table.root
-    stranger, worker = told(hello(outsider), hello(root, session=outsider))
-    told.runner.before_kill(worker, "")
-    assert not told.table.adopt(outsider) and list(told.table.parents) == [root]
+def test_a_reported_outsider_is_neither_a_worker_nor_signalled(project, scripted_probe):
+    outsider, root = project.start(["sleep", "600"]).pid, scripted_probe.pid
+    stranger, worker = scripted_probe.poll(hello(outsider), hello(root, session=outsider))
+    scripted_probe.runner.before_kill(worker, "")
+    assert not scripted_probe.table.adopt(outsider) and list(scripted_probe.table.parents) == [root]
     assert (worker.pid, stranger.stack_signal) == (root, None)
-    assert min(stranger.pid, told.runner.abandon(worker)[0]) >= protocol.KEYS_PER_NAMESPACE
+    assert min(stranger.pid, scripted_probe.runner.abandon(worker)[0]) >= protocol.KEYS_PER_NAMESPACE
 
 
-def test_a_process_that_inherited_the_monitors_variable_is_of_the_run(project, told):
-    assert told.table.adopt(project.start(["sleep", "600"], env={protocol.MONITOR_VARIABLE: str(os.getpid())}).pid)
+def test_a_process_that_inherited_the_monitors_variable_is_of_the_run(project, scripted_probe):
+    assert scripted_probe.table.adopt(
+        project.start(["sleep", "600"], env={protocol.MONITOR_VARIABLE: str(os.getpid())}).pid
+    )
 
 
 @linux_only
-def test_a_reported_thread_must_be_the_workers(told):
-    root = told.table.root
-    assert told(hello(root), [root, "collected", 0, 1, os.getpid(), 0])[0].tid is None
+def test_a_reported_thread_must_be_the_workers(scripted_probe):
+    root = scripted_probe.pid
+    assert scripted_probe.poll(hello(root), [root, "collected", 0, 1, os.getpid(), 0])[0].tid is None
 
 
 @pytest.mark.parametrize("shift_s", [-2e9, -3600, 3600])
-def test_a_time_that_cannot_be_true_is_replaced(told, shift_s):
-    root, before, at = told.table.root, time.time(), time.perf_counter() + shift_s
-    _, began, ended = told(hello(root), [root, "start", at, "t", {"exempt": True}], [root, "end", at + 500, "passed"])
+def test_a_time_that_cannot_be_true_is_replaced(scripted_probe, shift_s):
+    root, before, at = scripted_probe.pid, time.time(), time.perf_counter() + shift_s
+    _, began, ended = scripted_probe.poll(
+        hello(root), [root, "start", at, "t", {"exempt": True}], [root, "end", at + 500, "passed"]
+    )
     assert (type(began), type(ended)) == (TestBegan, TestFinished)
     assert before - 0.1 <= began.time <= ended.time <= time.time() + 0.1
 
 
 @pytest.mark.parametrize(("ramp_s", "rests"), [(0, False), (1e-9, False), (600, True)])
-def test_a_controller_rests_while_its_workers_ramp_up(told, ramp_s, rests):
-    root, worker = told.table.root, 2**31 - 1
-    updates = told(
+def test_a_controller_rests_while_its_workers_ramp_up(scripted_probe, ramp_s, rests):
+    root, worker = scripted_probe.pid, 2**31 - 1
+    updates = scripted_probe.poll(
         hello(root), [root, "coordinating", 0], hello(worker, root, "gw1"), [worker, "collected", 0, 1, 1, ramp_s]
     )
     assert [each.idle for each in updates if isinstance(each, WorkerInfo) and each.coordinator] == [rests]

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from gputop_tests.diagnosis.case import Case
 from gputop_tests.diagnosis.roles import role_of
-from gputop_tests.model.processes import INTERPRETER, Call, Thing, Thread
+from gputop_tests.model.processes import INTERPRETER, Call, Thing, Thread, Wait
 
 # How long the test's thread has to take the interrupt, and then to leave the test each time that it is raised.
 TAKE_S, UNWIND_S = 2.0, 3.0
 # How long its GPUs have to fall idle after its teardown.
 TIDY_S = 3.0
 _BEYOND_SIGNALS = (Call.GPU, Call.DISK, Call.STOPPED, Call.SUSPENDED, Call.DEBUGGER)
-# The functions and lines in which a thread waits for its next job, or for other threads.
-_WAITS_FOR_WORK = re.compile(r"\b(get|join|_worker|_feed|_shutdown)\b")
+# A thread that is on a lock in one of these functions or lines waits for its next job, or for other threads.
+_IDLES_ON_A_LOCK = re.compile(r"\b(get|join|_worker|_feed|_shutdown)\b")
 
 
 class Rung(Enum):
@@ -60,7 +60,11 @@ def first_rung(can_interrupt: bool, thread: Thread | None) -> Rung:
 def _is_native(thread: Thread) -> bool:
     wait = thread.wait
     is_a_librarys = wait.call is Call.FUTEX and wait.timed is False and thread.inner_library not in ("", INTERPRETER)
-    return is_a_librarys or wait.call in _BEYOND_SIGNALS or any(each.thing is Thing.MUTEX for each in wait.awaited)
+    return is_a_librarys or _is_beyond_signals(wait)
+
+
+def _is_beyond_signals(wait: Wait) -> bool:
+    return wait.call in _BEYOND_SIGNALS or any(each.thing is Thing.MUTEX for each in wait.awaited)
 
 
 class Company(NamedTuple):
@@ -101,12 +105,12 @@ def _is_in_a_job(case: Case, thread: Thread) -> bool:
     wait, stack = thread.wait, case.scene.stacks.get(thread.tid)
     if role_of(case, thread):
         return False
-    if thread.motion or wait.call in _BEYOND_SIGNALS or any(each.thing is Thing.MUTEX for each in wait.awaited):
+    if thread.motion or _is_beyond_signals(wait):
         return True
     if not (stack and wait.call is Call.FUTEX and wait.timed is False):
         return False
     inner = stack.frames[: stack.frames.index(stack.caller) + 1] if stack.caller else stack.frames
-    return not any(_WAITS_FOR_WORK.search(f"{each.function} {each.source}") for each in inner)
+    return not any(_IDLES_ON_A_LOCK.search(f"{each.function} {each.source}") for each in inner)
 
 
 def climb(rung: Rung, facts: Facts) -> Rung:

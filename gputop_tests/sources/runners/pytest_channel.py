@@ -39,6 +39,8 @@ class Channels:
     def close(self) -> None:
         for each in self._files:
             os.close(each.fd)
+        if isinstance(self.phase_slots, mmap.mmap):
+            self.phase_slots.close()
 
 
 class _File:
