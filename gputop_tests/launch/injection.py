@@ -11,6 +11,8 @@ from contextlib import suppress
 from gputop_tests import __version__
 from gputop_tests.probe import protocol
 
+# From linux/fcntl.h, since conda's Python lacks them.
+_F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2
 _ENTRY_POINTS = f"""\
 [pytest11]
 {protocol.MODULE} = {protocol.MODULE}.plugin
@@ -77,7 +79,7 @@ class ProbeFolder:
         if (slots := protocol.keep_in_memory(os.path.join(self.path, protocol.PHASE_SLOTS))) is not None:
             with suppress(OSError):
                 # If the file shrank, a test that has it mapped would die of SIGBUS.
-                fcntl.fcntl(slots, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+                fcntl.fcntl(slots, _F_ADD_SEALS, _F_SEAL_SHRINK)
                 os.ftruncate(slots, protocol.MOST_PIDS)
         for name, text in files.items():
             with open(os.path.join(self.path, name), "w") as file:

@@ -17,6 +17,7 @@ MONITOR_VARIABLE = "GPUTOP_MONITOR_PID"
 # In this folder a process is known by its key. That is its pid, plus a random multiple of this number if it is outside
 # the monitor's PID namespace, where pids mean other processes.
 KEYS_PER_NAMESPACE = 2**32
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 # A session is known by the key of its first process. A restarted group of ranks has no process in common with the group
 # before, so all ranks use this number.
 RANKS_SESSION = 0
@@ -95,8 +96,13 @@ def pid_namespace(pid: int | str = "self") -> str:
 
 def keep_in_memory(path: str, content: bytes = b"") -> int | None:
     """Make the path lead to a new file that takes no disk space, if possible. The descriptor keeps it in being."""
-    with contextlib.suppress(AttributeError, OSError):
-        fd = os.memfd_create("gputop", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    with contextlib.suppress(ImportError, AttributeError, OSError):
+        import ctypes
+
+        # conda's Python is built for old kernels, and has no os.memfd_create.
+        fd: int = ctypes.CDLL(None).memfd_create(b"gputop", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+        if fd < 0:
+            return None
         target = f"/proc/{os.readlink('/proc/self')}/fd/{fd}"
         os.write(fd, content)
         os.chmod(target, 0o600)

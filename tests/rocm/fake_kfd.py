@@ -23,6 +23,8 @@ from pathlib import Path
 from gpu_trees import W7900, AmdTree
 from rocm import topology
 
+from gputop_tests.sources.proc.ptrace import open_pidfd
+
 SECCOMP_IOCTL_NOTIF_RECV, SECCOMP_IOCTL_NOTIF_SEND = 0xC0502100, 0xC0182101
 DOORBELLS, AQL_QUEUE, NO_TIMEOUT, LONGEST_TIMEOUT_MS = 1 << 32, 2, 0xFFFFFFFF, 0x7FFFFFFF
 INVALID, DISPATCH, BARRIER_AND, BARRIER_OR = 1, 2, 3, 5
@@ -75,7 +77,7 @@ class Client:
 
     def __init__(self, pid, tree):
         self.pid, self.tree = pid, tree
-        self.memory, self.exited = os.open(f"/proc/{pid}/mem", os.O_RDWR), os.pidfd_open(pid)
+        self.memory, self.exited = os.open(f"/proc/{pid}/mem", os.O_RDWR), open_pidfd(pid)
         self.dev = _private_dev()
         self.events, self.queues, self.waits = {}, {}, {}
         self.next_offset = 1 << 20

@@ -8,7 +8,7 @@ import os
 import struct
 from dataclasses import dataclass
 
-from gputop_tests.sources.proc import procfs
+from gputop_tests.sources.proc import procfs, ptrace
 
 # From linux/pidfd.h. Since Linux 6.15, struct pidfd_info has the status of a process that has been reaped.
 _GET_INFO, _INFO_EXIT, _INFO = 0xC040FF0B, 8, struct.Struct("Q52xi")
@@ -40,8 +40,8 @@ class ExitCodes:
 
     def follow(self, pid: int) -> None:
         if pid not in self._handles:
-            with contextlib.suppress(OSError, AttributeError):
-                self._handles[pid] = os.pidfd_open(pid)
+            with contextlib.suppress(OSError, ImportError):
+                self._handles[pid] = ptrace.open_pidfd(pid)
         if len(self._handles) > _MAX_HANDLES:
             os.close(self._handles.pop(next(iter(self._handles))))
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import errno
 import os
 import platform
+import sys
 from functools import cache
 from typing import Any
 
 DETACH, SYSCALL, GET_REGISTERS, INTERRUPT, GET_SYSCALL_INFO = 17, 24, 0x4204, 0x4207, 0x420E
 _SEIZE, _ANY_THREAD = 0x4206, 0x40000000
+_PIDFD_OPEN = 434
 # On aarch64 the kernel has decided against a restart by the time the thread stops.
 CAN_RESTART_CALLS = platform.machine() == "x86_64"
 _PEEK, _POKE, _RESULT_AT, _CALL_AT, _RESTART_UNLESS_HANDLED = 3, 6, 80, 120, 514
@@ -23,6 +25,13 @@ def call(function: str, *arguments: int) -> int:
     import ctypes
 
     return int(getattr(_libc(), function)(*map(ctypes.c_long, arguments)))
+
+
+def open_pidfd(pid: int) -> int:
+    """Like os.pidfd_open, which conda's Python lacks."""
+    if sys.platform != "linux" or (fd := call("syscall", _PIDFD_OPEN, pid, 0)) < 0:
+        raise OSError(f"no pidfd for pid {pid}")
+    return fd
 
 
 def request(number: int, tid: int, address: int = 0, data: int = 0) -> bool:

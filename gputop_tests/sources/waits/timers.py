@@ -89,10 +89,10 @@ def _of_socket(pid: int, fd: int, option: int) -> float | None:
 
     It needs Linux 5.6 and ptrace, and Docker refuses it without CAP_SYS_PTRACE even though it allows ptrace itself.
     """
-    with contextlib.suppress(OSError, AttributeError, ImportError), contextlib.ExitStack() as cleanup:
+    with contextlib.suppress(OSError, ImportError), contextlib.ExitStack() as cleanup:
         import ctypes
 
-        cleanup.callback(os.close, process := os.pidfd_open(pid))
+        cleanup.callback(os.close, process := ptrace.open_pidfd(pid))
         if (copy := ptrace.call("syscall", _PIDFD_GETFD, process, fd, 0)) >= 0:
             cleanup.callback(os.close, copy)
             # A socket object could change the flags that it shares with the original.
