@@ -191,6 +191,9 @@ LOOPS = [
     Story("a loop that only our pauses push past a blocked write", "likely full-pipe",
           thread(Call.WRITE, Awaited(Thing.PIPE_ROOM, pids=(OUTSIDER,)), mark=advancing), thread(tid=OUTSIDER),
           worker=PAUSED),
+    Story("the same loop, with another native stack at its second turn", "suspect waking-thread",
+          thread(Call.WRITE, Awaited(Thing.PIPE_ROOM, pids=(OUTSIDER,)), site=switch(1, 60, 2)), thread(tid=OUTSIDER),
+          worker=PAUSED),
     Story("a rising count in the output", "healthy working", POLLS, counted_up=True),
     Story("a poller that goes round three hosts", "suspect poll-loop",
           thread(Call.SLEEP, timeout_s=1, mark=lambda now_s: (1, now_s % 3))),
@@ -256,6 +259,13 @@ def test_a_story_has_its_outcome(story):
     case = played(story)
     assert outcome(case) == story.expected
     assert explain(case, diagnose(case)).summary
+
+
+@pytest.mark.parametrize("cpu", [1.0, 0.03])
+def test_a_tight_loop_has_its_registers_read_however_little_cpu_it_gets(cpu):
+    case = Story("", "", busy(changed=29, cpu=cpu, in_line=1 - cpu)).case()
+    assert effort.account(case).overall is effort.Effort.UNSURE
+    assert [each.tid for each in effort.need_registers(case)] == [TEST]
 
 
 def test_every_verdict_rule_is_named_by_a_finding_and_says_what_it_means():

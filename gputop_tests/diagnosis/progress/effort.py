@@ -56,7 +56,7 @@ class Account:
 
 
 def account(case: Case) -> Account:
-    efforts, shares, demand = {}, dict.fromkeys(Effort, 0.0), 0.0
+    efforts, shares, demands = {}, dict.fromkeys(Effort, 0.0), dict.fromkeys(Effort, 0.0)
     for process in case.family_processes:
         active = [each for each in process.threads if case.trail(each).rates.demand or each.motion]
         unlisted = [case.trail(each).rates for each in active if role_of(case, each) is None]
@@ -67,16 +67,18 @@ def account(case: Case) -> Account:
             rates = case.trail(thread).rates
             efforts[thread.tid] = effort = _effort(case, process, thread, is_crowded, is_alone)
             shares[effort] += rates.cpu
-            if effort is Effort.WORK and thread.wait.call is Call.RUNNING:
-                demand += rates.demand
+            if thread.wait.call is Call.RUNNING:
+                demands[effort] += rates.demand
     shares[Effort.WORK] += case.trails.ended_cpu
     if not case.trails.window_s:
         overall = Effort.WORK if shows_plain_work(case) else Effort.UNSURE
     elif shares[Effort.WORK] >= CPU_SHARE or sum(shares.values()) - shares[Effort.WORK] < _NOTICEABLE_SHARE:
         overall = Effort.WORK
+    elif shares[Effort.WORK] + shares[Effort.UNSURE] >= CPU_SHARE or demands[Effort.UNSURE] >= _STARVED_DEMAND:
+        overall = Effort.UNSURE
     else:
-        overall = Effort.UNSURE if shares[Effort.WORK] + shares[Effort.UNSURE] >= CPU_SHARE else Effort.CHORE
-    return Account(efforts, overall, demand >= _STARVED_DEMAND)
+        overall = Effort.CHORE
+    return Account(efforts, overall, demands[Effort.WORK] >= _STARVED_DEMAND)
 
 
 def busy_threads(case: Case, process: Process, before: Scene) -> list[int]:

@@ -227,7 +227,9 @@ def _with_advance(trail: Trail, step: _Step, was_pushed: bool) -> Trail:
     else:
         # A spin goes from line to line, and none of them is news.
         has_left = trail.moves > step.trail.moves and not (is_passing and is_brief(was, step.then_s))
-        is_away = has_left and bool(known.sites) and not is_at_a_known_place(step)
+        # Python optimises a call as it repeats, so the next turn of a loop of writes can have another native stack.
+        is_next_turn = was_pushed and thread.wait.call is Call.WRITE
+        is_away = has_left and bool(known.sites) and not (is_next_turn or is_at_a_known_place(step))
         advanced, strayed = is_away and not step.trail.looping, is_away and step.trail.looping
     if (advanced, strayed, stepped) == (trail.advanced, trail.strayed, trail.stepped):
         return trail
