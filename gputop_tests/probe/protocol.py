@@ -17,7 +17,6 @@ MONITOR_VARIABLE = "GPUTOP_MONITOR_PID"
 # In this folder a process is known by its key. That is its pid, plus a random multiple of this number if it is outside
 # the monitor's PID namespace, where pids mean other processes.
 KEYS_PER_NAMESPACE = 2**32
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 # A session is known by the key of its first process. A restarted group of ranks has no process in common with the group
 # before, so all ranks use this number.
 RANKS_SESSION = 0
@@ -76,6 +75,8 @@ DONE = "done"
 # Two empty files. The first says that the launcher is to be started again, and the second that the monitor still lists
 # some rank as a worker.
 AGAIN, RANKS_ALIVE = "again", "ranks-alive"
+# From linux/memfd.h.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 
 
 def phase_of(mark: int) -> str:
