@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 
 import gputop_tests
+from gputop_tests.sources.proc.ptrace import open_pidfd
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
@@ -67,7 +68,7 @@ def in_slices(project: Project, commands: Sequence[Sequence[str]], slice_s: floa
             os.killpg(processes[number].pid, signal.SIGCONT)
         else:
             processes[number] = project.start(commands[number], stdout=subprocess.DEVNULL)
-        with open(os.pidfd_open(processes[number].pid)) as ending:
+        with open(open_pidfd(processes[number].pid)) as ending:
             has_ended = select.select([ending], [], [], slice_s)[0]
         if not has_ended:
             os.killpg(processes[number].pid, signal.SIGSTOP)
