@@ -66,5 +66,7 @@ class Follower:
             self._lost_at = None if event.connected else self._lost_at or time.monotonic()
         elif isinstance(event, ev.Verdict | ev.Crash | ev.Kill | ev.Dump | ev.Notice):
             news.notable.append(event)
-        if isinstance(event, ev.Dump | ev.WorkerEnd | ev.Notice) and event.worker == view.dumping:
-            view.dumping = None
+        match event:
+            # A verdict's late native stacks are a dump too, but not the one that was asked for.
+            case ev.Dump(reason="user") | ev.WorkerEnd() | ev.Notice() if event.worker == view.dumping:
+                view.dumping = None

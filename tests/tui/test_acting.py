@@ -83,8 +83,10 @@ async def test_d_shows_the_stacks_and_where_they_were_saved():
     async with viewing(feed, size=(80, 24)) as viewer:
         await viewer.press("down", "d")
         assert feed.sent("dump") == [Command("dump", "gw1")]
-        assert "dumping" in viewer.text
         about = {"worker": "gw1", "pid": 4101, "test": running_test(viewer, "gw1"), "phase": "call"}
+        feed.events.append(ev.Dump(time=NOW, reason="verdict", summary="", stacks=STACKS, **about))
+        await viewer.settle()
+        assert "dumping" in viewer.text
         feed.events.append(ev.Dump(time=NOW, reason="user", summary="", evidence="e/1.txt", stacks=STACKS, **about))
         await viewer.settle()
         assert all(words in viewer.text for words in (".gputop/run/e/1.txt", "_runtime.so", "fence.wait()"))

@@ -53,8 +53,9 @@ def test_d_and_k_end_a_real_fence_wait_and_the_run_finishes(project, window):
     assert re.search(r"hung +gw\d .*test_fence.*\n.*futex wait for \d+ s, GPU 0 at 0% with 2.0 GiB held", screen)
 
     window.keys("d")
+    # The screen may already show a dump: the verdict's own, if its native stacks came late.
+    [dump] = wait_for(lambda: [event for event in project.events("dump") if event["reason"] == "user"])
     window.shows("dumped", "HalFence.create_at(never, 1).wait()", "_runtime")
-    [dump] = [event for event in project.events("dump") if event["reason"] == "user"]
     assert "test_fence" in project.read(f"out/{dump['evidence']}")
 
     window.keys("k")
