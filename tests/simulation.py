@@ -41,6 +41,7 @@ from gputop_tests.model.stacks import Frame, ThreadStack
 from gputop_tests.recording.masking import Secrets
 from gputop_tests.sources.runners import base
 from gputop_tests.sources.stacks.tools import StackError
+from gputop_tests.sources.waits.holders import Holders
 
 FOR_EVER = math.inf
 # No real process has such a pid.
@@ -406,7 +407,7 @@ class Quiet:
 
 
 class Sources(Quiet):
-    holders, ours = None, frozenset()
+    holders, ours = Holders(), frozenset()
 
     def __init__(self, world):
         self.world, self.table, self.kernel_log = world, Table(world), Quiet()

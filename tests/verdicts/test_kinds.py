@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from harness import PYTEST, Project, keep_cases, linux_only, running, wait_for, with_py_spy
+from harness import PYTEST, Project, keep_cases, linux_only, running, wait_for, with_patch, with_py_spy
 from released_runs import SUITES, released_run
 
 pytestmark = linux_only
@@ -171,6 +171,31 @@ def test_slow_work_is_left_alone_when_py_spy_fails(project):
     assert (project.folder / "asked").exists()
     assert len(project.events("test_end")) == 3
     assert project.events("hang", "kill") == []
+
+
+# As if the machine were so busy that the next scan of its open files would not be due for a long time.
+SLOW_SCANS = """
+from gputop_tests.sources.waits import holders
+scan = holders.Holders._scan
+holders.Holders._scan = lambda self, max_age_s: scan(self, 600)
+"""
+TWO_WAITS = """
+    import socket, subprocess
+
+    def test_is_looked_at_while_it_waits_on_a_pipe():
+        subprocess.check_output(["sleep", "2"])
+
+    def test_makes_a_connection_after_that():
+        assert socket.create_connection(("127.0.0.1", int(open("sleepy_server.ready").read()))).recv(1)
+"""
+
+
+def test_no_verdict_rests_on_a_scan_of_open_files_from_before_the_wait(project):
+    project.write("test_it.py", TWO_WAITS)
+    project.start([sys.executable, SUITES / "outside.py", "sleepy_server"], log="server")
+    wait_for((project.folder / "sleepy_server.ready").exists)
+    assert project.finish(with_patch(project, SLOW_SCANS, "--hang-after=2", "--", *PYTEST)) == 0
+    assert project.events("hang", "suspect") == []
 
 
 def test_a_wait_that_an_alarm_will_end_is_left_alone(project):

@@ -86,6 +86,8 @@ class Observer:
 
     def look(self, task: Assignment) -> tuple[Case, trails.Memory]:
         """Take one look at the worker, going from the cheapest reading to the dearest and no further than needed."""
+        # A scan from before the test fell quiet may lack the other end of its wait.
+        self._sources.holders.distrust(older_than_s=task.case.hang_after_s / 2)
         inspect = partial(self._inspector.inspect, task.case.family, task.bounds, task.case.tid)
         first = scene = inspect()
         self._forget_what_is_outdated(first, task)

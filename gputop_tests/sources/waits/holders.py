@@ -24,9 +24,14 @@ class Holders:
         self._lock = threading.Lock()
         self._files: dict[str, list[tuple[int, int]]] = {}
         self._files_at, self._scan_took_s = -_STALE_S, 0.0
+        self._oldest_at = 0.0
         self._sockets: dict[int, Socket] = {}
         self._sockets_at = -_STALE_S
         self._answers: dict[Hashable, tuple[float, tuple[int, ...]]] = {}
+
+    def distrust(self, older_than_s: float) -> None:
+        """Answer no more from a scan that began this long ago, however slow the next may be."""
+        self._oldest_at = max(self._oldest_at, time.monotonic() - older_than_s)
 
     def socket(self, inode: int) -> Socket | None:
         with self._lock:
@@ -98,7 +103,8 @@ class Holders:
     def _scan(self, max_age_s: float) -> dict[str, list[tuple[int, int]]]:
         with self._lock:
             # A slow scan is kept for longer, or the next would be due as soon as it was done.
-            if time.monotonic() - self._files_at > max(max_age_s, 5 * self._scan_took_s):
+            is_due = time.monotonic() - self._files_at > max(max_age_s, 5 * self._scan_took_s)
+            if is_due or self._files_at - self._scan_took_s < self._oldest_at:
                 began = time.monotonic()
                 files = defaultdict(list)
                 for pid in procfs.listing("/proc"):
