@@ -21,8 +21,6 @@ class _Course:
     """How one test has spent its time."""
 
     test: ev.TestStart
-    # When its own thread last ran.
-    ran_at: float
     # The functions of the user's in which that thread's stack was sampled.
     samples: Counter[str] = field(default_factory=Counter)
     stacks: object = None
@@ -40,7 +38,7 @@ class SlowTests:
         for watch in self._run.watches.values():
             if test := watch.tests.running:
                 course = known.get(watch)
-                course = course if course and course.test is test else _Course(test, now)
+                course = course if course and course.test is test else _Course(test)
                 self._courses[watch] = course
                 if watch.readings.judged:
                     self._follow(watch, course, now)
@@ -57,7 +55,6 @@ class SlowTests:
     def _follow(self, watch: Watch, course: _Course, now: float) -> None:
         seen, tests = watch.seen, watch.tests
         tests.longest_quiet_s = max(tests.longest_quiet_s, watch.quiet_s(now))
-        course.ran_at = now if watch.progress.is_watched else max(course.ran_at, watch.readings.pulsed_at)
         if seen.stacks is not course.stacks and seen.stacks_test is course.test:
             course.stacks, places = seen.stacks, (each.own_frame for each in seen.stacks if each.tid == watch.lead_tid)
             course.samples.update(place.function for place in places if place)
@@ -69,8 +66,7 @@ class SlowTests:
             self._dossiers.dump(watch, "slow", "a slow test", instead=tell)
 
     def _blocked_s(self, watch: Watch, now: float) -> float:
-        course = self._courses.get(watch)
-        blocked_s = now - course.ran_at if course else 0.0
+        blocked_s = now - watch.readings.pulsed_at
         return blocked_s if blocked_s >= watch.limits.hang_after_s / 2 else 0.0
 
     def _tell(self, course: _Course, blocked_s: float, dossier: Dossier) -> None:
