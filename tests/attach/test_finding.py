@@ -92,6 +92,27 @@ def test_with_no_run_it_waits_and_takes_the_first_and_not_its_lookalikes(project
 
 
 @needs_unshare
+def test_an_old_shell_that_has_just_become_pytest_is_the_run_and_its_fork_is_not(project):
+    project.write("pytest", "import os, time\nos.fork() or print(flush=True)\ntime.sleep(600)")
+    script = """
+        import subprocess, sys
+        from gputop_tests.sources.host import discovery
+        # Any process that is more than a second old now waits the longest time for its next look.
+        discovery._AGAIN_SHARE = 1e9
+        steps = f"sleep 1.1; echo; read go; exec {sys.executable} pytest"
+        shell = subprocess.Popen(["sh", "-c", steps], stdin=-1, stdout=-1)
+        shell.stdout.readline()
+        machine = discovery.Discovery()
+        assert machine.scan() == []
+        shell.stdin.close()
+        shell.stdout.readline()
+        assert [run.pid for run in machine.scan()] == [shell.pid]
+    """
+    done = project.call([*UNSHARE, sys.executable, project.write("scan.py", script)])
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@needs_unshare
 def test_headless_lists_several_runs_and_picks_none(project):
     project.write("test_it.py", "import os, time\ndef test_a():\n os.mkdir(f'up-{os.getpid()}')\n time.sleep(600)")
     wait = "until [ $(ls -d up-* 2>/dev/null | wc -l) = 2 ]; do sleep 0.1; done"

@@ -133,6 +133,8 @@ class Discovery:
                     again_s = _AGAIN_AT_MOST_S
                     with contextlib.suppress(psutil.Error, OSError):
                         again_s = min(again_s, _AGAIN_SHARE * self._look(pid, pid in also))
+                        if run := self._runners.get(pid):
+                            pids.extend(self._above(run))
                     self._due[pid] = time.monotonic() + again_s
 
         while pids and (thread := side_threads.start("discovery", look)):
@@ -140,6 +142,11 @@ class Discovery:
             while thread.is_alive() and left != len(pids):
                 left = len(pids)
                 thread.join(_STUCK_S)
+
+    def _above(self, run: Found) -> list[int]:
+        """A new runner's ancestors are due at once: an old shell may just have become the pytest that it works for."""
+        pids = {each.pid for each in run.handle.parents()} - self._ours - self._runners.keys()
+        return [pid for pid in pids if self._due.get(pid) != math.inf]
 
     def _look(self, pid: int, is_run: bool) -> float:
         """Record the process if it is a runner. Return its age, less the second by which psutil can overstate it."""
