@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from gputop_tests.engine.target import Printout, Target
 from gputop_tests.model import events as ev
 from gputop_tests.model.text import one_line
+from gputop_tests.model.whole_lines import WholeLines
 from gputop_tests.sources.host.discovery import Found
 from gputop_tests.sources.host.logs import LogFollower, Piece
 from gputop_tests.sources.runners.base import Printed, ProcessTree, Runner, Update, WorkerInfo
@@ -32,9 +34,10 @@ class Attached(Target):
         self.logs = _WorkerLogs(self._follower)
         self._source = ""
         self._mid_line = False
+        self._lines: defaultdict[str, WholeLines] = defaultdict(WholeLines)
 
     def take_output(self, limit_bytes: int) -> Printout:
-        text, own_bytes, skipped = "", 0, 0
+        text, lines, own_bytes, skipped = "", "", 0, 0
         for piece in self._follower.take():
             if self.logs.hold(piece):
                 continue
@@ -43,12 +46,13 @@ class Attached(Target):
                 text += "\n" * self._mid_line + f"==> {one_line(piece.name, 200) or 'the run'} <==\n"
             if piece.text:
                 text, self._mid_line = text + piece.text, not piece.text.endswith("\n")
+            lines += self._lines[piece.name].completed_by(piece.text)
             own_bytes += 0 if piece.name else piece.size
             skipped += max(0, piece.size - len(piece.text.encode())) if len(piece.text) > limit_bytes / 2 else 0
         skipped += len(text[:-limit_bytes].encode())
         # The total is subtracted from the run's I/O, as logging is not progress. It leaves out --log files, which
         # another process may have written.
-        return Printout(text[-limit_bytes:], skipped, own_bytes or int(bool(text)))
+        return Printout(text[-limit_bytes:], skipped, own_bytes or int(bool(text)), lines[-limit_bytes:])
 
     def drain(self) -> None:
         self._follower.close()

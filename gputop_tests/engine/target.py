@@ -12,6 +12,8 @@ class Printout(NamedTuple):
     text: str = ""
     skipped_bytes: int = 0
     total_bytes: int = 0
+    # The lines that it has finished, for the runners. No line has text of another stream in it.
+    lines: str = ""
 
 
 class Target:

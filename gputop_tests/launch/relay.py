@@ -11,6 +11,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from gputop_tests.engine.target import Printout
+from gputop_tests.model.whole_lines import WholeLines
 
 # This module loads before the command starts, so it avoids imports that only annotations need.
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Tail:
         self._kept = self._total = 0
         self._lock = threading.Lock()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._lines = WholeLines()
 
     def add(self, chunk: bytes) -> None:
         with self._lock:
@@ -52,18 +54,17 @@ class Tail:
         data = b""
         if chunks:
             data = (chunks[-1] if len(chunks[-1]) >= limit_bytes else b"".join(chunks))[-limit_bytes:]
-        return Printout(self._decoder.decode(data), total - len(data), total)
+        text = self._decoder.decode(data)
+        return Printout(text, total - len(data), total, self._lines.completed_by(text))
 
 
 def merged(out: Printout, err: Printout = _NOTHING) -> Printout:
-    """Join stdout and stderr into one printout.
-
-    Two pipes keep no order between them, so stderr goes after stdout's last full line, where it splits no line that a
-    runner has to read.
-    """
+    """Two pipes keep no order between them, so stderr goes after stdout's last full line."""
     lines, end, unfinished = out.text.rpartition("\n")
     text = lines + end + err.text + unfinished
-    return Printout(text, out.skipped_bytes + err.skipped_bytes, out.total_bytes + err.total_bytes)
+    return Printout(
+        text, out.skipped_bytes + err.skipped_bytes, out.total_bytes + err.total_bytes, out.lines + err.lines
+    )
 
 
 class _MaskedLog:

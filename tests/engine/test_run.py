@@ -17,8 +17,7 @@ from harness import MONITOR, PYTEST, linux_only, wait_for
 
 from gputop_tests.attach.control import OwnerLine
 from gputop_tests.attach.ownership import find_owner
-from gputop_tests.engine.target import Printout
-from gputop_tests.launch.relay import merged
+from gputop_tests.launch.relay import Tail, merged
 
 RUN = [*MONITOR, "run", "--out=out", "--"]
 OUTCOMES = """
@@ -89,9 +88,13 @@ def test_output_and_errors_keep_their_order_in_one_file(project):
     assert lines == [f"{stream}{n}" for n in range(1, 201) for stream in ("out", "err")]
 
 
-def test_errors_never_split_a_line_of_output_for_the_runners():
-    both = merged(Printout("2/3 Passed\n3/3 ...", 0, 18), Printout("Errors\n", 1, 8))
-    assert both == Printout("2/3 Passed\nErrors\n3/3 ...", 1, 26)
+@pytest.mark.parametrize("reads", [(0, 1, 2), (1, 2), (0, 2), (2,)])
+def test_errors_never_split_a_line_of_output_for_the_runners(reads):
+    out, err, lines = Tail(), Tail(), ""
+    for step, (tail, chunk) in enumerate([(out, b"3/3 ..."), (err, b"Errors\n50%"), (out, b" Passed\n")]):
+        tail.add(chunk)
+        lines += merged(out.take(99), err.take(99)).lines if step in reads else ""
+    assert sorted(lines.splitlines()) == ["3/3 ... Passed", "Errors"]
 
 
 def test_a_daemon_is_neither_waited_for_nor_harmed(project):

@@ -5,9 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gputop_tests.logformats import ctest, gtest, julia
+from gputop_tests.model.whole_lines import MAX_LINE, WholeLines
 from gputop_tests.sources.runners import ctest_files
 from gputop_tests.sources.runners.ctest_files import TestList, commands
-from gputop_tests.sources.runners.outside import MAX_LINE, Lines
+from gputop_tests.sources.runners.outside import lines_with
 
 
 @pytest.fixture
@@ -80,8 +81,8 @@ def test_output_gives_back_names_wherever_it_is_cut(name, number, cut):
         f"\x1b[1m    Start {number:4}: {name}\r\n 3/12 Test #{number}: {name} ...***Exception: SegFault  1.50 sec\n"
         f"{number}: text[  SKIPPED ] A/B.C/{number} (250 ms)\n{name} ({number}) |  2.25 | 0.1 |\n"
     )
-    lines = Lines("Start", "Test", "SKIPPED", "|")
-    start, result, mark, row = lines.take(text[:cut]) + lines.take(text[cut:])
+    output = "".join(map(WholeLines().completed_by, (text[:cut], text[cut:])))
+    start, result, mark, row = lines_with(("Start", "Test", "SKIPPED", "|"), output)
     assert ctest.started(start) == ctest.Start(number, name)
     assert ctest.result(result) == ctest.Result(number, name, "failed", "Exception: SegFault", 1.5, 3, 12)
     assert gtest.mark(mark) == gtest.Mark(f"A/B.C/{number}", "skipped", 0.25)
@@ -89,6 +90,6 @@ def test_output_gives_back_names_wherever_it_is_cut(name, number, cut):
 
 
 def test_only_the_start_of_an_endless_line_is_kept():
-    lines = Lines("Start")
-    assert lines.take("Start" + "x" * 10**6) + lines.take("x" * 10**6) == []
-    assert [len(line) for line in lines.take("\n")] == [MAX_LINE]
+    lines = WholeLines()
+    assert lines.completed_by("Start" + "x" * 10**6) + lines.completed_by("x" * 10**6) == ""
+    assert [len(line) for line in lines.completed_by("\n").splitlines()] == [MAX_LINE]

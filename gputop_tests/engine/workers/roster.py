@@ -125,7 +125,7 @@ class Roster:
         if not printout.total_bytes:
             return
         self.unsampled_bytes += printout.total_bytes
-        self._unpolled_output += printout.text
+        self._unpolled_output += printout.lines
         run.last_output = (run.last_output + printout.text)[-2 * LAST_OUTPUT_CHARACTERS :]
         self._held_output.append(ev.Output(worker=None, text=printout.text, skipped=printout.skipped_bytes))
         watches = list(run.watches.values())

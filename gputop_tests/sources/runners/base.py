@@ -159,7 +159,7 @@ class Runner:
     """Finds one kind of worker. The engine asks the runners in order, and the first to claim a process keeps it."""
 
     def poll(self, tree: ProcessTree, claimed: Mapping[int, WorkerInfo], output: str) -> Iterable[Update]:
-        """What happened since the last call. ``output`` is what the run printed since then, where that can be read.
+        """What happened since the last call. ``output`` is the lines that the run has finished printing since then.
 
         It is called several times a second, so it must be cheap and must not block. Processes in ``claimed``
         are some runner's workers already. A test that is still running when its worker is killed or dies is

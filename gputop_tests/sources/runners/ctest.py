@@ -18,8 +18,10 @@ from gputop_tests.sources.proc.side_threads import Background
 from gputop_tests.sources.runners import gtest_memory, outside
 from gputop_tests.sources.runners.base import Died, Printed, ProcessTree, Runner, Update, WorkerInfo
 from gputop_tests.sources.runners.ctest_files import TestList
-from gputop_tests.sources.runners.outside import Current, Lines, family, program, program_and_script, unclaimed
+from gputop_tests.sources.runners.outside import Current, family, lines_with, program, program_and_script, unclaimed
 
+# Only the lines with one of these are parsed.
+_CUES = (": ",)
 _ON_KILL_CTEST = "ctest ends, and its remaining tests do not run."
 _ON_KILL_TEST = "ctest fails this test and goes on with the others."
 # How long a process may go without a name before it is called after its program.
@@ -73,7 +75,6 @@ class CtestRunner(Runner):
     def __init__(self) -> None:
         self._runs: dict[int, _Ctest] = {}
         self._programs = gtest_memory.Programs()
-        self._lines = Lines(": ")
 
     def poll(self, tree: ProcessTree, claimed: Mapping[int, WorkerInfo], output: str) -> Iterator[Update]:
         now_s = time.monotonic()
@@ -83,7 +84,7 @@ class CtestRunner(Runner):
                 yield self._runs[pid].info
         for run in list(self._runs.values()):
             if len(self._runs) == 1:
-                for line in self._lines.take(output):
+                for line in lines_with(_CUES, output):
                     yield from _hear(run, line)
             else:
                 # With several ctests, there is no telling which one printed a line.

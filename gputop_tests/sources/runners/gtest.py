@@ -11,8 +11,10 @@ from gputop_tests.logformats import gtest
 from gputop_tests.sources.proc.side_threads import Background
 from gputop_tests.sources.runners import gtest_memory
 from gputop_tests.sources.runners.base import ProcessTree, Runner, Update, WorkerInfo
-from gputop_tests.sources.runners.outside import Current, Lines, program, unclaimed
+from gputop_tests.sources.runners.outside import Current, lines_with, program, unclaimed
 
+# Only the lines with one of these are parsed.
+_CUES = ("[ RUN", "OK ]", "[  FAILED", "[  SKIPPED", "[====")
 _ON_KILL = "The case fails and the binary's remaining cases do not run."
 _LOOK_EVERY_S = 0.5
 _MAX_EARLY_MARKS = 10_000
@@ -32,7 +34,6 @@ class GtestRunner(Runner):
     def __init__(self) -> None:
         self._programs = gtest_memory.Programs()
         self._binaries: dict[int, _Binary] = {}
-        self._lines = Lines("[ RUN", "OK ]", "[  FAILED", "[  SKIPPED", "[====")
         # What a binary printed before it was found.
         self._marks: deque[gtest.Mark] = deque(maxlen=_MAX_EARLY_MARKS)
         self._looked_s = 0.0
@@ -41,7 +42,7 @@ class GtestRunner(Runner):
 
     def poll(self, tree: ProcessTree, claimed: Mapping[int, WorkerInfo], output: str) -> Iterator[Update]:
         yield from self._discover(tree, claimed)
-        for line in self._lines.take(output):
+        for line in lines_with(_CUES, output):
             if mark := gtest.mark(line):
                 self._marks.append(mark)
             elif "==========]" in line:

@@ -16,9 +16,11 @@ from gputop_tests.sources.proc import memory, procfs
 from gputop_tests.sources.proc.counters import cpu_time_s
 from gputop_tests.sources.proc.side_threads import Background
 from gputop_tests.sources.runners.base import Printed, ProcessTree, Runner, Update, WorkerInfo
-from gputop_tests.sources.runners.outside import Current, Lines, coordinator, program, unclaimed
+from gputop_tests.sources.runners.outside import Current, coordinator, lines_with, program, unclaimed
 from gputop_tests.sources.waits import syscalls
 
+# Only the lines with one of these are parsed.
+_CUES = ("From worker ", ") |", ") \u2502")
 _ON_KILL_MASTER = "Julia ends, with all its workers."
 _ON_KILL_WORKER = "The master gets a ProcessExitedException for this worker; the others go on."
 _STACK_SIGNAL = getattr(signal, "SIGINFO", signal.SIGUSR1)
@@ -65,7 +67,6 @@ class JuliaRunner(Runner):
     def __init__(self) -> None:
         self._masters: dict[int, _Master] = {}
         self._began_s = time.monotonic()
-        self._lines = Lines("From worker ", ") |", ") \u2502")
 
     def poll(self, tree: ProcessTree, claimed: Mapping[int, WorkerInfo], output: str) -> Iterator[Update]:
         for pid in unclaimed(tree, claimed):
@@ -76,7 +77,7 @@ class JuliaRunner(Runner):
                 seen_from_birth = tree.age_s(pid) < time.monotonic() - self._began_s + _YOUNG_S
                 self._masters[pid] = _Master(info, 2 if seen_from_birth else None, live)
                 yield info
-        lines = self._lines.take(output)
+        lines = lines_with(_CUES, output)
         for master in list(self._masters.values()):
             yield from self._welcome(master, tree, claimed)
             # With several masters, there is no telling whose lines they are.

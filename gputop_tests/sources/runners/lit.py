@@ -20,9 +20,11 @@ from gputop_tests.sources.proc import procfs
 from gputop_tests.sources.proc.side_threads import Background
 from gputop_tests.sources.runners import gtest_memory, outside
 from gputop_tests.sources.runners.base import ProcessTree, Runner, Update, WorkerInfo
-from gputop_tests.sources.runners.outside import Current, Lines, children_by_parent, unclaimed
+from gputop_tests.sources.runners.outside import Current, children_by_parent, lines_with, unclaimed
 from gputop_tests.sources.stacks import pyspy, tools
 
+# Only the lines with one of these are parsed.
+_CUES = (" :: ", "-- Testing: ")
 _ON_KILL_LIT = "lit ends, and its remaining tests do not run."
 _ON_KILL_TEST = "lit fails this test and goes on with the others."
 _LOOK_EVERY_S = 0.4
@@ -65,7 +67,6 @@ class LitRunner(Runner):
     def __init__(self) -> None:
         self._runs: dict[int, _Lit] = {}
         self._programs = gtest_memory.Programs()
-        self._lines = Lines(" :: ", "-- Testing: ")
         # What lit printed before its process was found.
         self._early: list[str] = []
         self._looked_s = 0.0
@@ -76,7 +77,7 @@ class LitRunner(Runner):
             if is_lit(tree.command(pid)) and not is_lit(tree.command(tree.parents[pid])):
                 self._runs[pid] = _Lit(outside.coordinator("lit", pid, "lit", _ON_KILL_LIT))
                 yield self._runs[pid].info
-        lines, self._early = self._early + self._lines.take(output), []
+        lines, self._early = self._early + lines_with(_CUES, output), []
         if not self._runs:
             # A lit that came and went unseen must not lend its results to the next.
             starts = [index for index, line in enumerate(lines) if lit.total(line) is not None]

@@ -6,32 +6,18 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from gputop_tests.model.text import plain
+from gputop_tests.model.whole_lines import MAX_LINE
 from gputop_tests.sources.runners.base import ProcessTree, TestBegan, TestFinished, Update, WorkerInfo
 
-# Only this many characters of a line are read.
-MAX_LINE = 4096
 
-
-class Lines:
-    """Joins the run's output, which comes in pieces, into plain lines."""
-
-    def __init__(self, *cues: str) -> None:
-        self._cue = re.compile("|".join(map(re.escape, cues)))
-        self._cues = cues
-        self._rest = ""
-
-    def take(self, output: str) -> list[str]:
-        """Return the lines that ``output`` completes and that contain one of the cues."""
-        if not output:
-            return []
-        text, _, rest = (self._rest + output).rpartition("\n")
-        self._rest = rest[:MAX_LINE]
-        if not any(cue in text for cue in self._cues):
-            return []
-        return [plain(line[:MAX_LINE]) for line in re.split("[\r\n]", text) if self._cue.search(line)]
+def lines_with(cues: Sequence[str], output: str) -> list[str]:
+    """The lines that contain one of the cues, as plain text."""
+    if not any(cue in output for cue in cues):
+        return []
+    return [plain(line[:MAX_LINE]) for line in re.split("[\r\n]", output) if any(cue in line for cue in cues)]
 
 
 class Current:
