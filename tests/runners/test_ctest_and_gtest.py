@@ -15,12 +15,18 @@ SUITE = """
 #include <fstream>
 #include <unistd.h>
 
+// On a busy machine, the monitor starts seconds after its command.
+void sleep_in_its_sight(int seconds) {
+  while (access("out/events.jsonl", F_OK) && access("../out/events.jsonl", F_OK)) usleep(50000);
+  sleep(seconds);
+}
+
 TEST(Ring, Fast) {}
-TEST(Ring, Slow) { sleep(5); }
+TEST(Ring, Slow) { sleep_in_its_sight(5); }
 TEST(Ring, Fails) { FAIL(); }
-TEST(Ring, Aborts) { sleep(3); abort(); }
+TEST(Ring, Aborts) { sleep_in_its_sight(3); abort(); }
 void join_listener() { std::mutex mutex; mutex.lock(); mutex.lock(); }
-TEST(Runtime, Starts) { sleep(2); atexit(join_listener); }
+TEST(Runtime, Starts) { sleep_in_its_sight(2); atexit(join_listener); }
 
 class Fence : public testing::TestWithParam<int> {};
 TEST_P(Fence, Waits) {
