@@ -15,7 +15,6 @@ from typing import Any, cast
 from textual._xterm_parser import XTermParser
 from textual.drivers.linux_driver import LinuxDriver
 
-from gputop_tests.model.errors import UserError
 from gputop_tests.tui.app import MonitorApp
 
 # Textual takes these over and does not give them back.
@@ -68,9 +67,8 @@ def _open(standard: int) -> int:
     for each in (standard, 1, 2, 0, None):
         with contextlib.suppress(OSError):
             return os.open("/dev/tty" if each is None else os.ttyname(each), os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
-    if os.isatty(standard):
-        return os.dup(standard)
-    raise UserError("The TUI needs a terminal. Over SSH use ssh -t; in a script use --headless.")
+    # It belongs to another user, or has just hung up, which the first read or write will tell.
+    return os.dup(standard)
 
 
 def _driver_for(terminal: Terminal) -> type[LinuxDriver]:

@@ -108,6 +108,33 @@ def test_a_closed_terminal_under_the_tui(project):
     assert project.junit() == PASSED
 
 
+def test_a_terminal_that_closes_while_the_tui_loads_is_no_bug(project):
+    project.write("test_it.py", GATED)
+    patch = """
+        import os, sys, time
+        from gputop_tests import cli, tui
+        show = tui.show
+        def late(*arguments, **options):
+            while os.isatty(1):
+                time.sleep(0.05)
+            try:
+                show(*arguments, **options)
+            finally:
+                open("go", "w").close()
+        tui.show = late
+        sys.exit(cli.main())
+    """
+    ours, theirs = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    command = [sys.executable, project.write("late.py", patch), "run", "--out=out", "--", *JUNIT]
+    monitor = project.start(command, env={"TERM": "xterm"}, **streams)
+    until_ready(project)
+    os.close(ours), os.close(theirs)
+    assert project.finish(monitor) == 0
+    assert project.junit() == PASSED
+    assert "internal-error" not in [each["kind"] for each in project.events("warning")]
+
+
 def test_a_bug_in_the_tui_leaves_the_run_going_headless(project):
     project.write("test_it.py", GATED)
     project.write("go", "")
