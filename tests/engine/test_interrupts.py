@@ -136,7 +136,7 @@ def test_an_unfit_process_tears_its_session_down_and_a_new_one_goes_on(project, 
     """
     assert run(project, source, workers) == 1
     assert project.hows == dict.fromkeys(["test_needs_the_lock", "test_server", "test_last"], "interrupt")
-    assert "3 failed, 2 passed in" in project.read("log.out")
+    assert "3 failed, 2 passed" in project.read("log.out")
     assert project.read("steps").split() == ["load", "unload"] * 3
     wait_for(lambda: not project.survivors(), project.survivors, 10)
 

@@ -1,12 +1,16 @@
 import os
+import signal
 import sys
 
 import pytest
 from harness import linux_only, wait_for
 
+from gputop_tests.engine.acting.actions import Signaller
 from gputop_tests.model.processes import Call
 from gputop_tests.sources.proc import procfs, ptrace
+from gputop_tests.sources.proc.process_table import ProcessTable
 from gputop_tests.sources.stacks import registers
+from gputop_tests.sources.waits import syscalls
 from gputop_tests.sources.waits.holders import Holders
 from gputop_tests.sources.waits.inspector import Bounds, Inspector
 
@@ -20,6 +24,26 @@ def test_our_own_pause_is_not_taken_for_a_debugger(project):
     ptrace.next_stop(pid)
     ptrace.request(ptrace.DETACH, pid)
     assert scene.threads[pid].wait.call is Call.RUNNING
+
+
+@linux_only
+def test_a_signal_for_python_that_comes_during_a_pause_wakes_the_main_thread(project):
+    script = """
+        import os, signal, threading
+        signal.signal(signal.SIGUSR1, lambda *_: os._exit(7))
+        threading.Thread(target=threading.Event().wait).start()
+        open("up", "w").close()
+        threading.Event().wait()
+    """
+    waiter = project.start([sys.executable, project.write("waits.py", script)])
+    pid, table = waiter.pid, ProcessTable(waiter.pid)
+    wait_for(lambda: (project.folder / "up").exists() and syscalls.of_thread(pid, pid).timed is False)
+    assert ptrace.interrupt(pid)
+    ptrace.next_stop(pid)
+    Signaller(table).send_if_handled(table.tracked[pid].handle, signal.SIGUSR1)
+    wait_for(lambda: not procfs.signal_set(pid, "ShdPnd"), "another thread to take it, if one may")
+    ptrace.request(ptrace.DETACH, pid)
+    assert project.finish(waiter) == 7
 
 
 @linux_only

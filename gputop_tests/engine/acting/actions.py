@@ -16,7 +16,7 @@ import psutil
 from gputop_tests.model.processes import Motion
 from gputop_tests.model.stacks import ThreadStack
 from gputop_tests.sources.gpus import debuggers
-from gputop_tests.sources.proc import procfs
+from gputop_tests.sources.proc import procfs, ptrace
 from gputop_tests.sources.proc.process_table import ProcessTable
 from gputop_tests.sources.stacks import native, pyspy
 from gputop_tests.sources.stacks.faulthandler import parse_stacks
@@ -30,6 +30,7 @@ STACK_GRACE_S = 1.5
 _TOOL_TIMEOUT_S, _DEBUGGER_TIMEOUT_S, _ANSWER_S = 8.0, 15.0, 4.0
 
 Processes = list[psutil.Process]
+Send = Callable[[psutil.Process, int], object]
 
 
 class Signaller:
@@ -48,7 +49,7 @@ class Signaller:
 
     def send_if_handled(self, process: psutil.Process, number: int) -> None:
         if self._handles(process, number):
-            self.send(process, number)
+            self._send_to_python(process, number)
 
     def disturbed_at(self, process: psutil.Process) -> float:
         """When the process was last paused, or signalled for its stacks. It is infinity while that is under way."""
@@ -83,18 +84,9 @@ class Signaller:
         with self._pausing(process):
             return debuggers.running_kernels(debugger, process.pid, _DEBUGGER_TIMEOUT_S)
 
-    def ask(
-        self, process: psutil.Process, number: int, is_answered: Callable[[], bool], wait_s: float = _ANSWER_S
-    ) -> bool:
+    def ask(self, process: psutil.Process, number: int, is_answered: Callable[[], bool]) -> bool:
         """Send a signal that the probe handles, and wait for its answer. Returns whether the signal could be sent."""
-        if not self._handles(process, number):
-            return False
-        with contextlib.suppress(StackError), self._pausing(process):
-            self.send(process, number)
-            give_up_at = time.monotonic() + wait_s
-            while not is_answered() and time.monotonic() < give_up_at:
-                time.sleep(0.03)
-        return True
+        return self._ask(self._send_to_python, process, number, is_answered, _ANSWER_S)
 
     def probe_stacks(self, process: psutil.Process, number: int, file: str) -> tuple[ThreadStack, ...]:
         """Python stacks without ptrace, which the probe writes to ``file`` on that signal."""
@@ -111,13 +103,33 @@ class Signaller:
             return ()
         with contextlib.suppress(OSError):
             os.truncate(file, 0)
-            stacks = (
-                parse_stacks(process.pid, procfs.read_all(file)) if self.ask(process, number, has_settled, 1) else ()
-            )
+            # faulthandler answers on any thread, even while the main one is beyond signals.
+            was_asked = self._ask(self.send, process, number, has_settled, 1)
+            stacks = parse_stacks(process.pid, procfs.read_all(file)) if was_asked else ()
             # Anything found there later must have been written as the worker died.
             os.truncate(file, 0)
             return stacks
         return ()
+
+    def _ask(
+        self, send: Send, process: psutil.Process, number: int, is_answered: Callable[[], bool], wait_s: float
+    ) -> bool:
+        if not self._handles(process, number):
+            return False
+        with contextlib.suppress(StackError), self._pausing(process):
+            send(process, number)
+            give_up_at = time.monotonic() + wait_s
+            while not is_answered() and time.monotonic() < give_up_at:
+                time.sleep(0.03)
+        return True
+
+    def _send_to_python(self, process: psutil.Process, number: int) -> None:
+        """Python runs its handlers on the main thread, which a signal that another thread takes does not wake.
+
+        The kernel does pick another while the main one is paused, or has yet to run after a pause.
+        """
+        if not (self._belongs(process) and process.is_running() and ptrace.signal_main_thread(process.pid, number)):
+            self.send(process, number)
 
     def _handles(self, process: psutil.Process, number: int) -> bool:
         # Without its handler, as late in the interpreter's exit, the signal would be fatal.
@@ -159,7 +171,7 @@ def end_family(
     family: Callable[[], Processes],
     stack_signal: int | None = None,
     patient: bool = True,
-    send: Callable[[psutil.Process, int], object] = _send,
+    send: Send = _send,
     now: Callable[[], float] = time.monotonic,
 ) -> Iterator[Processes]:
     """Signal a family with rising force, yielding the living members at each wait and the survivors at the end.

@@ -12,6 +12,7 @@ from typing import Any
 DETACH, SYSCALL, GET_REGISTERS, INTERRUPT, GET_SYSCALL_INFO = 17, 24, 0x4204, 0x4207, 0x420E
 _SEIZE, _ANY_THREAD = 0x4206, 0x40000000
 _PIDFD_OPEN = 434
+_TGKILL = {"x86_64": 234, "aarch64": 131}.get(platform.machine()) if sys.platform == "linux" else None
 # On aarch64 the kernel has decided against a restart by the time the thread stops.
 CAN_RESTART_CALLS = platform.machine() == "x86_64"
 _PEEK, _POKE, _RESULT_AT, _CALL_AT, _RESTART_UNLESS_HANDLED = 3, 6, 80, 120, 514
@@ -32,6 +33,10 @@ def open_pidfd(pid: int) -> int:
     if sys.platform != "linux" or (fd := call("syscall", _PIDFD_OPEN, pid, 0)) < 0:
         raise OSError(f"no pidfd for pid {pid}")
     return fd
+
+
+def signal_main_thread(pid: int, number: int) -> bool:
+    return _TGKILL is not None and call("syscall", _TGKILL, pid, pid, number) == 0
 
 
 def request(number: int, tid: int, address: int = 0, data: int = 0) -> bool:
