@@ -212,7 +212,8 @@ UNCLEAR = {
     # On busy cores, a loop that yields gets so little CPU time that it is rightly called a poll.
     "test_yielding_spin_that_counts": ("spin|poll-loop", "stand still|almost nothing to do"),
     "test_terminal": ("terminal-wait", "/dev/pts/"),
-    "test_keep_alives_are_not_data": ("poll-loop", "event loop"),
+    # The last look may catch its loop awake, and then only the coroutine shows that it is an event loop.
+    "test_keep_alives_are_not_data": ("poll-loop", "event loop|Its coroutine stands at"),
     "test_child_only_logs": ("waking-thread", "wakes|keeps waking"),
     "test_long_sleep": ("long-sleep", "asleep for up to 24 h"),
     "test_stale_lock_file": ("poll-loop", "build.lock"),
