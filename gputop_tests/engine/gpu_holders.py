@@ -54,6 +54,8 @@ class GpuHolders:
 
     def of(self, index: int) -> str:
         table, listed = self._run.table, self._gpus.holders(index)
+        # The driver's list can be newer than the table, and our own process must not pass for an outsider.
+        table.discover()
         origins = {each.pid: self._origin(each.pid) for each in listed if each.is_visible and each.pid in table.parents}
         unlisted = [
             f"{self._label(pid)}, {self._origin(pid)}"

@@ -20,7 +20,7 @@ ON_AMD = """
 import ctypes, os, pathlib, subprocess, sys, threading, time, pytest
 from gpu_trees import GIB, AmdTree
 
-tree, samples = AmdTree("sysfs"), pathlib.Path("out/samples.jsonl")
+tree, samples, events = AmdTree("sysfs"), pathlib.Path("out/samples.jsonl"), pathlib.Path("out/events.jsonl")
 
 def hang():
     mutex = ctypes.create_string_buffer(64)
@@ -155,6 +155,8 @@ def test_whoever_holds_the_memory_is_named(bench):
             time.sleep(0.1)
 
         def test_runs_out():
+            while not (events.exists() and "test_runs_out" in events.read_text()):
+                time.sleep(0.05)
             tree.use(held=GIB)
             tree.set_vram(44 * GIB)
             raise RuntimeError("HIP out of memory. Tried to allocate 6.00 GiB")
