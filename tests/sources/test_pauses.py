@@ -57,3 +57,10 @@ def test_register_samples_add_up_when_each_look_gets_only_a_few(project, monkeyp
     samples, seen = {pid: registers.Samples()}, set()
     found = wait_for(lambda: registers.sample(pid, samples, seen))
     assert (found[pid].novelty >= 0.25) == is_work
+
+
+def test_the_counts_in_python_3_13s_bytecode_are_not_new_values_but_nearly_all_numbers_are():
+    # The bytecode of "while True: pass", at three moments.
+    bytecode = (0x45305720BCC034D, 0x4530572149C034D, 0x4530572058C034D)
+    assert len(set(map(registers._without_bytecode_counters, bytecode))) == 1
+    assert len(set(map(registers._without_bytecode_counters, range(1600)))) > 1500

@@ -13,7 +13,7 @@ from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from gputop_tests.model.processes import Call
+from gputop_tests.model.processes import INTERPRETER, Call
 from gputop_tests.sources.proc import procfs, ptrace
 from gputop_tests.sources.proc.address_space import AddressSpace
 from gputop_tests.sources.waits import syscalls
@@ -67,8 +67,10 @@ def sample(pid: int, found: Mapping[int, Samples], seen: set[int]) -> dict[int, 
                 values = {value for place, value in enumerate(registers) if place not in _LAYOUT}
                 # An interpreter keeps its numbers in objects, and only their addresses in registers.
                 values |= {word for value in values for word in memory.heap_words(value, _OBJECT_BYTES)}
+                if (library := memory.library_at(registers[_LAYOUT[0]])) == INTERPRETER:
+                    values = set(map(_without_bytecode_counters, values))
                 samples.were_new.append(not values <= seen)
-                samples.libraries.append(memory.library_at(registers[_LAYOUT[0]]))
+                samples.libraries.append(library)
                 seen |= values
                 samples.cpu_ns = cpu_ns
                 taken[tid] += 1
@@ -76,6 +78,17 @@ def sample(pid: int, found: Mapping[int, Samples], seen: set[int]) -> dict[int, 
                 left.remove(tid)
         time.sleep(random.uniform(0.0005, 0.003))
     return {tid: each for tid, each in found.items() if len(each.libraries) == _SAMPLES and taken[tid] >= _FEWEST_NEW}
+
+
+def _without_bytecode_counters(word: int) -> int:
+    """Python 3.13 counts in a loop's bytecode how often it has run, which is no work.
+
+    Each count has 16 bits, of which the low four soon stay at 12. Real numbers end that way only once in 16 times.
+    """
+    for shift in (0, 16, 32, 48):
+        if word >> shift & 0xF == 12:
+            word &= ~(0xFFF0 << shift)
+    return word
 
 
 def _read(tid: int) -> list[int]:
