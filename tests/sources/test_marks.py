@@ -1,5 +1,7 @@
 """Which turns of a loop change its mark, as py-spy reads it from a thread and the probe from a coroutine."""
 
+import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -8,6 +10,7 @@ import pytest
 from harness import linux_only, wait_for
 
 from gputop_tests.probe import marks
+from gputop_tests.sources.proc import procfs
 from gputop_tests.sources.stacks import pyspy
 
 # TURN stands for the loop's wait.
@@ -97,3 +100,15 @@ def test_a_coroutines_mark_changes_only_if_the_tests_loop_advances(name, is_main
 @pytest.mark.parametrize(("counts", "signs"), [([9, 8, 7, 6], 4), ([6, 7, 8, 9], 1), ([2, 3, 2, 3, 2, 3], 2)])
 def test_a_group_of_tasks_advances_only_as_it_empties(counts, signs):
     assert len(set(map(marks.Dwindling().sign, counts))) == signs
+
+
+@linux_only
+def test_a_waiting_loop_has_a_mark_on_a_python_that_records_no_thread_ids(project):
+    python = shutil.which(os.environ.get("OLDEST_PYTHON", "python3.8"))
+    if not python or project.call([python, "-V"]).returncode:
+        pytest.skip("needs Python 3.8, as OLDEST_PYTHON or python3.8")
+    script = project.write("loop.py", source({"collect": ADVANCE["a_long_list"]}, "def", "input('.')") + "collect()")
+    pid = project.start([python, script], stdin=subprocess.PIPE).pid
+    wait_for(lambda: project.read("log.out") and procfs.state(pid, pid) == "S")
+    (stack,) = pyspy.read_stacks(pid, with_state=True)
+    assert stack.mark and not stack.running

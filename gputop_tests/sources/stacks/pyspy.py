@@ -114,15 +114,19 @@ def _stack(
     annotate: Callable[[tuple[Frame, ...]], ThreadStack],
     names: _Names,
 ) -> ThreadStack:
+    tid, is_running = _tid(pid, thread, tids), bool(thread["active"])
+    if is_running and tid and tid != thread.get("os_thread_id"):
+        # py-spy calls a thread active if it cannot find its id, as for every thread before Python 3.11.
+        is_running = procfs.state(pid, tid) in ("R", "")
     return replace(
         annotate(tuple(map(_frame, thread["frames"]))),
-        tid=_tid(pid, thread, tids),
+        tid=tid,
         name=str(thread["thread_name"] or ""),
         owns_gil=bool(thread["owns_gil"]),
-        running=bool(thread["active"]),
+        running=is_running,
         state=_state(pid, thread["frames"]),
         # The variables of a running thread can be read half changed.
-        mark=None if thread["active"] else _mark(pid, thread["frames"], names),
+        mark=None if is_running else _mark(pid, thread["frames"], names),
     )
 
 
