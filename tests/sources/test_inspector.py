@@ -1,6 +1,7 @@
 """How much of a process a look reads."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -71,3 +72,23 @@ def test_a_thread_that_hands_over_during_a_look_leaves_its_successor_in_the_scen
     monkeypatch.setattr(procfs, "listing", list_and_hand_over)
     scene = Inspector(Holders()).inspect([child.pid], Bounds(frozenset([os.getpid()]), frozenset()), child.pid)
     assert len(scene.threads) == 2 and first not in scene.threads
+
+
+@linux_only
+def test_a_timed_wait_whose_thread_is_caught_in_line_for_a_core_is_still_seen(project, monkeypatch):
+    pid = project.start([sys.executable, "-c", "import threading\nthreading.Event().wait(600)"]).pid
+    inspector, folder, read = Inspector(Holders()), f"/proc/{pid}/task/{pid}", procfs.read
+
+    def look():
+        return inspector.inspect([pid], Bounds(frozenset([os.getpid()]), frozenset()), pid).threads[pid].wait
+
+    wait_for(lambda: look().timed)
+    # Being stopped and continued makes it run, so that it is read again.
+    for number, state in ((signal.SIGSTOP, "T"), (signal.SIGCONT, "S")):
+        os.kill(pid, number)
+        wait_for(lambda state=state: procfs.state(pid, pid) == state)
+    in_line = [read(f"{folder}/stat").replace(") S ", ") R ")]
+    monkeypatch.setattr(
+        procfs, "read", lambda path: in_line.pop() if in_line and path == f"{folder}/stat" else read(path)
+    )
+    assert (look().timed, in_line) == (True, [])

@@ -23,6 +23,7 @@ from gputop_tests.sources.waits.ends import Ends
 from gputop_tests.sources.waits.holders import Holders
 
 MAX_OUTSIDERS = 64
+_MOMENT_NS, _LONGEST_TURN_S = 2_000_000, 0.25
 _PLAIN_WORD = re.compile(r"-m|[\w./][\w./-]*\.\w{1,4}|[a-z_.][a-z_.-]{0,23}|[\d.]{1,6}|/[\w./-]+")
 _GO_ON_SIGNALS = (signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2)
 _FREEZER, _FREEZER_GROUP = "/sys/fs/cgroup/freezer", re.compile(r"[:,]freezer(?:,[^:]*)?:/(.+)")
@@ -62,13 +63,15 @@ class Inspector:
         self._holders = holders
         self._shallow = shallow
         self._seen: dict[int, _Seen] = {}
+        self._lead_tid = 0
 
     def inspect(self, family: Collection[int], bounds: Bounds, lead_tid: int) -> Scene:
         """Read the family, then the processes that it waits for, and so on, up to ``MAX_OUTSIDERS`` of them."""
+        self._lead_tid = lead_tid
         processes: dict[int, Process] = {}
         queue, queued, followed = list(family), {*family, *bounds.monitor}, set[int]()
         for pid in queue:
-            process = self._process(pid, pid in family, lead_tid) if sys.platform == "linux" else _without_procfs(pid)
+            process = self._process(pid, pid in family) if sys.platform == "linux" else _without_procfs(pid)
             if process is None:
                 continue
             processes[pid] = process
@@ -97,7 +100,7 @@ class Inspector:
             and (any(folder in path for folder in folders if folder != "//") or path in named)
         )
 
-    def _process(self, pid: int, in_family: bool, lead_tid: int) -> Process | None:
+    def _process(self, pid: int, in_family: bool) -> Process | None:
         # A freeze and a thaw need not make any thread run, so what is read during one is not kept.
         is_frozen = _is_frozen(pid)
         seen = _Seen() if is_frozen else self._seen.setdefault(pid, _Seen())
@@ -112,7 +115,7 @@ class Inspector:
             seen.cpu_s, seen.name, seen.parent = cpu_s, fields[procfs.NAME], int(fields[procfs.PARENT])
             seen.step = "" if self._shallow else _step(procfs.read(f"/proc/{pid}/cmdline").split("\0"))
             seen.forked = procfs.is_fork(fields)
-            seen.may_have_timer = timers.may_have_timer(pid, fields, is_worker=lead_tid in tids)
+            seen.may_have_timer = timers.may_have_timer(pid, fields, is_worker=self._lead_tid in tids)
             caught = procfs.caught_signals(pid)
             seen.handled_signals = tuple(each.name for each in _GO_ON_SIGNALS if each in caught)
             seen.reaped_cpu_s = _seconds(fields, procfs.REAPED_USER, procfs.REAPED_SYSTEM)
@@ -177,6 +180,8 @@ class Inspector:
         if before and counted and before[0] == schedule and before[2].wait.call is not Call.RUNNING:
             return before
         fields = procfs.stat(folder)
+        if tid == self._lead_tid and before and before[2].wait.timed and fields[procfs.STATE :][:1] == ["R"]:
+            schedule, fields = _after_its_turn(folder, schedule)
         # io_uring's threads are the kernel's: they make no system calls, and only act for the others.
         if not fields or fields[procfs.STATE] in "ZX" or (tid != pid and fields[procfs.NAME].startswith("iou-sqp-")):
             return None
@@ -240,6 +245,20 @@ def under_debugger(pid: int) -> bool:
     tracer = procfs.field(procfs.read(f"/proc/{pid}/status"), "TracerPid")
     name = procfs.read(f"/proc/{tracer}/comm").strip() if tracer.strip("0") else ""
     return any(name.startswith(debugger) or name.endswith(debugger) for debugger in _DEBUGGERS)
+
+
+def _after_its_turn(folder: str, schedule: str) -> tuple[str, list[str]]:
+    """A thread's schedstat and stat, once it is back in its wait or has proved to be at work.
+
+    On busy cores, a loop that wakes for a moment stands in line for far longer, and only its wait explains it.
+    """
+    give_up_at, worked_at_ns = time.monotonic() + _LONGEST_TURN_S, int(schedule.partition(" ")[0] or 0) + _MOMENT_NS
+    while True:
+        time.sleep(0.005)
+        schedule, fields = procfs.read(f"{folder}/schedstat"), procfs.stat(folder)
+        has_worked = int(schedule.partition(" ")[0] or 0) > worked_at_ns
+        if not fields or fields[procfs.STATE] != "R" or has_worked or time.monotonic() > give_up_at:
+            return schedule, fields
 
 
 def _seconds(stat: list[str], *positions: int) -> float:
