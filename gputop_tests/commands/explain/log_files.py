@@ -32,6 +32,12 @@ _OF_A_JOB = ("1_Set up job.txt", "system.txt")
 _Files = Iterator[tuple[PurePosixPath, Opener]]
 
 
+class _Copy(tempfile.SpooledTemporaryFile[bytes]):
+    def seekable(self) -> bool:
+        """zipfile asks this, and Python 3.10's class has no answer."""
+        return True
+
+
 class LogFiles(contextlib.ExitStack):
     """The logs can be read until this is closed."""
 
@@ -111,7 +117,7 @@ class LogFiles(contextlib.ExitStack):
         return [LogFile(str(path), *parts) for path, parts in logs.items()]
 
     def _copy(self, stream: IO[bytes]) -> IO[bytes]:
-        copy = self.enter_context(tempfile.SpooledTemporaryFile(_KEPT_IN_MEMORY))  # noqa: SIM115
+        copy = self.enter_context(_Copy(_KEPT_IN_MEMORY))
         spent = self._bytes, self._lines
         while data := stream.read(BLOCK_BYTES):
             self._spend(len(data), data.count(b"\n"))
