@@ -24,6 +24,8 @@ class Skim:
         self._starts: dict[bytes, bytes] = {}
         # Their tests are all kept, since the reducer must merge them.
         self._ranks: set[bytes] = set()
+        # The workers whose last line began a test. If a test's end is lost, only the next one's lines replace it.
+        self._running: set[bytes] = set()
         with contextlib.suppress(OSError), (folder / layout.EVENTS).open("rb") as file:
             for line in iter(partial(file.readline, codec.MAX_LINE_BYTES), b""):
                 self._take(line)
@@ -47,11 +49,11 @@ class Skim:
         start = self._starts.pop(worker, None)
         if start and outcome in _UNEVENTFUL:
             self._gaps[len(self.events)][outcome] += 1
-        elif outcome:
+        elif outcome or worker in self._running:
             self._keep(start, line)
         else:
-            self._keep(start)
             self._starts[worker] = line
+        (self._running.discard if outcome else self._running.add)(worker)
 
     def _keep(self, *lines: bytes | None) -> None:
         for line in filter(None, lines):

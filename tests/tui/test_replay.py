@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from harness import MONITOR
-from hypothesis import given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tui_driving import in_loop, viewing
 from tui_stories import HEADLINE, HUNG_TEST, T0, hang, story
@@ -91,8 +91,9 @@ test_events = st.tuples(
 )
 
 
-@settings(derandomize=True, database=None, deadline=None)
 @given(st.lists(test_events, max_size=30))
+@example(steps=[("gw0", "t", "start"), ("gw0", "t", "start"), ("gw0", "t", "passed")])
+@example(steps=[("gw0", "t", "start"), ("", "", "notice"), ("gw0", "t", "start"), ("gw0", "t", "passed")])
 def test_a_skim_gives_the_same_state_as_the_whole_at_each_event_that_it_keeps(tmp_path_factory, steps):
     events = [
         ev.Notice(time=at, kind="k", summary="s")
