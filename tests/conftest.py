@@ -4,10 +4,20 @@ import signal
 
 import pytest
 from harness import Project
+from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 from scripted_probe import ScriptedProbe
 
 # With Textual and Hypothesis loaded, the usual rate of collection takes a good part of the time.
 gc.set_threshold(50_000, 20, 50)
+
+# A property's result must depend neither on chance nor on the machine's load.
+settings.register_profile(
+    "same", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("same")
+# Hypothesis also draws on the constants of the modules that are loaded, which depend on a worker's earlier tests.
+providers._get_local_constants = lambda: providers._local_constants
 
 # A background job or nohup starts with these ignored, and every process that the tests start would inherit that.
 for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):

@@ -58,7 +58,7 @@ def test_names_are_those_that_pytest_gives(project):
     assert split_test_id("sub/test_x.py::TestA::test_b[a::b/c.py[1]]") == (case.get("classname"), case.get("name"))
 
 
-@settings(derandomize=True, deadline=None, max_examples=50)
+@settings(max_examples=50)
 @given(text=st.text(st.characters()))
 @example(text=HOSTILE + "]]>&#0;")
 def test_any_text_gives_valid_xml(tmp_path_factory, text):

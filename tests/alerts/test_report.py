@@ -105,7 +105,7 @@ def test_a_damaged_recording_opens_as_far_as_it_is_whole_and_says_so(tmp_path, r
     assert code == 0 and "still stuck" in said and f"Tests that never finished\n  {TEST}" in said
 
 
-@settings(derandomize=True, deadline=None, max_examples=100)
+@settings(max_examples=100)
 @given(data=st.data())
 def test_lost_lines_and_absurd_numbers_still_give_a_report(tmp_path_factory, data):
     lines = data.draw(st.lists(st.sampled_from([codec.encode(e) for e in hung_run()[:12] + hostile_run("x")])))

@@ -95,7 +95,7 @@ def test_a_malformed_url_is_refused_without_being_quoted(url):
     assert "s3" not in str(refusal.value)
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(max_examples=300)
 @given(st.sampled_from(["", "http://", "ntfy+https://a", "http://u:p@h/"]), st.text("ab.:/@[]?#%é\u2100 1") | st.text())
 def test_any_text_is_an_ascii_url_or_a_clear_error(start, rest):
     try:

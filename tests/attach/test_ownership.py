@@ -160,7 +160,7 @@ _JUNK = st.binary(max_size=60) | st.dictionaries(
 ).map(lambda fields: json.dumps(fields).encode())
 
 
-@settings(derandomize=True, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck))
+@settings(max_examples=30, suppress_health_check=list(HealthCheck))
 @given(greets=st.booleans(), junk=st.lists(_JUNK, max_size=3))
 def test_junk_reaches_no_engine_and_spoils_nothing_for_the_next_viewer(served, greets, junk):
     pid, journal, commands = served

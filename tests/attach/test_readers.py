@@ -62,7 +62,7 @@ def test_the_symbol_is_found_however_the_program_was_linked(project, flags):
 
 
 @needs_ptrace
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(max_examples=60)
 @given(st.lists(st.tuples(st.integers(0, 40), st.binary(min_size=1, max_size=8)), max_size=6))
 def test_memory_that_changes_under_the_reader_never_raises(damage):
     class Damaged(LiveEnvironment):
@@ -124,7 +124,6 @@ def test_what_follows_a_kill_depends_on_the_options(options, words):
     assert words in command_lines.after_a_worker_dies(["pytest", "-n2", *options.split()])
 
 
-@settings(derandomize=True, deadline=None)
 @given(
     st.lists(st.sampled_from(["python", "-m", "-c", "-X", "-", "", "[pytest-xdist", "running]"]) | st.text(max_size=9))
 )
@@ -133,7 +132,6 @@ def test_any_command_line_is_taken(command):
     assert command_lines.titled_test(command) is None or command_lines.is_xdist_worker(command)
 
 
-@settings(derandomize=True, deadline=None)
 @given(st.text(min_size=1), st.sampled_from(["setup", "call", "teardown"]))
 def test_any_id_comes_back_from_the_variable(test, phase):
     position = position_in_variable(f"{test} ({phase})")

@@ -20,7 +20,7 @@ from gputop_tests.model.settings import Settings
 from gputop_tests.model.stacks import Frame, ThreadStack
 
 WORKER, CHILD, OUTSIDER = PIDS = (100, 200, 300)
-seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None, phases=[Phase.generate])
+seeded = settings(max_examples=100, phases=[Phase.generate])
 
 _THINGS = {
     Call.FUTEX: [None, None, Thing.MUTEX, Thing.SHARED_MEMORY],
@@ -145,9 +145,9 @@ def test_the_scenes_include_every_grade():
     seen = set()
 
     @seeded
-    @given(worlds, gpu_sets, st.just(unchanged) | progress)
-    def collect(world, gpus, ending):
-        case = play(world, gpus, ending=ending)
+    @given(worlds, gpu_sets, st.just(unchanged) | progress, st.sampled_from([HANG_AFTER_S] * 4 + [1.0]))
+    def collect(world, gpus, ending, quiet_s):
+        case = play(world, gpus, quiet_s, ending=ending)
         finding = diagnose(case)
         assert explain(case, finding).summary
         seen.add(finding.grade)

@@ -108,7 +108,7 @@ def test_memory_is_bounded_for_an_endless_line_and_endless_tests():
 LINES = [line for name in NAMES for line in under("buildkite", saved(name)).split("\n") + saved(name).split("\n")]
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
+@settings(max_examples=150)
 @given(st.lists(st.tuples(st.sampled_from(LINES), st.integers(0, 90), st.text(max_size=8), st.booleans())))
 def test_any_mixture_of_lines_gives_plain_text(pieces):
     log = "starting the job\n" * 200 + "".join(

@@ -18,7 +18,7 @@ from gputop_tests.sources.stacks.mac_sample import MAX_FRAMES, parse_report
 
 # Hypothesis takes seconds to start in each process.
 pytestmark = pytest.mark.xdist_group("parsers")
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
+seeded = settings(max_examples=60)
 NOISE = st.text(max_size=8) | st.sampled_from(["\n", " ", "0", "7", "101", "9" * 5000, "\u00b2", "\0"])
 
 

@@ -2,7 +2,7 @@ import shutil
 import subprocess
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gputop_tests.sources.host import environment
@@ -48,7 +48,6 @@ def test_gpu_libraries_among_the_mapped_files():
     }
 
 
-@settings(derandomize=True, deadline=None)
 @given(st.lists(st.text(max_size=5) | st.sampled_from(["/", "libcuda", ".so", ".1", "\n", "x" * 400])).map("".join))
 def test_any_maps_file_is_survived(maps):
     found = environment.gpu_libraries(0, environment.libraries_in_maps(maps))

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gputop_tests.model import codec
@@ -17,7 +17,6 @@ def test_the_usual_lines_take_the_quick_way(event):
     assert codec.TEST_LINE.match(codec.encode(event))[8]
 
 
-@settings(derandomize=True, deadline=None)
 @given(
     st.builds(ev.TestStart, **common, usual_s=st.none() | seconds)
     | st.builds(ev.TestEnd, **common, outcome=texts, duration_s=seconds, detail=st.none() | texts)

@@ -117,7 +117,7 @@ def test_a_newer_versions_file_is_left_alone(tmp_path):
     assert (tmp_path / home.HISTORY).read_bytes() == before
 
 
-@settings(derandomize=True, max_examples=40, deadline=None)
+@settings(max_examples=40)
 @given(st.text(st.characters(), max_size=400), st.integers(0, 16_000), st.binary(min_size=1, max_size=8))
 def test_any_id_is_stored_and_any_damage_is_survived(tmp_path_factory, test, offset, junk):
     folder = tmp_path_factory.mktemp("home")

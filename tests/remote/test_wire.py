@@ -11,7 +11,7 @@ from gputop_tests.model.settings import Settings
 from gputop_tests.remote import wire
 from gputop_tests.remote.connection import Route
 
-seeded = settings(derandomize=True, deadline=None, max_examples=150)
+seeded = settings(max_examples=150)
 
 
 @seeded

@@ -57,7 +57,7 @@ def test_finding_pytest_in_a_command(command, program):
     assert (parts and " ".join(parts[0])) == program
 
 
-@settings(derandomize=True, max_examples=30, deadline=None)
+@settings(max_examples=30)
 @given(st.lists(st.text() | st.sampled_from(["$(id)", "a'b\x1b[2J", "\n", "\udcff", "##["]), min_size=1, max_size=5))
 def test_a_shell_reads_back_each_word_and_a_terminal_sees_only_text(words):
     line = join(words)
@@ -67,7 +67,6 @@ def test_a_shell_reads_back_each_word_and_a_terminal_sees_only_text(words):
         assert echoed.decode(errors="surrogateescape").split("\0")[:-1] == words
 
 
-@settings(derandomize=True, deadline=None)
 @given(st.text(alphabet=" -=,[]xn\n"), st.lists(st.text(alphabet="-=xnk a", max_size=6), max_size=6))
 def test_any_help_text_and_arguments_are_survived(help_text, args):
     known = known_options(help_text + "\n  -x, --exitfirst  Stop\n  -k EXPRESSION  Choose")

@@ -66,7 +66,7 @@ def test_reading_stops_at_the_limits(build, monkeypatch, limit, value):
     assert not tests.names(["/b/twin"], "", {})
 
 
-@settings(derandomize=True, deadline=None, max_examples=100)
+@settings(max_examples=100)
 @given(st.lists(st.text(max_size=12), max_size=4), st.text('ab()"[]=\\# \n', max_size=30))
 def test_quoted_arguments_survive_whatever_follows(arguments, rubbish):
     quoted = ('"' + each.replace("\\", "\\\\").replace('"', '\\"') + '"' for each in arguments)
@@ -74,7 +74,7 @@ def test_quoted_arguments_survive_whatever_follows(arguments, rubbish):
     assert all(isinstance(name, str) for name, _ in commands(rubbish))
 
 
-@settings(derandomize=True, deadline=None, max_examples=100)
+@settings(max_examples=100)
 @given(st.from_regex(r"[a-z][a-z/#:( ]{0,20}[a-z]", fullmatch=True), st.integers(1, 9999), st.integers(0, 90))
 def test_output_gives_back_names_wherever_it_is_cut(name, number, cut):
     text = (

@@ -74,7 +74,7 @@ def test_a_flood_is_judged_by_its_end():
     assert fed("device busy\n" * (50_000 + n) for n in range(20)).repeating(20, for_s=10) == "device busy"
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(max_examples=60)
 @given(st.text(max_size=200))
 def test_whatever_repeats_is_quoted_as_one_safe_line(text):
     quote = fed([f"{text}\nagain\n"] * 20).repeating(20, for_s=10)

@@ -34,7 +34,7 @@ from gputop_tests.sources.runners.pytest_probe import ProbedPytest
 from gputop_tests.sources.stacks import faulthandler, native, tools
 from gputop_tests.sources.waits import syscalls, timers
 
-seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
+seeded = settings(max_examples=150)
 any_json = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=8), inner, max_size=3),

@@ -16,7 +16,7 @@ from gputop_tests.widgets.lines import clean, fit, folded, paragraph, width_of
 from gputop_tests.widgets.output import styled
 from gputop_tests.widgets.palette import DARK, Palette
 
-seeded = settings(derandomize=True, deadline=None, max_examples=150)
+seeded = settings(max_examples=150)
 _PARTS = [
     "\x1b[",
     "\x1b]",

@@ -55,7 +55,7 @@ STUCK = {
     "test_server_never_accepts": ("socket", "likely", "deaf.socket"),
     "test_server_never_answers": ("socket", "likely", "127.0.0.1"),
     "test_join_before_the_queue_is_emptied": ("full-pipe", "likely", "QueueFeederThread"),
-    "test_task_is_stuck_in_a_process_pool": ("futex", "likely", "inside Semaphore.acquire"),
+    "test_task_is_stuck_in_a_process_pool": ("futex", "likely", "acquire (threading.py)"),
     "test_native_wait_for_a_thread_lost_in_a_fork": ("fork-lock", "likely", "waits for child"),
     "test_timeout_was_ignored": ("deadlock", "certain", "(timeout), which waits for child"),
     "test_setup": ("futex", "likely", "The setup of test_setup"),
