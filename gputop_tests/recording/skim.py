@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from gputop_tests.model import codec
-from gputop_tests.model.events import Event, WorkerStart
+from gputop_tests.model.events import Event, TestEnd, TestStart, WorkerStart
 from gputop_tests.recording import layout
 
 _UNEVENTFUL = (b"passed", b"skipped", b"xfailed", b"xpassed", b"unknown")
@@ -24,7 +24,7 @@ class Skim:
         self._starts: dict[bytes, bytes] = {}
         # Their tests are all kept, since the reducer must merge them.
         self._ranks: set[bytes] = set()
-        # The workers whose last line began a test. If a test's end is lost, only the next one's lines replace it.
+        # The workers with a kept test that has not ended. If its end is lost, only the next one's lines replace it.
         self._running: set[bytes] = set()
         with contextlib.suppress(OSError), (folder / layout.EVENTS).open("rb") as file:
             for line in iter(partial(file.readline, codec.MAX_LINE_BYTES), b""):
@@ -35,7 +35,8 @@ class Skim:
         """The outcomes that a reader of ``events[start:stop]`` misses."""
         total: Counter[str] = Counter()
         for place, gap in self._gaps.items():
-            if start < max(place, 1) <= stop:
+            # What follows the last event goes with it.
+            if start <= min(place, len(self.events) - 1) < stop:
                 total.update({outcome.decode(): count for outcome, count in gap.items()})
         return total
 
@@ -49,11 +50,12 @@ class Skim:
         start = self._starts.pop(worker, None)
         if start and outcome in _UNEVENTFUL:
             self._gaps[len(self.events)][outcome] += 1
-        elif outcome or worker in self._running:
-            self._keep(start, line)
+            return
+        self._keep(start)
+        if outcome or worker in self._running:
+            self._keep(line)
         else:
             self._starts[worker] = line
-        (self._running.discard if outcome else self._running.add)(worker)
 
     def _keep(self, *lines: bytes | None) -> None:
         for line in filter(None, lines):
@@ -62,3 +64,6 @@ class Skim:
                     self.events.append(event)
                 if isinstance(event, WorkerStart) and event.rank is not None:
                     self._ranks.add(event.worker.encode(errors="replace"))
+                elif isinstance(event, TestStart | TestEnd):
+                    change = self._running.add if isinstance(event, TestStart) else self._running.discard
+                    change(event.worker.encode(errors="replace"))

@@ -144,7 +144,7 @@ def confidence(finding):
 def test_the_scenes_include_every_grade():
     seen = set()
 
-    @seeded
+    @settings(seeded, max_examples=400)
     @given(worlds, gpu_sets, st.just(unchanged) | progress, st.sampled_from([HANG_AFTER_S] * 4 + [1.0]))
     def collect(world, gpus, ending, quiet_s):
         case = play(world, gpus, quiet_s, ending=ending)

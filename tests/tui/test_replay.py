@@ -92,8 +92,9 @@ test_events = st.tuples(
 
 
 @given(st.lists(test_events, max_size=30))
+@example(steps=[("", "", "notice"), ("gw0", "t", "start"), ("gw0", "t", "passed")])
 @example(steps=[("gw0", "t", "start"), ("gw0", "t", "start"), ("gw0", "t", "passed")])
-@example(steps=[("gw0", "t", "start"), ("", "", "notice"), ("gw0", "t", "start"), ("gw0", "t", "passed")])
+@example(steps=[("gw0", 'with "quotes"', "start"), ("gw0", "t", "start"), ("gw0", "t", "passed")])
 def test_a_skim_gives_the_same_state_as_the_whole_at_each_event_that_it_keeps(tmp_path_factory, steps):
     events = [
         ev.Notice(time=at, kind="k", summary="s")
