@@ -29,7 +29,13 @@ def test_only_a_proof_is_called_a_hang(project):
             libc.pthread_mutex_lock(mutex)
     """
     run = start_pytest(project, suite, "-n2")
-    found = json.loads(project.call([*DUMP, "--json", run.pid]).stdout)
+
+    def dump_with_a_hang():
+        """On a crowded machine, one dump's few seconds may be too few for a verdict."""
+        found = json.loads(project.call([*DUMP, "--json", run.pid]).stdout)
+        return found["workers"][0]["status"] == "hang" and found
+
+    found = wait_for(dump_with_a_hang)
     rows = [(each["test"], each["status"], each["confidence"]) for each in found["workers"]]
     assert rows == [
         ("test_it.py::test_mutex", "hang", "certain"),
