@@ -9,6 +9,8 @@ from itertools import takewhile
 _PLUMBING = (
     "threading.py", "queue.py", "selectors.py", "socket.py", "logging/", "<frozen ",
     "multiprocessing/connection.py", "multiprocessing/queues.py", "multiprocessing/synchronize.py",
+    # These are frozen from Python 3.11 on.
+    "codecs.py", "os.py", "genericpath.py", "posixpath.py", "_collections_abc.py",
 )  # fmt: skip
 _INSTALLED = re.compile(r".*[/\\](?:(?:site|dist)-packages|lib(?:64)?/(?:python|pypy)[\d.]+t?|Lib(?=\\))[/\\](.+)")
 # Files that are neither the user's nor a package's: generated code, and the scripts that start a tool.

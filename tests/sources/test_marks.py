@@ -112,3 +112,12 @@ def test_a_waiting_loop_has_a_mark_on_a_python_that_records_no_thread_ids(projec
     wait_for(lambda: project.read("log.out") and procfs.state(pid, pid) == "S")
     (stack,) = pyspy.read_stacks(pid, with_state=True)
     assert stack.mark and not stack.running
+
+
+@pytest.mark.parametrize("file", ["<frozen codecs>", "/usr/lib/python3.10/codecs.py"])
+def test_a_spin_that_is_caught_decoding_has_changed_no_variable_on_any_python(file):
+    def frame(name, filename):
+        return {"name": name, "filename": filename, "line": 1, "locals": [{"name": "line", "addr": 8, "repr": '""'}]}
+
+    own = frame("test_reads", "/project/test_it.py")
+    assert pyspy._state(0, [frame("decode", file), own]) == pyspy._state(0, [own])
