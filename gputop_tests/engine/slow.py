@@ -66,7 +66,8 @@ class SlowTests:
             self._dossiers.dump(watch, "slow", "a slow test", instead=tell)
 
     def _blocked_s(self, watch: Watch, now: float) -> float:
-        blocked_s = now - watch.readings.pulsed_at
+        # A worker that is new in this tick has had no pulse yet.
+        blocked_s = min(now - watch.readings.pulsed_at, watch.in_test_s(now))
         return blocked_s if blocked_s >= watch.limits.hang_after_s / 2 else 0.0
 
     def _tell(self, course: _Course, blocked_s: float, dossier: Dossier) -> None:
