@@ -60,6 +60,11 @@ def state(pid: int, tid: int) -> str:
     return "".join(stat(f"/proc/{pid}/task/{tid}")[STATE : STATE + 1])
 
 
+def on_cpu_ns(schedule: str) -> int:
+    """How long a thread has run, from the text of its schedstat. It is 0 if the kernel does not tell."""
+    return int(schedule.partition(" ")[0] or 0)
+
+
 def is_fork(fields: list[str]) -> bool:
     """Whether the process with these ``stat`` fields has not called exec since it was forked."""
     return bool(int(fields[_FLAGS]) & _FORKED_WITHOUT_EXEC)

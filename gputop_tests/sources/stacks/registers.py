@@ -61,7 +61,7 @@ def sample(pid: int, found: Mapping[int, Samples], seen: set[int]) -> dict[int, 
                     left.remove(tid)
                 continue
             registers = _read(tid)
-            cpu_ns = int(procfs.read(f"{folder}/schedstat").partition(" ")[0] or 0)
+            cpu_ns = procfs.on_cpu_ns(procfs.read(f"{folder}/schedstat"))
             # A thread that has not run since the last sample would show the same values again.
             if registers and (cpu_ns == 0 or cpu_ns - samples.cpu_ns >= _LEAST_RUN_NS):
                 values = {value for place, value in enumerate(registers) if place not in _LAYOUT}

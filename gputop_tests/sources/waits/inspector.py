@@ -252,11 +252,11 @@ def _after_its_turn(folder: str, schedule: str) -> tuple[str, list[str]]:
 
     On busy cores, a loop that wakes for a moment stands in line for far longer, and only its wait explains it.
     """
-    give_up_at, worked_at_ns = time.monotonic() + _LONGEST_TURN_S, int(schedule.partition(" ")[0] or 0) + _MOMENT_NS
+    give_up_at, worked_at_ns = time.monotonic() + _LONGEST_TURN_S, procfs.on_cpu_ns(schedule) + _MOMENT_NS
     while True:
         time.sleep(0.005)
         schedule, fields = procfs.read(f"{folder}/schedstat"), procfs.stat(folder)
-        has_worked = int(schedule.partition(" ")[0] or 0) > worked_at_ns
+        has_worked = procfs.on_cpu_ns(schedule) > worked_at_ns
         if not fields or fields[procfs.STATE] != "R" or has_worked or time.monotonic() > give_up_at:
             return schedule, fields
 
