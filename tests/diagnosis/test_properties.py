@@ -145,9 +145,9 @@ def test_the_scenes_include_every_grade():
     seen = set()
 
     @settings(seeded, max_examples=400)
-    @given(worlds, gpu_sets, st.just(unchanged) | progress, st.sampled_from([HANG_AFTER_S] * 4 + [1.0]))
-    def collect(world, gpus, ending, quiet_s):
-        case = play(world, gpus, quiet_s, ending=ending)
+    @given(worlds, gpu_sets, st.just(unchanged) | progress)
+    def collect(world, gpus, ending):
+        case = play(world, gpus, ending=ending)
         finding = diagnose(case)
         assert explain(case, finding).summary
         seen.add(finding.grade)

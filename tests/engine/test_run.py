@@ -17,6 +17,7 @@ from harness import MONITOR, PYTEST, linux_only, wait_for
 
 from gputop_tests.attach.control import OwnerLine
 from gputop_tests.attach.ownership import find_owner
+from gputop_tests.engine.target import Printout
 from gputop_tests.launch.relay import Tail, merged
 
 RUN = [*MONITOR, "run", "--out=out", "--"]
@@ -86,6 +87,11 @@ def test_output_and_errors_keep_their_order_in_one_file(project):
     project.finish(project.start([*RUN, "sh", "-c", script], stderr=subprocess.STDOUT))
     lines = [line for line in project.read("log.out").split("\n") if line.startswith(("out", "err"))]
     assert lines == [f"{stream}{n}" for n in range(1, 201) for stream in ("out", "err")]
+
+
+def test_errors_are_recorded_after_the_last_full_line_of_output():
+    both = merged(Printout("2/3 Passed\n3/3 ...", 0, 18), Printout("Errors\n", 1, 8))
+    assert both == Printout("2/3 Passed\nErrors\n3/3 ...", 1, 26)
 
 
 @pytest.mark.parametrize("reads", [(0, 1, 2), (1, 2), (0, 2), (2,)])
